@@ -1,0 +1,120 @@
+"""C++ for what is fixed during a call: sizes, conditions on them, and the frame's contents."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from aot.emit.writer import Writer
+from aot.ir.expr import Apply, Const, Expr, NonNegative
+from aot.ir.index import Atom, Index, Minimum, Quotient, Symbol, ceil_divide, product
+from aot.ir.layout import stride_symbols
+from aot.ir.ops import Op
+from aot.ir.printer import polynomial_text
+from aot.ir.tensor import Buffer, Interface
+
+WORKSPACE_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Unit:
+    """C++ that defines `extern const aot::Code <symbol>` at global scope.
+
+    The symbol is a hash of the code, so equal variants share one unit. Units may be concatenated.
+    """
+
+    symbol: str
+    source: str
+
+
+def make_unit(prefix: str, header: str, body: str) -> Unit:
+    """Wrap a body that defines the functions `workspace_bytes` and `run`."""
+    symbol = f"aot_{prefix}_{hashlib.sha256(body.encode()).hexdigest()[:16]}"
+    scope = f"{symbol}_code"
+    return Unit(
+        symbol,
+        f'#include "{header}"\n\n'
+        f"namespace aot {{\nnamespace {{\nnamespace {scope} {{\n\n{body}\n}}\n}}\n}}\n\n"
+        f"extern const aot::Code {symbol} = {{aot::{scope}::workspace_bytes, aot::{scope}::run}};\n",
+    )
+
+
+def index_text(index: Index, name: Callable[[Symbol], str]) -> str:
+    """An int64 expression of an index that depends on symbols alone."""
+
+    def atom_text(atom: Atom) -> str:
+        match atom:
+            case Symbol():
+                return name(atom)
+            case Quotient(a, b) | Minimum(a, b):
+                function = "floor_divide" if isinstance(atom, Quotient) else "minimum"
+                return f"aot::{function}({index_text(a, name)}, {index_text(b, name)})"
+        raise TypeError(f"{atom!r} varies during a call")
+
+    return polynomial_text(index, atom_text)
+
+
+def condition_text(condition: Expr, name: Callable[[Symbol], str]) -> str:
+    """A condition made of `at_least`, `&`, `|` and `~`."""
+    match condition:
+        case Const(_, value):
+            return "true" if value else "false"
+        case NonNegative(_, index):
+            return f"({index_text(index, name)} >= 0)"
+        case Apply(_, Op.NOT, (operand,)):
+            return f"!{condition_text(operand, name)}"
+        case Apply(_, Op.AND | Op.OR as op, (left, right)):
+            sign = "&&" if op is Op.AND else "||"
+            return f"({condition_text(left, name)} {sign} {condition_text(right, name)})"
+    raise TypeError(f"{condition!r} is not a condition on sizes")
+
+
+class FrameLayout:
+    """Where each symbol and buffer is found, given `const Frame& frame`.
+
+    Only positions reach the generated code, never the author's names.
+    """
+
+    def __init__(self, interface: Interface, slots: Sequence[Sequence[Buffer]]) -> None:
+        self._symbols = {
+            symbol: f"frame.integers[{at}]" for at, symbol in enumerate(interface.integers)
+        }
+        self._pointers: dict[Buffer, str] = {}
+        for at, array in enumerate(interface.arrays):
+            self._pointers[array] = f"frame.arrays[{at}].data"
+            for dim, stride in enumerate(stride_symbols(array)):
+                self._symbols[stride] = f"frame.arrays[{at}].strides[{dim}]"
+        self._slots = slots
+        for at, slot in enumerate(slots):
+            start = f"frame.workspace + slot_start(frame, {at})"
+            self._pointers |= dict.fromkeys(slot, f"static_cast<void*>({start})")
+
+    def index(self, index: Index) -> str:
+        return index_text(index, self._symbols.__getitem__)
+
+    def condition(self, condition: Expr) -> str:
+        return condition_text(condition, self._symbols.__getitem__)
+
+    def pointer(self, buffer: Buffer) -> str:
+        """A `void*`."""
+        return self._pointers[buffer]
+
+    def write_workspace(self, out: Writer) -> None:
+        """Define `slot_start` and `workspace_bytes`."""
+        with out.block("inline size_t slot_start([[maybe_unused]] const Frame& frame, int slot)"):
+            out.line("int64_t start = 0;")
+            for at, slot in enumerate(self._slots):
+                out.line(f"if (slot > {at}) start += {self._largest(map(_padded_bytes, slot))};")
+            out.line("return start;")
+        count = len(self._slots)
+        out.line(f"size_t workspace_bytes(const Frame& frame) {{ return slot_start(frame, {count}); }}")
+
+    def _largest(self, sizes: Iterable[Index]) -> str:
+        first, *others = map(self.index, dict.fromkeys(sizes))
+        for other in others:
+            first = f"aot::maximum({first}, {other})"
+        return first
+
+
+def _padded_bytes(buffer: Buffer) -> Index:
+    size = product(buffer.shape) * buffer.dtype.itemsize
+    return ceil_divide(size, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT

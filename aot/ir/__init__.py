@@ -1,0 +1,1 @@
+"""The intermediate representation: index algebra, values, tensors and kernels."""

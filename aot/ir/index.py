@@ -1,0 +1,328 @@
+"""The index algebra: integer polynomials over atoms whose ranges are known.
+
+There is no remainder atom: `a % b` is `a - b * (a // b)`, so a reshape and its inverse cancel by
+plain arithmetic. Division rounds down, and a divisor must be positive wherever its result is used.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from aot.ir.node import Node
+
+Monomial: TypeAlias = "tuple[Atom, ...]"
+IndexLike: TypeAlias = "Index | Atom | int"
+
+
+class Arithmetic(Node):
+    """Python's operators, for polynomials and their atoms."""
+
+    def __add__(self, other: IndexLike) -> Index:
+        return _polynomial(as_index(self).terms + as_index(other).terms)
+
+    def __mul__(self, other: IndexLike) -> Index:
+        left, right = as_index(self).terms, as_index(other).terms
+        return _polynomial((_sorted(a + b), m * n) for a, m in left for b, n in right)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __sub__(self, other: IndexLike) -> Index:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Index:
+        return -self + other
+
+    def __floordiv__(self, other: IndexLike) -> Index:
+        return _floor_divide(as_index(self), as_index(other))
+
+    def __mod__(self, other: IndexLike) -> Index:
+        return self - self // other * other
+
+
+class Atom(Arithmetic):
+    pass
+
+
+class Variable(Atom):
+    name: str
+
+    def find_free(self) -> frozenset[Node]:
+        return super().find_free() | {self}
+
+
+class Symbol(Variable):
+    """An integer of any sign that is fixed during a call: an `int` argument, a stride."""
+
+
+class Size(Symbol):
+    """A symbol that is never negative."""
+
+
+class Axis(Variable):
+    """A loop variable, in [0, extent)."""
+
+    extent: Index
+
+
+class Quotient(Atom):
+    dividend: Index
+    divisor: Index
+
+    @classmethod
+    def build(cls, *fields: Any) -> Node:
+        return _floor_divide(*fields)
+
+
+class Minimum(Atom):
+    left: Index
+    right: Index
+
+    @classmethod
+    def build(cls, *fields: Any) -> Node:
+        return minimum(*fields)
+
+
+class Indirect(Atom):
+    """An int64 value used as an index. It is in [0, limit) wherever its access is not masked."""
+
+    value: Node
+    limit: Index
+
+
+class Index(Arithmetic):
+    terms: tuple[tuple[Monomial, int], ...]
+
+    @classmethod
+    def build(cls, *fields: Any) -> Node:
+        return total(product(atoms) * factor for atoms, factor in fields[0])
+
+    @property
+    def constant(self) -> int | None:
+        """The value, if it is known at build time."""
+        return None if self.children else sum(factor for _, factor in self.terms)
+
+    @property
+    def atom(self) -> Atom | None:
+        """The one atom that this is, if it is nothing more."""
+        match self.terms:
+            case (((atom,), 1),):
+                return atom
+        return None
+
+    @property
+    def atoms(self) -> list[Atom]:
+        return [atom for atom in self.children if isinstance(atom, Atom)]
+
+    def linear_in(self, atom: Atom) -> tuple[Index, Index] | None:
+        """(slope, rest) such that this is `slope * atom + rest`, with the atom in neither."""
+        if any(atoms.count(atom) > 1 for atoms, _ in self.terms):
+            return None
+        slope = ((_without(atoms, [atom]), n) for atoms, n in self.terms if atom in atoms)
+        return _polynomial(slope), Index(tuple(t for t in self.terms if atom not in t[0]))
+
+    def stride(self, axis: Axis) -> Index | None:
+        """How much a step along the axis adds, or None if that varies along it."""
+        parts = self.linear_in(axis)
+        return parts[0] if parts and all(axis not in part.free for part in parts) else None
+
+
+ZERO = Index(())
+ONE = Index((((), 1),))
+
+
+def as_index(value: Arithmetic | int) -> Index:
+    if isinstance(value, Index):
+        return value
+    if isinstance(value, Atom):
+        return Index((((value,), 1),))
+    assert isinstance(value, int), value
+    return Index((((), int(value)),)) if value else ZERO
+
+
+def total(values: Iterable[IndexLike]) -> Index:
+    return _polynomial(term for value in values for term in as_index(value).terms)
+
+
+def product(values: Iterable[IndexLike]) -> Index:
+    return functools.reduce(Index.__mul__, values, ONE)
+
+
+def minimum(left: IndexLike, right: IndexLike) -> Index:
+    left, right = sorted((as_index(left), as_index(right)), key=lambda index: index.digest)
+    if is_nonnegative(right - left):
+        return left
+    return right if is_nonnegative(left - right) else as_index(Minimum(left, right))
+
+
+def maximum(left: IndexLike, right: IndexLike) -> Index:
+    return -minimum(-left, -right)
+
+
+def ceil_divide(dividend: IndexLike, divisor: IndexLike) -> Index:
+    return (as_index(dividend) + divisor - 1) // divisor
+
+
+def row_major_strides(shape: Sequence[IndexLike]) -> tuple[Index, ...]:
+    return tuple(product(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def ravel(index: Sequence[IndexLike], shape: Sequence[IndexLike]) -> Index:
+    return total(step * at for at, step in zip(index, row_major_strides(shape), strict=True))
+
+
+def unravel(flat: IndexLike, shape: Sequence[IndexLike]) -> tuple[Index, ...]:
+    """The inverse of `ravel`, for a position inside the shape."""
+    counts = [as_index(flat) // step for step in row_major_strides(shape)]
+    return tuple(n - counts[dim - 1] * shape[dim] if dim else n for dim, n in enumerate(counts))
+
+
+def exact_quotient(dividend: Index, divisor: Index) -> Index | None:
+    quotient, rest = _long_divide(dividend, divisor)
+    return quotient if rest is ZERO else None
+
+
+def axes_of(*nodes: Node) -> list[Axis]:
+    """The free axes, in a stable order."""
+    axes = {axis for node in nodes for axis in node.free if isinstance(axis, Axis)}
+    return sorted(axes, key=_atom_order)
+
+
+def evaluate(index: Index | Atom, values: Mapping[str, int]) -> int:
+    """The value, given each variable's by name. As in generated code, `n // 0` is 0."""
+    match index:
+        case Index(terms):
+            return sum(n * math.prod(evaluate(a, values) for a in atoms) for atoms, n in terms)
+        case Variable(name):
+            return values[name]
+        case Quotient(dividend, divisor):
+            by = evaluate(divisor, values)
+            return evaluate(dividend, values) // by if by else 0
+        case Minimum(left, right):
+            return min(evaluate(left, values), evaluate(right, values))
+    raise TypeError(f"{index!r} depends on data")
+
+
+def _atom_order(atom: Atom) -> tuple[bool, str, int]:
+    return isinstance(atom, Symbol), atom.name if isinstance(atom, Variable) else "~", atom.digest
+
+
+def _sorted(atoms: Iterable[Atom]) -> Monomial:
+    return tuple(sorted(atoms, key=_atom_order))
+
+
+def _without(atoms: Monomial, removed: Iterable[Atom]) -> Monomial:
+    return _sorted((Counter(atoms) - Counter(removed)).elements())
+
+
+def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Index:
+    factors: dict[Monomial, int] = {}
+    for atoms, factor in terms:
+        factors[atoms] = factors.get(atoms, 0) + factor
+    # Highest degree first, then by name: a monomial order, which long division needs to end.
+    order = sorted(factors, key=lambda atoms: (-len(atoms), [*map(_atom_order, atoms)]))
+    return Index(tuple((atoms, factors[atoms]) for atoms in order if factors[atoms]))
+
+
+def _long_divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
+    """(quotient, rest) such that `dividend == quotient * divisor + rest`."""
+    quotient = ZERO
+    for leading, scale in divisor.terms[:1]:
+        while steps := tuple(
+            (_without(atoms, leading), factor // scale)
+            for atoms, factor in dividend.terms
+            if factor % scale == 0 and Counter(leading) <= Counter(atoms)
+        ):
+            step = _polynomial(steps[:1])
+            quotient, dividend = quotient + step, dividend - step * divisor
+    return quotient, dividend
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _floor_divide(dividend: Index, divisor: Index) -> Index:
+    if divisor is ZERO:
+        return ZERO
+    if dividend.constant is not None and divisor.constant is not None:
+        return as_index(dividend.constant // divisor.constant)
+    whole, rest = _long_divide(dividend, divisor)
+    if divisor.constant is not None and rest.terms and not rest.terms[-1][0]:
+        carried = rest.terms[-1][1] // divisor.constant
+        whole, rest = whole + carried, rest - divisor * carried
+    for count in (0, -1, 1):
+        if _is_below(rest - divisor * count, divisor):
+            return whole + count
+    for atom in rest.atoms:
+        parts = rest.linear_in(atom)
+        if parts is None:
+            continue
+        slope, others = parts
+        if isinstance(atom, Quotient) and slope is ONE and others.constant is not None:
+            return whole + (atom.dividend + others * atom.divisor) // (atom.divisor * divisor)
+        # (g * u + v) // (g * w) is u // w while v stays inside [0, g).
+        if slope is not ONE and is_nonnegative(slope) and not axes_of(slope):
+            reduced, (high, low) = exact_quotient(divisor, slope), _long_divide(rest, slope)
+            if reduced and _is_below(low, slope):
+                return whole + high // reduced
+    return whole + Quotient(rest, divisor)
+
+
+def _is_below(index: Index, positive: Index) -> bool:
+    known = frozenset([positive])
+    return _proves(index, known, _DEPTH) and _proves(positive - 1 - index, known, _DEPTH)
+
+
+_DEPTH = 6  # how many quotients and minima one proof may open
+
+
+def is_nonnegative(index: IndexLike) -> bool:
+    """True only where the ranges of the atoms prove it."""
+    return _proves(as_index(index), frozenset(), _DEPTH)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _proves(index: Index, positive: frozenset[Index], depth: int) -> bool:
+    """Prove `index >= 0` by replacing one atom after another with its worst case."""
+    atoms = [atom for atom in index.atoms if not isinstance(atom, Size)]
+    if not atoms:
+        return _proves_of_sizes(index, positive)
+    # An atom's bounds mention only variables inside it, so the largest goes first.
+    atom = max(atoms, key=lambda a: (len(axes_of(a)), len(a.free), not isinstance(a, Variable)))
+    parts = index.linear_in(atom)
+    if parts is None or depth < 0:
+        return False
+    slope, rest = parts
+    rises = _proves(slope, positive, depth - 1)
+    falls = not rises and _proves(-slope, positive, depth - 1)
+    match atom:
+        case Axis(_, limit) | Indirect(_, limit) if rises or falls:
+            return _proves(rest if rises else slope * (limit - 1) + rest, positive | {limit}, depth)
+        case Quotient(dividend, divisor) if rises or falls:
+            # Scaled by the divisor, since divisor * quotient is in (dividend - divisor, dividend].
+            worst = dividend - divisor + 1 if rises else dividend
+            scaled = slope * worst + (rest + 1) * divisor - 1
+            return _proves(scaled, positive | {divisor}, depth - 1)
+        case Minimum(left, right):
+            cases = (_proves(slope * side + rest, positive, depth - 1) for side in (left, right))
+            return any(cases) if falls else all(cases)
+    return False
+
+
+def _proves_of_sizes(index: Index, positive: frozenset[Index]) -> bool:
+    def plainly(candidate: Index) -> bool:
+        return all(factor > 0 for _, factor in candidate.terms)
+
+    if plainly(index):
+        return True
+    facts = [fact for fact in positive if all(isinstance(atom, Size) for atom in fact.atoms)]
+    if any(plainly(index - fact + 1) for fact in facts):
+        return True
+    # Each factor of a positive product is at least 1.
+    shifted = {size: size + 1 for fact in facts if len(fact.terms) == 1 for size in fact.atoms}
+    return plainly(total(product(shifted.get(a, a) for a in ms) * n for ms, n in index.terms))

@@ -1,0 +1,125 @@
+"""Kernels: what fusion makes and the back ends take.
+
+A kernel is an outer domain, whose points are independent, and passes over inner axes at each
+point. Its loads are all from buffers. A reduce in it depends on no inner axis, and holds no scan.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from aot.ir.expr import Expr, Load
+from aot.ir.index import Axis, Index, Indirect
+from aot.ir.node import Node, find, walk
+from aot.ir.ops import Op
+from aot.ir.reduce import Reduce, renamed_axes
+from aot.ir.tensor import Buffer, Interface
+
+
+class Store(Node):
+    """Writes (or with `combine`, merges) a value wherever the mask holds.
+
+    It runs at each point of the kernel's outer domain and of its own inner axes.
+    """
+
+    buffer: Buffer
+    axes: tuple[Axis, ...]
+    index: tuple[Index, ...]
+    value: Expr
+    mask: Expr
+    combine: Op | None
+
+    @classmethod
+    def build(cls, *fields: Any) -> Node:
+        return cls(fields[0], renamed_axes(fields[1]), *fields[2:])
+
+    @property
+    def may_collide(self) -> bool:
+        """Whether two points of the domain may write the same element."""
+        return bool(find(Indirect, *self.index))
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One loop nest over inner axes. At each point, every load comes before every store."""
+
+    axes: tuple[Axis, ...]
+    reductions: tuple[Reduce, ...]
+    stores: tuple[Store, ...]
+
+
+class Kernel(Node):
+    outer: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+
+    @classmethod
+    def build(cls, *fields: Any) -> Node:
+        return cls(renamed_axes(fields[0]), fields[1])
+
+    @functools.cached_property
+    def passes(self) -> tuple[Pass, ...]:
+        """The loops in order. Stores follow all reductions, so a row may be written in place."""
+        depth: dict[Node, int] = {}
+        levels: dict[tuple[int, tuple[Axis, ...]], list[Reduce]] = {}
+        for node in walk(self):
+            depth[node] = max((depth[child] for child in node.children), default=0)
+            if isinstance(node, Reduce):
+                depth[node] += 1
+                levels.setdefault((depth[node], node.axes), []).append(node)
+        order = sorted(levels, key=lambda level: level[0])
+        reducing = [Pass(axes, tuple(levels[level, axes]), ()) for level, axes in order]
+        storing = [
+            Pass(axes, (), tuple(store for store in self.stores if store.axes == axes))
+            for axes in dict.fromkeys(store.axes for store in self.stores if store.axes)
+        ]
+        return (*reducing, *storing)
+
+    @property
+    def outer_stores(self) -> tuple[Store, ...]:
+        """The stores that run once at each outer point, after the passes."""
+        return tuple(store for store in self.stores if not store.axes)
+
+    @functools.cached_property
+    def loads(self) -> list[Load]:
+        return find(Load, self)
+
+    @property
+    def reads(self) -> list[Buffer]:
+        tensors = dict.fromkeys(load.tensor for load in self.loads)
+        return [tensor for tensor in tensors if isinstance(tensor, Buffer)]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return list(dict.fromkeys(store.buffer for store in self.stores))
+
+
+@dataclass(frozen=True)
+class ExternalCall:
+    callee: str
+    operands: tuple[Buffer | Expr, ...]
+    writes: tuple[Buffer, ...]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [operand for operand in self.operands if isinstance(operand, Buffer)]
+
+
+Step = Kernel | ExternalCall
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A program as steps that run in order. Here a load sees the buffer's latest contents."""
+
+    interface: Interface
+    steps: tuple[Step, ...]
+    # Temporaries are contiguous. Those in one slot are never live together, and share memory.
+    slots: tuple[tuple[Buffer, ...], ...]
+    # How many trailing dimensions of each of the interface's arrays the steps take to be
+    # contiguous, counting a `...` as three. The runtime repacks an array that is not.
+    dense_ranks: Mapping[Buffer, int]
+    # Pairs (written, argument) for which a call may pass the very same array.
+    may_alias: frozenset[tuple[Buffer, Buffer]]

@@ -1,0 +1,164 @@
+"""Immutable, interned nodes, and the traversals that every pass is built from.
+
+Equal nodes are the same object, so `is` compares whole graphs and common subexpressions merge
+by themselves. Traversals keep their own stack: a chain of operations may be very deep.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
+from weakref import WeakValueDictionary
+
+N = TypeVar("N", bound="Node")
+T = TypeVar("T", bound=Hashable)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+class Interned(type):
+    """Makes a class a frozen dataclass that has one instance for each tuple of fields."""
+
+    def __init__(cls, *definition: Any) -> None:
+        super().__init__(*definition)
+        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        cls._instances: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
+
+    def __call__(cls, *fields: Any) -> Any:
+        # As keys, 0.0 equals -0.0 and NaN differs from itself; their text does neither.
+        key = tuple(field.hex() if isinstance(field, float) else field for field in fields)
+        node = cls._instances.get(key)
+        if node is None:
+            node = cls._instances[key] = super().__call__(*fields)
+            children = tuple(dict.fromkeys(_open_nodes(fields)))
+            vars(node).update(fields=fields, children=children)
+            vars(node).update(digest=_digest((cls.__name__, key)), free=node.find_free())
+        return node
+
+
+def _open_nodes(fields: tuple[Any, ...]) -> Iterator[Node]:
+    for field in fields:
+        if isinstance(field, tuple):
+            yield from _open_nodes(field)
+        elif isinstance(field, Node) and not field.closed:
+            yield field
+
+
+def _digest(field: Any) -> int:
+    if isinstance(field, Node):
+        return field.digest
+    if isinstance(field, tuple):
+        return hash(tuple(map(_digest, field)))
+    return zlib.crc32(str(field).encode())
+
+
+class Node(metaclass=Interned):
+    """Construct nodes with positional fields, and through their builder where they have one."""
+
+    # A closed node (a tensor, a combiner) has variables of its own: traversals stop at it.
+    closed: ClassVar[bool] = False
+
+    fields: ClassVar[tuple[Any, ...]]
+    children: ClassVar[tuple[Node, ...]]
+    # The variables that the value depends on. A set: sort it before its order can show.
+    free: ClassVar[frozenset[Node]]
+    # A structural hash that is the same in every process, for ordering.
+    digest: ClassVar[int]
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.digest & 0xFFFFFF:06x}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.fields
+
+    @property
+    def bound(self) -> tuple[Node, ...]:
+        """The variables that this node loops over."""
+        return ()
+
+    def find_free(self) -> frozenset[Node]:
+        free: frozenset[Node] = frozenset()
+        for child in self.children:
+            free = child.free if free <= child.free else free | child.free
+        return free.difference(self.bound) if self.bound else free
+
+    @classmethod
+    def build(cls, *fields: Any) -> Node:
+        """The simplest node that means the same as `cls(*fields)`."""
+        return cls(*fields)
+
+    def with_children(self, new: Mapping[Node, Node]) -> Node:
+        if all(new.get(child, child) is child for child in self.children):
+            return self
+        return self.build(*_replaced(self.fields, new))
+
+
+def _replaced(field: Any, new: Mapping[Node, Node]) -> Any:
+    if isinstance(field, tuple):
+        return tuple(_replaced(item, new) for item in field)
+    return new.get(field, field) if isinstance(field, Node) else field
+
+
+def postorder(roots: Iterable[T], inputs: Callable[[T], Iterable[T]]) -> list[T]:
+    """Everything that the roots reach, once each, inputs first."""
+    order: list[T] = []
+    seen: set[T] = set()
+    stack: list[tuple[T | None, Iterator[T]]] = [(None, iter(roots))]
+    while stack:
+        for item in stack[-1][1]:
+            if item not in seen:
+                seen.add(item)
+                stack.append((item, iter(inputs(item))))
+                break
+        else:
+            if (finished := stack.pop()[0]) is not None:
+                order.append(finished)
+    return order
+
+
+def walk(*roots: Node) -> list[Node]:
+    return postorder(roots, lambda node: node.children)
+
+
+def find(kind: type[N], *roots: Node) -> list[N]:
+    return [node for node in walk(*roots) if isinstance(node, kind)]
+
+
+def rewrite(root: N, rule: Callable[[Node], Node]) -> N:
+    """Apply the rule to every node, bottom up; it sees nodes whose children are rewritten."""
+    new: dict[Node, Node] = {}
+    for node in walk(root):
+        new[node] = rule(node.with_children(new))
+    return cast(N, new[root])
+
+
+def replace(root: N, replacements: Mapping[Any, Node]) -> N:
+    """Swap whole subexpressions at once. For variables, use `substitute`."""
+    new: dict[Node, Node] = {}
+    for node in postorder([root], lambda node: () if node in replacements else node.children):
+        new[node] = replacements[node] if node in replacements else node.with_children(new)
+    return cast(N, new[root])
+
+
+def substitute(root: N, values: Mapping[Any, Node]) -> N:
+    """Give free variables their values, all at once."""
+    variables = frozenset(values)
+
+    def shadows(node: Node) -> bool:
+        return not variables.isdisjoint(node.bound)
+
+    def affected(node: Node) -> list[Node]:
+        if node in values or shadows(node):
+            return []
+        return [child for child in node.children if not variables.isdisjoint(child.free)]
+
+    new: dict[Node, Node] = {}
+    for node in postorder([root], affected):
+        if node in values:
+            new[node] = values[node]
+        elif shadows(node):
+            new[node] = substitute(node, {v: x for v, x in values.items() if v not in node.bound})
+        else:
+            new[node] = node.with_children(new)
+    return cast(N, new[root])

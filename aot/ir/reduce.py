@@ -1,0 +1,97 @@
+"""The one reduce node, the scan that shares its combiner, and the common combiners."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from aot.ir.dtypes import DType
+from aot.ir.expr import Const, Expr, Parameter, apply, const, select
+from aot.ir.index import Axis, Index
+from aot.ir.node import Node, substitute
+from aot.ir.ops import Op
+
+Values = tuple[Expr, ...]
+
+
+class Combiner(Node):
+    """An associative function of two tuples, with its identity. It reads only its parameters."""
+
+    closed: ClassVar[bool] = True
+    identity: tuple[Const, ...]
+    left: tuple[Parameter, ...]
+    right: tuple[Parameter, ...]
+    results: Values
+
+    def __call__(self, left: Sequence[Expr], right: Sequence[Expr]) -> Values:
+        values = dict(zip(self.left + self.right, (*left, *right), strict=True))
+        return tuple(substitute(result, values) for result in self.results)
+
+
+def combiner(identity: Sequence[Const], combine: Callable[[Values, Values], Values]) -> Combiner:
+    left, right = (
+        tuple(Parameter(value.dtype, f"{side}{at}") for at, value in enumerate(identity))
+        for side in ("left", "right")
+    )
+    return Combiner(tuple(identity), left, right, combine(left, right))
+
+
+class Fold(Node):
+    """Combines the operands along some axes. Its values are read through `Component`."""
+
+    axes: tuple[Axis, ...]
+    operands: Values
+    combiner: Combiner
+
+    @classmethod
+    def build(cls, *fields: Any) -> Node:
+        return cls(renamed_axes(fields[0]), *fields[1:])
+
+    @property
+    def components(self) -> Values:
+        return tuple(Component(x.dtype, self, at) for at, x in enumerate(self.operands))
+
+
+def renamed_axes(axes: Sequence[Axis | Index]) -> tuple[Axis, ...]:
+    """A loop's axes after a substitution, which may rename them and do no more."""
+    atoms = [axis.atom if isinstance(axis, Index) else axis for axis in axes]
+    assert all(isinstance(atom, Axis) for atom in atoms)
+    return tuple(atom for atom in atoms if isinstance(atom, Axis))
+
+
+class Reduce(Fold):
+    """All elements combined in any order, so the combiner must also commute."""
+
+    @property
+    def bound(self) -> tuple[Node, ...]:
+        return self.axes
+
+
+class Scan(Fold):
+    """The elements of its one axis up to and including the current one, combined in order."""
+
+
+class Component(Expr):
+    fold: Fold
+    position: int
+
+
+def elementary(op: Op, dtype: DType) -> Combiner:
+    """The combiner of ADD, MUL, MIN, MAX, AND or OR."""
+    identity = {Op.MUL: 1, Op.AND: -1, Op.MIN: dtype.highest, Op.MAX: dtype.lowest}.get(op, 0)
+    return combiner([const(identity, dtype)], lambda a, b: (apply(op, a[0], b[0]),))
+
+
+def arg_extremum(op: Op, dtype: DType) -> Combiner:
+    """MAX or MIN over (value, int64 position): NaN wins, and ties go to the lowest position."""
+
+    def combine(left: Values, right: Values) -> Values:
+        (a, a_at), (b, b_at) = left, right
+        better, tied = a > b if op is Op.MAX else a < b, a.eq(b)
+        if dtype.is_float:
+            better, tied = better | (a.ne(a) & b.eq(b)), tied | (a.ne(a) & b.ne(b))
+        keep = better | (tied & (a_at < b_at))
+        return select(keep, a, b), select(keep, a_at, b_at)
+
+    last = const(DType.int64.highest, DType.int64)
+    return combiner([*elementary(op, dtype).identity, last], combine)

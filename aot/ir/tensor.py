@@ -1,0 +1,124 @@
+"""Tensors, each an expression of its indices, and the program that tracing makes of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import ClassVar
+
+from aot.errors import Origin
+from aot.ir.expr import Expr, Load, Parameter, Tensor
+from aot.ir.index import ONE, ZERO, Axis, Index, IndexLike, Size, Symbol, as_index
+from aot.ir.node import Node, find, postorder
+from aot.ir.ops import Op
+
+# A signature's `...` is traced as one dimension of this size. In memory it is up to three, of
+# the sizes below, so that a permuted or sliced view needs no copy.
+LEADING = Size("...")
+LEADING_PARTS = (Size("...0"), Size("...1"), Size("...2"))
+
+
+class Role(Enum):
+    ARGUMENT = auto()
+    RESULT = auto()
+    CONSTANT = auto()
+    TEMPORARY = auto()
+
+
+class Buffer(Tensor):
+    """Memory. A load from an argument means its value when the call began."""
+
+    name: str
+    role: Role
+    # Which dimension stands for the signature's `...`, if any.
+    leading: int | None
+
+
+class Computed(Tensor):
+    """The body at each point of the axes. A fold may stand only at the top of a body."""
+
+    axes: tuple[Axis, ...]
+    body: Expr
+
+
+class Scattered(Tensor):
+    """A copy of `base` in which, at each point of the axes, `value` is written at `index`.
+
+    With `combine` (ADD, MUL, MIN, MAX, AND or OR) it is merged with what is there. An index
+    without `Indirect` must not repeat. The dtype is the base's and the value's.
+    """
+
+    base: Tensor
+    axes: tuple[Axis, ...]
+    index: tuple[Index, ...]
+    value: Expr
+    mask: Expr
+    combine: Op | None
+
+
+class Call(Node):
+    """Code that the author supplies. It takes contiguous tensors and scalars, and fills outputs."""
+
+    closed: ClassVar[bool] = True
+    callee: str
+    operands: tuple[Tensor | Expr, ...]
+
+
+class Returned(Tensor):
+    """One output of a call; `outputs` describes them all, as dtypes and shapes."""
+
+    call: Call
+    outputs: tuple[Tensor, ...]
+    position: int
+
+
+def make_axes(prefix: str, shape: Sequence[IndexLike]) -> tuple[Axis, ...]:
+    """A tensor's own axes take the prefix "i", and those that it reduces "r"."""
+    return tuple(Axis(f"{prefix}{dim}", as_index(extent)) for dim, extent in enumerate(shape))
+
+
+def positions(axes: Iterable[Axis]) -> tuple[Index, ...]:
+    return tuple(ZERO if axis.extent is ONE else as_index(axis) for axis in axes)
+
+
+def compute(shape: Sequence[IndexLike], at: Callable[[tuple[Index, ...]], Expr]) -> Computed:
+    axes = make_axes("i", shape)
+    body = at(positions(axes))
+    return Computed(body.dtype, tuple(axis.extent for axis in axes), axes, body)
+
+
+def inputs_of(tensor: Tensor) -> list[Tensor]:
+    """The tensors that this one is made from."""
+    source = tensor.call if isinstance(tensor, Returned) else tensor
+    inputs = [load.tensor for load in find(Load, source)]
+    if isinstance(tensor, Scattered):
+        inputs.append(tensor.base)
+    if isinstance(source, Call):
+        inputs += [operand for operand in source.operands if isinstance(operand, Tensor)]
+    return list(dict.fromkeys(inputs))
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What a call hands to generated code, in the order of the runtime's `Frame`."""
+
+    # Sizes and `int` arguments. With a `...`, it includes LEADING and LEADING_PARTS.
+    integers: tuple[Symbol, ...]
+    reals: tuple[Parameter, ...]
+    # The arguments that are present, then the results, then the captured constants.
+    arrays: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    interface: Interface
+    # The final value of each result and written argument, cast to its dtype when it is stored.
+    outputs: Mapping[Buffer, Tensor]
+    # The row-major bytes of each captured constant.
+    constants: Mapping[Buffer, bytes] = field(default_factory=dict)
+    origins: Mapping[Tensor, Origin] = field(default_factory=dict, compare=False)
+
+    def tensors(self) -> list[Tensor]:
+        """Every tensor that the outputs need, inputs first."""
+        return postorder(self.outputs.values(), inputs_of)

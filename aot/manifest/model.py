@@ -1,0 +1,83 @@
+"""A project's declarations, as the later stages see them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from aot.errors import Origin
+from aot.ir.dtypes import DType
+from aot.ir.expr import Expr
+from aot.ir.index import Index, Size
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """An extent, over `Size`s. A `...` is `aot.ir.tensor.LEADING`."""
+
+    extent: Index
+    may_broadcast: bool = False
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    # A dtype, or the name of a dtype variable.
+    dtype: DType | str
+    dimensions: tuple[Dimension, ...]
+    written: bool = False
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class ScalarType:
+    kind: type[float] | type[int] | type[bool]
+    # The `W` of `int=W`.
+    size: Size | None = None
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Requirement:
+    text: str
+    condition: Expr
+
+
+@dataclass(frozen=True)
+class Extern:
+    """A custom op, bound to the author's C++."""
+
+    name: str
+    symbol: str
+    sources: tuple[Path, ...]
+    libraries: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class OpDeclaration:
+    name: str
+    origin: Origin
+    function: str
+    args: Mapping[str, ArrayType | ScalarType]
+    # Every combination of the dtype variables to build; one empty table if there are none.
+    dtypes: tuple[Mapping[str, DType], ...] = ({},)
+    # Each constant's values. The caller picks by keyword where there are several.
+    constants: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
+    require: tuple[Requirement, ...] = ()
+    sizes: tuple[Mapping[str, int], ...] = ()
+    # Half-open bounds for each argument, or the `module:attribute` that makes the arguments.
+    samples: Mapping[str, tuple[Index | float, Index | float]] | str = field(default_factory=dict)
+    # `True` for every floating-point array that is not written.
+    backward: bool | tuple[str, ...] = False
+    cuda_function: str | None = None
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+    module: str
+    name: str
+    # Where the functions are imported from.
+    path: Path
+    cpu: tuple[str, ...]
+    cuda: tuple[str, ...]
+    ops: Mapping[str, OpDeclaration]
+    externs: Mapping[str, Extern] = field(default_factory=dict)

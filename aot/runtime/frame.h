@@ -1,0 +1,61 @@
+// What the runtime hands to generated code. Every kernel includes this, so it stays small.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+namespace aot {
+
+// The most dimensions of an array in a frame, where a `...` is three.
+inline constexpr int kMaxFrameRank = 12;
+inline constexpr size_t kWorkspaceAlignment = 256;
+
+// Aligned to its element, and contiguous in as many trailing dimensions as the plan asks.
+// A dimension of size 1 has the stride that continues the one after it.
+struct Array {
+  void* data;
+  int64_t strides[kMaxFrameRank];  // in elements
+};
+
+// What a kernel can find wrong; bit n - 1 stands for value n of the IR's Fault.
+enum Fault : uint32_t {
+  kIndexOutOfRange = 1,
+  kDivisionByZero = 2,
+  kValueOutOfDomain = 4,
+  kReported = 1u << 31,  // the thread's last error is already set
+};
+
+// One checked call. The first three follow the order of the program's Interface.
+struct Frame {
+  const int64_t* integers;
+  const double* reals;
+  const Array* arrays;
+  char* workspace;
+  void* stream;
+  int device;
+};
+
+// One variant of an op, for one CPU tier or for CUDA. Any size may be 0.
+struct Code {
+  // May read the integers, the strides and the device, but no data pointer.
+  size_t (*workspace_bytes)(const Frame&);
+  // Returns 0, or Fault bits.
+  uint32_t (*run)(const Frame&);
+};
+
+// Runs tasks [begin, end) and returns their Fault bits.
+using Tasks = uint32_t (*)(const Frame&, int64_t begin, int64_t end);
+
+// Runs tasks [0, count) on as many threads as `work` repays, which is an estimate of the
+// nanoseconds that one thread would need. Each thread has at least 512 KiB of stack.
+uint32_t parallel_for(Tasks tasks, const Frame& frame, int64_t count, int64_t work);
+
+// Rounds down, and gives 0 for a divisor of 0, which only an empty loop can have.
+inline int64_t floor_divide(int64_t dividend, int64_t divisor) {
+  return divisor > 0 ? dividend / divisor - (dividend % divisor < 0) : 0;
+}
+
+inline int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
+inline int64_t maximum(int64_t a, int64_t b) { return a < b ? b : a; }
+
+}  // namespace aot

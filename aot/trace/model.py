@@ -1,0 +1,51 @@
+"""What tracing learns about an op."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from aot.ir.dtypes import DType
+from aot.ir.expr import Expr
+from aot.ir.tensor import Program
+from aot.manifest.model import OpDeclaration
+
+
+class Returns(Enum):
+    NOTHING = auto()
+    ARRAY = auto()
+    TUPLE = auto()
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One program, and the calls that it serves.
+
+    Argument buffers and scalars bear their parameters' names, and `int=W` is the size `W`. A
+    `B|1` dimension has its full extent here: the runtime gives it stride 0 when it is 1.
+    """
+
+    dtypes: Mapping[str, DType]
+    # The values of the constants and of the `bool` arguments.
+    choices: Mapping[str, object]
+    # The optional arguments that are None.
+    absent: frozenset[str]
+    # A condition on the integers. A call takes the first variant that fits, or is refused.
+    condition: Expr
+    program: Program
+    # What runs on the GPU in its place, for an op with a `cuda_function`.
+    cuda_program: Program | None = None
+
+
+@dataclass(frozen=True)
+class TracedOp:
+    declaration: OpDeclaration
+    # What a caller passes: `args` in the function's order, then constants with several values.
+    parameters: tuple[str, ...]
+    defaults: Mapping[str, object]
+    doc: str
+    returns: Returns
+    variants: tuple[Variant, ...]
+    # An ordinary op from the arguments, then one cotangent for each floating-point result, to a
+    # tuple with the gradient of each argument in `differentiable`.
+    gradient: "TracedOp | None" = None
+    differentiable: tuple[str, ...] = ()
