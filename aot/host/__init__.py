@@ -1,0 +1,1 @@
+"""Each op's entry points: its tables, its C functions and header, and its Python face."""

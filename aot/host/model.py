@@ -1,0 +1,43 @@
+"""What the host stage takes and gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from aot.ir.kernel import Plan
+from aot.trace.model import TracedOp
+
+# In the order of the runtime's `Target`.
+CPU_TIERS = ("baseline", "avx2", "avx512")
+
+
+@dataclass(frozen=True)
+class CompiledVariant:
+    plan: Plan
+    # The `Unit.symbol` for each of `CPU_TIERS` that was built; baseline always is.
+    cpu: Mapping[str, str]
+    # The CUDA unit's symbol, or None where there is no GPU code.
+    cuda: str | None = None
+    # The plan of the variant's `cuda_program`, if it has one.
+    cuda_plan: Plan | None = None
+
+
+@dataclass(frozen=True)
+class CompiledOp:
+    traced: TracedOp
+    # One for each of `traced.variants`.
+    variants: tuple[CompiledVariant, ...]
+    gradient: CompiledOp | None = None
+
+
+@dataclass(frozen=True)
+class Host:
+    """Generated files, as text by relative path."""
+
+    # C++ for the library, to compile with the runtime's flags.
+    sources: Mapping[str, str]
+    # The public headers, for `include/`.
+    headers: Mapping[str, str]
+    # Python files and stubs, for the module's folder.
+    python: Mapping[str, str]

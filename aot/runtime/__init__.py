@@ -1,0 +1,1 @@
+"""The C++ and Python that go into every wheel."""

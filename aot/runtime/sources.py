@@ -1,0 +1,30 @@
+"""The runtime's files, and how to compile them. Nothing here depends on the project."""
+
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+
+# For the runtime, the generated code and the author's externs.
+INCLUDE_DIRS = (FOLDER.parent, FOLDER / "include")
+
+# Every library links these, beside the generated sources.
+LIBRARY_SOURCES = (FOLDER / "library.cpp",)
+# The Python extension, which finds the library at import and does not link to it.
+EXTENSION_SOURCES = (FOLDER / "extension" / "extension.cpp",)
+
+COMPILE_FLAGS = (
+    "-std=c++17",
+    "-O2",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-exceptions",
+    "-fno-rtti",
+    "-fno-threadsafe-statics",
+)
+# The pool's threads run the library's code, so it must outlive a `dlclose`.
+LINK_FLAGS = ("-shared", "-Wl,-z,nodelete", "-pthread", "-ldl", "-lm")
+
+# Places in the module's folder.
+EXTENSION_FILE = "_native.abi3.so"
+LIBRARY_FOLDER = "lib"
+INCLUDE_FOLDER = "include"
