@@ -1,0 +1,1 @@
+"""The GPU back end: schedules, Triton source, cubins, and the C++ that launches them."""

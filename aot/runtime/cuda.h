@@ -1,0 +1,48 @@
+// What the rest of the runtime needs from the GPU. The driver is opened at the first use.
+//
+// A function that returns false, or null, has reported why through `report_failure`.
+#pragma once
+
+#include "runtime/frame.h"
+
+namespace aot::cuda {
+
+enum class Failure { kDevice, kOutOfMemory };
+
+// Sets the thread's last error. The rest of the runtime defines it.
+void report_failure(Failure failure, const char* message);
+
+// Makes a context of the device current: the thread's own if it has one there, else the primary
+// one. It puts back what it found. `Code::run`, `constant`, `copy` and `load_all` need one.
+class Context {
+ public:
+  explicit Context(int device);
+  ~Context();
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+
+  bool ok() const { return ok_; }
+
+ private:
+  bool ok_ = false;
+  bool pushed_ = false;
+};
+
+// The device's copy of a captured constant, which is made once for each context.
+void* constant(const void* host, size_t bytes);
+
+// Queues a copy between two layouts of one shape. Strides are in bytes and of any sign, and
+// neither pointer need be aligned. The rank is at most kMaxFrameRank.
+bool copy(void* target, const int64_t* target_strides, const void* source,
+          const int64_t* source_strides, const int64_t* shape, int rank, int itemsize,
+          void* stream);
+
+// Loads every kernel of the package now.
+bool load_all();
+
+// These two make no context and report nothing: with no driver there are no devices.
+int device_count();
+// The code that a device would run, such as "sm_90" or "ptx"; null if there is none.
+const char* target_name(int device);
+
+}  // namespace aot::cuda
