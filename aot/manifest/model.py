@@ -49,6 +49,8 @@ class Extern:
     symbol: str
     sources: tuple[Path, ...]
     libraries: tuple[str, ...] = ()
+    include_dirs: tuple[Path, ...] = ()
+    library_dirs: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)

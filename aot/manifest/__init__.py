@@ -1,0 +1,1 @@
+"""A project's pyproject.toml, read into typed declarations."""

@@ -1,0 +1,129 @@
+"""TOML tables that know where they stand, so that a mistake names its key and its line."""
+
+import difflib
+import tomllib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from aot.errors import AuthorError, Origin
+
+T = TypeVar("T")
+KeyPath = tuple[str, ...]
+
+_KINDS = {str: "a string", int: "an integer", dict: "a table", list: "a list"}
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The way out of a misspelling."""
+    spellings = {choice.lower(): choice for choice in choices}
+    if near := difflib.get_close_matches(word.lower(), spellings, n=1):
+        return f"Did you mean `{spellings[near[0]]}`?"
+    return f"Choose from: {', '.join(spellings.values())}." if spellings else "Remove it."
+
+
+def expect(value: object, kind: type[T]) -> T:
+    if type(value) is not kind:
+        raise AuthorError(f"expected {_KINDS[kind]}, not {value!r}")
+    return value
+
+
+def listed(value: object) -> list[Any]:
+    """Wherever a list is expected, a single item may stand for it."""
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+@dataclass(frozen=True)
+class Table:
+    values: Mapping[str, Any]
+    path: KeyPath
+    locate: Callable[[KeyPath], Origin]
+
+    @property
+    def origin(self) -> Origin:
+        return self.locate(self.path)
+
+    @contextmanager
+    def blaming(self, *keys: str) -> Iterator[None]:
+        """Gives a mistake that has no place yet this key's."""
+        try:
+            yield
+        except AuthorError as error:
+            if error.origin is not None:
+                raise
+            path = (*self.path, *keys)
+            cause = f"{'.'.join(path)}: {error.cause}"
+            raise AuthorError(cause, error.way_out, self.locate(path)) from None
+
+    def read(self, key: str, parse: Callable[[Any], T], default: T) -> T:
+        with self.blaming(key):
+            return parse(self.values[key]) if key in self.values else default
+
+    def read_required(self, key: str, parse: Callable[[Any], T], example: str) -> T:
+        with self.blaming(key):
+            if key not in self.values:
+                raise AuthorError("this key is missing", f"Add, for example, {key} = {example}")
+            return parse(self.values[key])
+
+    def read_each(self, parse: Callable[[str, Any], T]) -> dict[str, T]:
+        parsed = {}
+        for key, value in self.values.items():
+            with self.blaming(key):
+                parsed[key] = parse(key, value)
+        return parsed
+
+    def table(self, key: str) -> "Table":
+        with self.blaming(key):
+            return Table(expect(self.values.get(key, {}), dict), (*self.path, key), self.locate)
+
+    def allow_only(self, *keys: str) -> None:
+        for key in self.values:
+            if key not in keys:
+                with self.blaming(key):
+                    raise AuthorError("there is no such key", suggestion(key, keys))
+
+
+def read_toml(file: Path) -> Table:
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+        values = tomllib.loads(text)
+    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        raise AuthorError(f"{file} is not valid TOML in UTF-8: {error}") from None
+    lines = _key_lines(text)
+
+    def locate(path: KeyPath) -> Origin:
+        while path not in lines:
+            path = path[:-1]
+        return Origin(str(file), lines[path])
+
+    return Table(values, (), locate)
+
+
+def _key_lines(text: str) -> dict[KeyPath, int]:
+    """The line that first names each key. tomllib keeps none, so it gets a statement at a time."""
+    lines: dict[KeyPath, int] = {(): 1}
+    section: KeyPath = ()
+    pending: list[str] = []
+    for number, line in enumerate(text.split("\n"), 1):
+        pending.append(line)
+        try:
+            paths = list(_paths(tomllib.loads("\n".join(pending))))
+        except tomllib.TOMLDecodeError:
+            continue
+        if pending[0].lstrip().startswith("["):
+            section = paths[-1]
+        else:
+            paths = [section + path for path in paths]
+        for path in paths:
+            lines.setdefault(path, number - len(pending) + 1)
+        pending.clear()
+    return lines
+
+
+def _paths(table: Mapping[str, Any]) -> Iterator[KeyPath]:
+    for key, value in table.items():
+        yield (key,)
+        if isinstance(value, dict):
+            yield from ((key, *path) for path in _paths(value))
