@@ -106,7 +106,9 @@ class FrameLayout:
                 out.line(f"if (slot > {at}) start += {self._largest(map(_padded_bytes, slot))};")
             out.line("return start;")
         count = len(self._slots)
-        out.line(f"size_t workspace_bytes(const Frame& frame) {{ return slot_start(frame, {count}); }}")
+        out.line(
+            f"size_t workspace_bytes(const Frame& frame) {{ return slot_start(frame, {count}); }}"
+        )
 
     def _largest(self, sizes: Iterable[Index]) -> str:
         first, *others = map(self.index, dict.fromkeys(sizes))

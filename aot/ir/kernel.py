@@ -1,7 +1,8 @@
 """Kernels: what fusion makes and the back ends take.
 
-A kernel is an outer domain, whose points are independent, and passes over inner axes at each
-point. Its loads are all from buffers. A reduce in it depends on no inner axis, and holds no scan.
+A kernel is an outer domain, whose points are independent, and passes over one inner domain at each
+point. Its loads are all from buffers. A reduce in it depends on no inner axis, and no fold holds a
+scan.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from aot.ir.expr import Expr, Load
 from aot.ir.index import Axis, Index, Indirect
 from aot.ir.node import Node, find, walk
 from aot.ir.ops import Op
-from aot.ir.reduce import Reduce, renamed_axes
+from aot.ir.reduce import Fold, Reduce, renamed_axes
 from aot.ir.tensor import Buffer, Interface
 
 
@@ -60,22 +61,25 @@ class Kernel(Node):
         return cls(renamed_axes(fields[0]), fields[1])
 
     @functools.cached_property
+    def inner(self) -> tuple[Axis, ...]:
+        """The axes of every fold, and of every store that has any."""
+        loops: list[Store | Fold] = [*self.stores, *find(Fold, self)]
+        return next((loop.axes for loop in loops if loop.axes), ())
+
+    @functools.cached_property
     def passes(self) -> tuple[Pass, ...]:
         """The loops in order. Stores follow all reductions, so a row may be written in place."""
         depth: dict[Node, int] = {}
-        levels: dict[tuple[int, tuple[Axis, ...]], list[Reduce]] = {}
+        levels: dict[int, list[Reduce]] = {}
         for node in walk(self):
             depth[node] = max((depth[child] for child in node.children), default=0)
             if isinstance(node, Reduce):
                 depth[node] += 1
-                levels.setdefault((depth[node], node.axes), []).append(node)
-        order = sorted(levels, key=lambda level: level[0])
-        reducing = [Pass(axes, tuple(levels[level, axes]), ()) for level, axes in order]
-        storing = [
-            Pass(axes, (), tuple(store for store in self.stores if store.axes == axes))
-            for axes in dict.fromkeys(store.axes for store in self.stores if store.axes)
-        ]
-        return (*reducing, *storing)
+                levels.setdefault(depth[node], []).append(node)
+        passes = [Pass(self.inner, tuple(levels[level]), ()) for level in sorted(levels)]
+        if stores := tuple(store for store in self.stores if store.axes):
+            passes.append(Pass(self.inner, (), stores))
+        return tuple(passes)
 
     @property
     def outer_stores(self) -> tuple[Store, ...]:

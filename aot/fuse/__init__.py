@@ -1,0 +1,1 @@
+"""Fusion: a program's tensors become kernels and the buffers between them."""

@@ -1,0 +1,45 @@
+"""From indices to memory: each access gets one flat offset, and the loops follow the layout."""
+
+from aot.fuse.loops import merge_axes, split_axes
+from aot.ir.expr import Expr, Load, Tensor, all_of, load, same_index
+from aot.ir.index import Index, product, ravel, row_major_strides
+from aot.ir.kernel import Kernel, Plan, Store
+from aot.ir.layout import memory_shape, stride_symbols, strided_offset
+from aot.ir.node import Node, rewrite, substitute
+from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer
+
+
+def addressed(kernel: Kernel, plan: Plan, dense: bool) -> Kernel:
+    """The kernel with element offsets for indices. If `dense`, every array is contiguous."""
+
+    def offset(buffer: Tensor, index: tuple[Index, ...]) -> tuple[Index]:
+        assert isinstance(buffer, Buffer)
+        if dense or buffer not in plan.dense_ranks:
+            return (ravel(index, buffer.shape),)
+        return (strided_offset(buffer, index, plan.dense_ranks[buffer]),)
+
+    def rule(node: Node) -> Node:
+        match node:
+            case Load(_, buffer, index, mask):
+                return load(buffer, offset(buffer, index), mask)
+            case Store(buffer, axes, index, value, mask, combine):
+                return Store(buffer, axes, offset(buffer, index), value, mask, combine)
+        return node
+
+    kernel = rewrite(kernel, rule)
+    if not dense:
+        kernel = substitute(kernel, {LEADING: product(LEADING_PARTS)})
+    return merge_axes(split_axes(kernel))
+
+
+def is_dense(kernel: Kernel, plan: Plan) -> Expr:
+    """Whether, in this call, every array that the kernel touches is contiguous."""
+    conditions = []
+    for buffer in dict.fromkeys((*kernel.reads, *kernel.writes)):
+        if buffer in plan.dense_ranks:
+            strides = zip(
+                stride_symbols(buffer), row_major_strides(memory_shape(buffer)), strict=True
+            )
+            loose = list(strides)[: len(memory_shape(buffer)) - plan.dense_ranks[buffer]]
+            conditions += [same_index(stride, contiguous) for stride, contiguous in loose]
+    return all_of(*conditions)

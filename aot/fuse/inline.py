@@ -1,0 +1,117 @@
+"""Reading a tensor by computing it on the spot."""
+
+import itertools
+from collections.abc import Mapping
+from typing import TypeVar, cast
+
+from aot.ir.dtypes import DType
+from aot.ir.expr import Checked, Expr, Load, Parameter, Tensor, checked, load
+from aot.ir.index import Axis, as_index, product
+from aot.ir.node import Node, postorder, rewrite, substitute
+from aot.ir.reduce import Component, Reduce, Values
+from aot.ir.tensor import Buffer, Computed
+
+N = TypeVar("N", bound=Node)
+
+# A reduction axis up to this long is written out, so that a window costs no loop.
+_SHORT_AXIS = 7
+_MOST_UNROLLED = 64
+
+_WANTED = Parameter(DType.bool, "the element is wanted")
+
+
+def unroll_short_axes(body: Expr) -> Expr:
+    if not (isinstance(body, Component) and isinstance(reduce := body.fold, Reduce)):
+        return body
+    short: dict[Axis, int] = {}
+    for axis in reversed(reduce.axes):
+        extent = axis.extent.constant
+        copies = product([*short.values(), extent or 0]).constant or 0
+        if extent is not None and extent <= _SHORT_AXIS and copies <= _MOST_UNROLLED:
+            short = {axis: extent, **short}
+    values: Values | None = None
+    for point in itertools.product(*map(range, short.values())):
+        at = dict(zip(short, map(as_index, point), strict=True))
+        element = tuple(substitute(operand, at) for operand in reduce.operands)
+        values = reduce.combiner(values, element) if values else element
+    rest = tuple(axis for axis in reduce.axes if axis not in short)
+    if values is None:
+        return reduce.combiner.identity[body.position]
+    if not rest:
+        # The identity turns a sum of negative zeros into eager's positive one.
+        return reduce.combiner(reduce.combiner.identity, values)[body.position]
+    return Reduce(rest, values, reduce.combiner).components[body.position]
+
+
+class Bodies:
+    """The definitions of computed tensors, ready to be read at any index."""
+
+    def __init__(self) -> None:
+        self._plain: dict[Computed, Expr] = {}
+        self._guarded: dict[Computed, Expr] = {}
+        self._expanded: dict[Load, Expr] = {}
+
+    def of(self, tensor: Computed) -> Expr:
+        if tensor not in self._plain:
+            self._plain[tensor] = unroll_short_axes(tensor.body)
+        return self._plain[tensor]
+
+    def expand(self, access: Load) -> Expr:
+        """The loaded element's own definition. Where the load is masked, so is all that it does."""
+        if access not in self._expanded:
+            tensor = access.tensor
+            assert isinstance(tensor, Computed)
+            if tensor not in self._guarded:
+                self._guarded[tensor] = rewrite(self.of(tensor), _guard)
+            values = {**dict(zip(tensor.axes, access.index, strict=True)), _WANTED: access.mask}
+            self._expanded[access] = substitute(self._guarded[tensor], values)
+        return self._expanded[access]
+
+
+def _guard(node: Node) -> Node:
+    match node:
+        case Load(_, tensor, index, mask):
+            return load(tensor, index, _WANTED & mask)
+        case Checked(_, operand, ok, fault):
+            return checked(operand, ok | ~_WANTED, fault)
+    return node
+
+
+class Inliner:
+    """Expands loads until only those of stored tensors are left."""
+
+    def __init__(self, bodies: Bodies, stored: frozenset[Tensor]) -> None:
+        self._bodies = bodies
+        self._stored = stored
+        self._done: dict[Node, Node] = {}
+
+    def __call__(self, root: N) -> N:
+        def inputs(node: Node) -> list[Node]:
+            return [x for x in self._parts(node) if x not in self._done]
+
+        for node in postorder([root], inputs):
+            if self._inlines(node):
+                self._done[node] = self._done[self._parts(node)[0]]
+            else:
+                self._done[node] = node.with_children(self._done)
+        return cast(N, self._done[root])
+
+    def _inlines(self, node: Node) -> bool:
+        tensor = node.tensor if isinstance(node, Load) else None
+        return isinstance(tensor, Computed) and tensor not in self._stored
+
+    def _parts(self, node: Node) -> tuple[Node, ...]:
+        if isinstance(node, Load) and self._inlines(node):
+            return (self._bodies.expand(node),)
+        return node.children
+
+
+def load_from_homes(root: N, homes: Mapping[Tensor, Buffer]) -> N:
+    """Point each load of a stored tensor at the buffer that holds it."""
+
+    def rule(node: Node) -> Node:
+        if isinstance(node, Load) and node.tensor in homes:
+            return load(homes[node.tensor], node.index, node.mask)
+        return node
+
+    return rewrite(root, rule)

@@ -1,0 +1,140 @@
+"""Joining kernels that walk the same rows, so that values pass between them in registers."""
+
+from collections.abc import Iterator, Sequence
+
+from aot.fuse.hazards import depends, is_safe_in_place
+from aot.fuse.loops import rename
+from aot.ir.expr import TRUE, Expr
+from aot.ir.index import Axis, Index, axes_of
+from aot.ir.kernel import Kernel, Step, Store
+from aot.ir.node import Node, find, replace, walk
+from aot.ir.reduce import Fold, Scan
+from aot.ir.tensor import Role
+
+# These keep the search, and the code of any one kernel, linear in the size of the program.
+_LOOK_BACK = 24
+_MOST_PASSES = 6
+_MOST_STORES = 16
+_MOST_NODES = 4000
+
+
+def merge_kernels(steps: Sequence[Step]) -> list[Step]:
+    last_read = {buffer: at for at, step in enumerate(steps) for buffer in step.reads}
+    done: list[Step] = []
+    for now, step in enumerate(steps):
+        done.append(step)
+        at: int | None = len(done) - 1
+        while at is not None and (at := _merge_backwards(done, at)) is not None:
+            needed = {x for later in done[at + 1 :] for x in later.reads}
+            merged = done[at]
+            assert isinstance(merged, Kernel)
+            live = tuple(
+                store
+                for store in merged.stores
+                if store.buffer.role is not Role.TEMPORARY
+                or store.buffer in needed
+                or last_read.get(store.buffer, -1) > now
+            )
+            done[at] = Kernel(merged.outer, live)
+    return _without_dead_steps(done)
+
+
+def _without_dead_steps(steps: list[Step]) -> list[Step]:
+    read = {buffer for step in steps for buffer in step.reads}
+    return [s for s in steps if any(x.role is not Role.TEMPORARY or x in read for x in s.writes)]
+
+
+def _merge_backwards(steps: list[Step], at: int) -> int | None:
+    """Merge one step into an earlier one, in place. Returns where the merged kernel now is."""
+    second = steps[at]
+    if not isinstance(second, Kernel):
+        return None
+    for earlier in reversed(range(max(0, at - _LOOK_BACK), at)):
+        first = steps[earlier]
+        if not isinstance(first, Kernel) or {*first.reads, *first.writes}.isdisjoint(second.reads):
+            continue
+        before: list[Step] = []
+        after: list[Step] = []
+        for between in steps[earlier + 1 : at]:
+            waits = any(depends(between, other) for other in (first, *after))
+            (after if waits else before).append(between)
+        if not any(depends(second, other) for other in after) and (
+            merged := _merged(first, second)
+        ):
+            steps[earlier : at + 1] = [*before, merged, *after]
+            return earlier + len(before)
+    return None
+
+
+def _merged(first: Kernel, second: Kernel) -> Kernel | None:
+    if not set(first.writes).isdisjoint(second.writes):
+        return None
+    for shared in _shared_outer_axes(first, second):
+        a, b = _over(first, list(shared)), _over(second, list(shared.values()))
+        if not (a and b) or (a.inner and b.inner and a.inner != b.inner):
+            continue
+        # Only a fold justifies an inner domain: otherwise one side is a broadcast of the other.
+        if (a.inner or b.inner) and not (first.inner or second.inner):
+            continue
+        if (merged := _forwarded(a, b)) and _is_acceptable(merged):
+            return merged
+    return None
+
+
+def _shared_outer_axes(first: Kernel, second: Kernel) -> Iterator[dict[Axis, Axis]]:
+    """Ways to pair outer axes, suggested by the places where both touch one buffer."""
+    touched = [(store.buffer, store.index) for store in first.stores]
+    touched += [(access.tensor, access.index) for access in first.loads]
+    seen = []
+    for buffer, index in touched:
+        for access in second.loads:
+            if access.tensor is buffer:
+                pairs = dict(_paired_axes(index, access.index))
+                shared = {x: pairs[x] for x in first.outer if pairs.get(x) in second.outer}
+                if len(set(shared.values())) == len(shared) and shared not in seen:
+                    seen.append(shared)
+                    yield shared
+
+
+def _paired_axes(left: Sequence[Index], right: Sequence[Index]) -> Iterator[tuple[Axis, Axis]]:
+    for one, other in zip(left, right, strict=True):
+        for a in axes_of(one):
+            for b in axes_of(other):
+                if a.extent is b.extent and one.stride(a) is other.stride(b) is not None:
+                    yield a, b
+
+
+def _over(kernel: Kernel, outer: list[Axis]) -> Kernel | None:
+    """The kernel with this outer domain. Its other outer axes become the inner one."""
+    rest = [axis for axis in kernel.outer if axis not in outer]
+    return None if rest and kernel.inner else rename(kernel, outer, rest or kernel.inner)
+
+
+def _forwarded(first: Kernel, second: Kernel) -> Kernel | None:
+    """Both in one, if the second reads of the first's stores only what was just computed."""
+    values: dict[tuple[Node, tuple[Index, ...]], Expr] = {
+        (store.buffer, store.index): store.value for store in first.stores if _is_plain(store)
+    }
+    written = set(first.writes)
+    if any(x.tensor in written and (x.tensor, x.index) not in values for x in second.loads):
+        return None
+    forwarded = replace(
+        second, {x: values[x.tensor, x.index] for x in second.loads if x.tensor in written}
+    )
+    return Kernel(first.outer, first.stores + forwarded.stores)
+
+
+def _is_plain(store: Store) -> bool:
+    return store.mask is TRUE and store.combine is None and not store.may_collide
+
+
+def _is_acceptable(kernel: Kernel) -> bool:
+    folds = find(Fold, kernel)
+    return (
+        is_safe_in_place(kernel)
+        and len(kernel.passes) <= _MOST_PASSES
+        and len(kernel.stores) <= _MOST_STORES
+        and len(walk(kernel)) <= _MOST_NODES
+        and not any(find(Scan, *fold.operands) for fold in folds)
+        and not (folds and any(store.may_collide for store in kernel.stores))
+    )

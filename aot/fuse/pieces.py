@@ -1,0 +1,56 @@
+"""Cutting a loop where a condition on its axis changes, as at the seam of a `cat`."""
+
+from aot.fuse.loops import rename, replace_axis
+from aot.ir.expr import NonNegative
+from aot.ir.index import Axis, Index, axes_of, is_nonnegative
+from aot.ir.kernel import Kernel
+from aot.ir.node import find
+
+_MOST_PIECES = 8
+# A piece known to be thinner than this is a border, which a mask handles better than a loop.
+_THINNEST = 16
+
+
+def cut_at_seams(kernel: Kernel) -> list[Kernel]:
+    """The kernel's pieces. Those with equal domains share one loop, and so their loads."""
+    pending, pieces = [kernel], []
+    while pending:
+        piece = pending.pop()
+        if piece.inner or not (seam := _find_seam(piece)):
+            pieces.append(rename(piece, piece.outer, piece.inner))
+            continue
+        if len(pieces) + len(pending) + 2 > _MOST_PIECES:
+            return [kernel]
+        axis, at = seam
+        before, after = Axis(axis.name, at), Axis(axis.name, axis.extent - at)
+        pending.append(replace_axis(piece, axis, after + at, after))
+        pending.append(replace_axis(piece, axis, before, before))
+    domains = dict.fromkeys(piece.outer for piece in pieces)
+    return [
+        Kernel(outer, tuple(s for piece in pieces if piece.outer == outer for s in piece.stores))
+        for outer in domains
+    ]
+
+
+def _find_seam(kernel: Kernel) -> tuple[Axis, Index] | None:
+    seams: dict[Axis, list[Index]] = {}
+    for condition in find(NonNegative, kernel):
+        if len(axes := axes_of(condition)) != 1 or not (step := condition.index.stride(axes[0])):
+            continue
+        rest = condition.index - step * axes[0]
+        if step.constant in (1, -1):
+            seams.setdefault(axes[0], []).append(-rest if step.constant == 1 else rest + 1)
+    for axis, places in seams.items():
+        for at in places:
+            widths = (at, axis.extent - at)
+            if all(is_nonnegative(width) and not _is_thin(width, axis) for width in widths):
+                return axis, at
+    return None
+
+
+def _is_thin(width: Index, axis: Axis) -> bool:
+    # A short constant axis is cut whatever the widths: its pieces mostly share one loop.
+    whole = axis.extent.constant
+    if whole is not None and whole <= _MOST_PIECES:
+        return False
+    return width.constant is not None and width.constant < _THINNEST

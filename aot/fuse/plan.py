@@ -1,0 +1,65 @@
+"""A program's plan: its kernels, their order, and the memory between them."""
+
+from collections.abc import Sequence
+
+from aot.fuse.hazards import aliasable_pairs
+from aot.fuse.merge import merge_kernels
+from aot.fuse.pieces import cut_at_seams
+from aot.fuse.stages import unfused_steps
+from aot.ir.index import ZERO
+from aot.ir.kernel import ExternalCall, Kernel, Plan, Step
+from aot.ir.layout import memory_shape
+from aot.ir.tensor import Buffer, Program, Role
+
+# Constant trailing dimensions of up to this many elements are packed with the one before them.
+_SHORT_ROW = 8
+
+
+def make_plan(program: Program) -> Plan:
+    interface = program.interface
+    merged = merge_kernels([step for step in unfused_steps(program) if not _is_empty(step)])
+    steps = tuple(
+        piece
+        for step in merged
+        for piece in (cut_at_seams(step) if isinstance(step, Kernel) else [step])
+    )
+    dense_ranks = {array: _dense_rank(array, steps) for array in interface.arrays}
+    return Plan(
+        interface, steps, share_slots(steps), dense_ranks, aliasable_pairs(interface, merged)
+    )
+
+
+def share_slots(steps: Sequence[Step]) -> tuple[tuple[Buffer, ...], ...]:
+    """Give temporaries that are never live together the same memory, alike ones first."""
+    last_use = {x: at for at, step in enumerate(steps) for x in (*step.reads, *step.writes)}
+    slots: list[list[Buffer]] = []
+    placed: set[Buffer] = set()
+    for now, step in enumerate(steps):
+        for buffer in (*step.reads, *step.writes):
+            if buffer.role is not Role.TEMPORARY or buffer in placed:
+                continue
+            placed.add(buffer)
+            free = [slot for slot in slots if last_use[slot[-1]] < now]
+            free.sort(key=lambda slot: slot[-1].shape != buffer.shape)
+            if free:
+                free[0].append(buffer)
+            else:
+                slots.append([buffer])
+    return tuple(map(tuple, slots))
+
+
+def _is_empty(step: Step) -> bool:
+    return isinstance(step, Kernel) and any(axis.extent is ZERO for axis in step.outer)
+
+
+def _dense_rank(array: Buffer, steps: Sequence[Step]) -> int:
+    shape = memory_shape(array)
+    calls = [step for step in steps if isinstance(step, ExternalCall)]
+    if array.role is Role.CONSTANT or any(array in (*call.reads, *call.writes) for call in calls):
+        return len(shape)
+    rank, row = 1, 1
+    for extent in reversed(shape):
+        if extent.constant is None or (row := row * extent.constant) > _SHORT_ROW:
+            break
+        rank += 1
+    return min(rank, len(shape))

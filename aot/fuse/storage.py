@@ -1,0 +1,157 @@
+"""Which tensors go to memory. Every other one is recomputed wherever it is read."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from aot.fuse.cost import total_cost
+from aot.fuse.inline import Bodies
+from aot.ir.expr import TRUE, Expr, Load, Tensor, load
+from aot.ir.index import ONE, Axis, axes_of
+from aot.ir.node import Node, find, postorder, walk
+from aot.ir.reduce import Component, Fold
+from aot.ir.tensor import Buffer, Computed, Returned, Scattered, inputs_of, make_axes, positions
+
+# What a trip through memory costs, in the units of `cost`.
+_ROUND_TRIP = 48
+# Readers that walk a tensor in step mostly end up in one kernel, which computes it once or so.
+_ROUND_TRIP_IN_STEP = 160
+# A value that is read many times over is recomputed only if it costs no more than this.
+_CHEAP = 12
+
+
+@dataclass(frozen=True)
+class _Access:
+    """A load, as it will stand in the kernel that stores `reader`."""
+
+    reader: Tensor
+    domain: tuple[Axis, ...]
+    load: Load
+
+    @property
+    def in_step(self) -> bool:
+        return self.load.mask is TRUE and all(
+            isinstance(at.atom, Axis) or at.constant == 0 for at in self.load.index
+        )
+
+    @property
+    def repeats(self) -> bool:
+        """Whether a loop visits each element many times, where hoisting would not help."""
+        used = axes_of(*self.load.index)
+        unused = [axis for axis in self.domain if axis not in used and axis.extent is not ONE]
+        return bool(used and unused) and self.domain.index(unused[0]) < max(
+            self.domain.index(axis) for axis in used
+        )
+
+
+def scatter_depths(tensors: Sequence[Tensor]) -> dict[Tensor, int]:
+    """How many scatters lie, one after another, between the arguments and each tensor."""
+    depths: dict[Tensor, int] = {}
+    for tensor in tensors:
+        below = max((depths[source] for source in inputs_of(tensor)), default=0)
+        depths[tensor] = below + isinstance(tensor, Scattered)
+    return depths
+
+
+def stored_tensors(
+    tensors: Sequence[Tensor], finals: Sequence[Tensor], bodies: Bodies
+) -> frozenset[Tensor]:
+    """Decide from the outputs backwards, so that each tensor's readers are already known."""
+    costs = _recomputing_costs(tensors, bodies)
+    stored = _snapshots(tensors)
+    accesses: dict[Tensor, dict[_Access, None]] = defaultdict(dict)
+
+    def read(reader: Tensor, domain: tuple[Axis, ...], *values: Node) -> None:
+        for access in find(Load, *values):
+            accesses[access.tensor][_Access(reader, domain, access)] = None
+
+    def read_whole(reader: Tensor, tensor: Tensor) -> None:
+        axes = make_axes("i", tensor.shape)
+        read(reader, axes, load(tensor, positions(axes)))
+
+    for final in finals:
+        read_whole(final, final)
+    for tensor in reversed(tensors):
+        wanted = list(accesses.pop(tensor, ()))
+        match tensor:
+            case Computed(_, _, axes):
+                body = bodies.of(tensor)
+                if tensor in stored or _is_worth_storing(body, costs[tensor], wanted):
+                    stored.add(tensor)
+                    inner = [axis for fold in find(Fold, body) for axis in fold.axes]
+                    read(tensor, tuple(dict.fromkeys((*axes, *inner))), body)
+                    continue
+                for access in wanted:
+                    for inner_load in _new_loads(bodies.expand(access.load), access.load):
+                        entry = _Access(access.reader, access.domain, inner_load)
+                        accesses[inner_load.tensor][entry] = None
+            case Scattered(_, _, base, axes):
+                stored.add(tensor)
+                read(tensor, axes, tensor)
+                read_whole(tensor, base)
+            case Returned():
+                stored.add(tensor)
+                stored.update(x for x in inputs_of(tensor) if not isinstance(x, Buffer))
+    return frozenset(stored)
+
+
+def _new_loads(expansion: Expr, access: Load) -> list[Load]:
+    """The loads that an expansion adds to those of the index and mask that it was given."""
+    given = {atom for at in access.index for atom in at.children} | {access.mask}
+    nodes = postorder([expansion], lambda node: () if node in given else node.children)
+    return [node for node in nodes if isinstance(node, Load) and node not in given]
+
+
+def _is_worth_storing(body: Expr, cost: int, accesses: Sequence[_Access]) -> bool:
+    if isinstance(body, Component):
+        return True
+    if isinstance(body, Load) and len(find(Load, body)) == 1:
+        return False
+    if cost > _CHEAP and any(access.repeats for access in accesses):
+        return True
+    in_step = sum(access.in_step for access in accesses)
+    places = len(accesses) - in_step + bool(in_step)
+    return (places - 1) * cost > _ROUND_TRIP or (in_step - 1) * cost > _ROUND_TRIP_IN_STEP
+
+
+def _recomputing_costs(tensors: Sequence[Tensor], bodies: Bodies) -> dict[Tensor, int]:
+    """What an element costs from the nearest tensors that are sure to be in memory."""
+    own: dict[Tensor, int] = {}
+    # Capped, as past the largest threshold more makes no difference. That keeps this linear.
+    upstream: dict[Tensor, Mapping[Tensor, None]] = defaultdict(dict)
+    costs: dict[Tensor, int] = {}
+    for tensor in tensors:
+        if not isinstance(tensor, Computed):
+            continue
+        body = bodies.of(tensor)
+        nodes = [] if isinstance(body, Component) else walk(body)
+        loads = [node for node in nodes if isinstance(node, Load)]
+        inlined = [x.tensor for x in loads if upstream[x.tensor]]
+        own[tensor] = total_cost(
+            node for node in nodes if not (isinstance(node, Load) and upstream[node.tensor])
+        )
+        # A source that is read at several places is paid for at each.
+        own[tensor] += sum(costs[x] for x in inlined) - sum(costs[x] for x in set(inlined))
+        own[tensor] = min(own[tensor], 2 * _ROUND_TRIP_IN_STEP)
+        reached = {x: None for source in inlined for x in upstream[source] if own[x]}
+        if nodes:
+            upstream[tensor] = dict.fromkeys([tensor, *reached][: _ROUND_TRIP_IN_STEP + 2])
+        costs[tensor] = sum(own[x] for x in upstream[tensor])
+    return costs
+
+
+def _snapshots(tensors: Sequence[Tensor]) -> set[Tensor]:
+    """Values that read what a scatter overwrites, and are needed after it.
+
+    Storing these first lets the scatter work in place.
+    """
+    depths = scatter_depths(tensors)
+    bases = {tensor.base for tensor in tensors if isinstance(tensor, Scattered)}
+    stale = {base for base in bases if not isinstance(base, Computed)}
+    snapshots: set[Tensor] = set()
+    for tensor in tensors:
+        sources = [source for source in inputs_of(tensor) if source in stale]
+        snapshots.update(x for x in sources if depths[x] < depths[tensor] and x not in bases)
+        if isinstance(tensor, Computed) and any(x not in snapshots for x in sources):
+            stale.add(tensor)
+    return snapshots
