@@ -9,6 +9,9 @@ from aot.ir.dtypes import DType
 from aot.ir.expr import Expr
 from aot.ir.index import Index, Size
 
+# Beside pyproject.toml, from `aot tune`.
+TUNING_FILE = "aot-tuning.json"
+
 
 @dataclass(frozen=True)
 class Dimension:

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+NATIVE_SOURCES = $(shell git ls-files '*.h' '*.c' '*.cpp')
+
+.PHONY: all test lint format conformance bench
+
+# Builds kernels/, installs its wheel and calls it. For example: make BUILD_FLAGS="--cuda none"
+all: $(READY)
+	rm -f wheels/aot_kernels-*.whl
+	$(BIN)/aot build kernels -o wheels $(BUILD_FLAGS)
+	$(PIP) --force-reinstall --no-deps wheels/aot_kernels-*.whl
+	$(BIN)/python examples/first_call.py
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(BIN)/mypy
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+conformance: $(READY)
+	$(BIN)/python -m conformance
+
+bench: $(READY)
+	$(PIP) --editable '.[bench]'
+	mkdir -p build
+	$(BIN)/aot bench kernels --plot build/kernels.png --json build/kernels.json
+	$(BIN)/aot bench benchmarks/programs --plot build/programs.png --json build/programs.json
+	$(BIN)/python benchmarks/peers.py
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) --editable '.[dev]'
+	touch $@

@@ -1,0 +1,3 @@
+from aot.commands.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,110 @@
+"""Build a project's wheel, and check it against eager PyTorch."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from aot.commands.common import add_project_arguments, counted, print_table, selected_project
+from aot.driver.failures import FailedOpsError
+from aot.driver.options import Options
+from aot.driver.progress import Progress, size_text
+from aot.link import wheel
+from aot.link.folder import publish
+from aot.link.platform_tag import foreign_libraries
+from aot.link.toolchain import MACHINES
+from aot.manifest.model import Project
+from aot.manifest.targets import parse_cpu, parse_cuda
+
+if TYPE_CHECKING:
+    from aot.pipeline import Build
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_project_arguments(parser)
+    add = parser.add_argument
+    add("-o", "--output", metavar="DIR", type=Path, default=Path("wheels"), help="default: wheels")
+    add("--cpu", metavar="LIST", help="CPU tiers, in place of the manifest's")
+    add("--cuda", metavar="LIST", help="GPU architectures, or none, in place of the manifest's")
+    add("--no-verify", action="store_true", help="skip the check against eager")
+    add("--keep-going", action="store_true", help="leave out the ops that fail, and exit 1")
+    add(
+        "--format",
+        choices=("wheel", "package", "c"),
+        default="wheel",
+        help="package: the importable folder; c: lib/ and include/",
+    )
+    add("--machine", choices=MACHINES, help="cross-compile, with --format c")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return 0 if build(arguments)[1] else 1
+
+
+def build(arguments: argparse.Namespace) -> tuple[Path, bool]:
+    """What was written, and whether it holds every op that was asked for."""
+    start = time.monotonic()
+    project = selected_project(arguments)
+    if arguments.cpu is not None:
+        project = replace(project, cpu=parse_cpu(arguments.cpu))
+    if arguments.cuda is not None:
+        project = replace(project, cuda=parse_cuda(arguments.cuda))
+    if arguments.format not in ("package", "c"):
+        wheel.check_metadata(project)
+    options = Options(
+        verify=not arguments.no_verify,
+        keep_going=arguments.keep_going,
+        python=arguments.format != "c",
+        jobs=arguments.jobs,
+        machine=arguments.machine,
+    )
+    from aot import pipeline
+
+    with pipeline.build(project, options, Progress()) as built:
+        path = _write(project, built, arguments)
+        _summarize(built, path, time.monotonic() - start)
+    return path, not built.failures
+
+
+def _write(project: Project, built: Build, arguments: argparse.Namespace) -> Path:
+    folder: Path = arguments.output.absolute()
+    machine = built.record["machine"]
+    match arguments.format:
+        case "wheel":
+            partial = bool(built.failures or arguments.only)
+            return wheel.make_wheel(project, built.folder, machine, partial, folder)
+        case "editable":
+            return wheel.make_editable_wheel(project, built.folder, machine, folder)
+        case "package":
+            publish(built.folder, place := folder.joinpath(*project.module.split(".")))
+            return place
+    for file in sorted(built.folder.glob("*/**/*.*")):
+        publish(file, folder / file.relative_to(built.folder))
+    return folder / "lib" / f"lib{project.name}.so"
+
+
+def _summarize(built: Build, path: Path, seconds: float) -> None:
+    notes = list(built.notes)
+    if foreign := foreign_libraries(built.folder):
+        notes.append(f"the library needs {', '.join(foreign)}; `auditwheel repair` bundles them")
+    for note in notes:
+        print(f"note: {note}", file=sys.stderr)
+    if built.failures:
+        print(f"error: {FailedOpsError(built.failures)}\n", file=sys.stderr)
+    ops, targets = built.record["ops"], [*built.record["cpu"], *built.record["cuda"]]
+    variants = counted(sum(len(op["variants"]) for op in ops.values()), "variant")
+    files = [file for file in (path, *path.rglob("*")) if file.is_file()]
+    rows = [
+        ("ops", f"{len(ops)}, in {variants}"),
+        ("left out", ", ".join(built.failures)),
+        ("targets", ", ".join(targets)),
+        ("size", size_text(sum(file.stat().st_size for file in files))),
+        ("verified", ", ".join(built.verified)),
+        ("not run", ", ".join(target for target in targets if target not in built.verified)),
+    ]
+    print(f"Built {path} in {seconds:.0f} s")
+    print_table([(f"  {title}", text) for title, text in rows if text], left=2)

@@ -1,0 +1,22 @@
+"""Compiles plain PyTorch functions into a wheel of CPU and GPU kernels."""
+
+import argparse
+from collections.abc import Sequence
+
+from aot.commands import bench, build, check, explain, init, inspect, verify
+from aot.commands.common import reporting_mistakes
+
+_COMMANDS = (init, check, build, verify, explain, inspect, bench)
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="aot", description=__doc__)
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        name, summary = command.__name__.rpartition(".")[2], command.__doc__
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    arguments = parser.parse_args(words)
+    with reporting_mistakes():
+        return int(arguments.run(arguments))

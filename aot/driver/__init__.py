@@ -1,0 +1,1 @@
+"""What the pipeline runs its stages with: options, processes, reports and the check on eager."""

@@ -1,0 +1,110 @@
+"""One op, from its function to fused plans and C++."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import aot
+from aot.cpu.generate import generate
+from aot.cpu.tiers import TIERS
+from aot.driver.graphs import dump_graph, graph_digest, load_graph
+from aot.emit.cxx import Unit
+from aot.errors import AuthorError
+from aot.fuse.plan import make_plan
+from aot.ir.kernel import Plan
+from aot.link.cache import Cache, digest
+from aot.manifest.model import Project
+from aot.trace.functions import import_function
+from aot.trace.model import TracedOp, Variant
+from aot.trace.ops import trace_op
+
+
+@dataclass(frozen=True)
+class LoweredVariant:
+    plan: Plan
+    cuda_plan: Plan | None
+    # By tier.
+    units: Mapping[str, Unit]
+
+
+@dataclass(frozen=True)
+class LoweredOp:
+    traced: TracedOp
+    variants: tuple[LoweredVariant, ...]
+    gradient: LoweredOp | None
+
+    def labelled(self, name: str) -> Iterator[tuple[str, Variant, LoweredVariant]]:
+        """Every variant, the gradient's too."""
+        for variant, lowered in zip(self.traced.variants, self.variants, strict=True):
+            yield variant_label(name, self.traced, variant), variant, lowered
+        if self.gradient:
+            yield from self.gradient.labelled(f"{name} backward")
+
+
+def variant_label(name: str, op: TracedOp, variant: Variant) -> str:
+    """As in "norm bfloat16 dim=1 bias=None"."""
+    choices = [f"{key}={value!r}" for key, value in variant.choices.items() if key in op.parameters]
+    absent = [f"{key}=None" for key in sorted(variant.absent)]
+    return " ".join([name, *map(str, variant.dtypes.values()), *choices, *absent])
+
+
+def load_function(project: Project, op: str) -> Any:
+    if "." in project.module:
+        # The author's package may import its kernels, which do not exist yet.
+        sys.modules.setdefault(project.module, _UnbuiltModule(project.module))
+    declaration = project.ops[op]
+    return import_function(project, declaration.function, declaration.origin)
+
+
+def trace(project: Project, op: str) -> TracedOp:
+    return trace_op(project.ops[op], load_function(project, op), externs=project.externs)
+
+
+def lower(project: Project, op: TracedOp, tiers: Sequence[str], cache: Cache) -> LoweredOp:
+    variants = tuple(_lower_variant(project, variant, tiers, cache) for variant in op.variants)
+    return LoweredOp(op, variants, op.gradient and lower(project, op.gradient, tiers, cache))
+
+
+def _lower_variant(
+    project: Project, variant: Variant, tiers: Sequence[str], cache: Cache
+) -> LoweredVariant:
+    symbols = {name: extern.symbol for name, extern in project.externs.items()}
+    key = digest(compiler_digest(), programs_digest(variant), repr(symbols), *tiers)
+    if stored := cache.get(key):
+        lowered: LoweredVariant = load_graph(stored)
+        return lowered
+    plan = make_plan(variant.program)
+    units = {tier: generate(plan, TIERS[tier], project.externs) for tier in tiers}
+    lowered = LoweredVariant(plan, variant.cuda_program and make_plan(variant.cuda_program), units)
+    cache.put(key, dump_graph(lowered))
+    return lowered
+
+
+def programs_digest(variant: Variant) -> str:
+    """Leaves out source lines, which an edit of another function moves."""
+    programs = [program for program in (variant.program, variant.cuda_program) if program]
+    return graph_digest([(p.interface, p.outputs, p.constants) for p in programs])
+
+
+@functools.cache
+def compiler_digest() -> str:
+    files = sorted(Path(aot.__file__).parent.rglob("*.py"))
+    return digest(*(file.read_bytes() for file in files))
+
+
+class _UnbuiltModule(types.ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def unbuilt(*args: object, **keywords: object) -> NoReturn:
+            way_out = "Call the plain PyTorch function that it is built from."
+            raise AuthorError(f"{self.__name__}.{name} is called before it is built", way_out)
+
+        return unbuilt

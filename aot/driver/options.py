@@ -1,0 +1,30 @@
+"""How to build."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from aot.link.cache import default_cache_folder
+
+
+def available_cpus() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+@dataclass(frozen=True)
+class Options:
+    verify: bool = True
+    keep_going: bool = False
+    # Whether to make the Python extension, without which nothing can be verified.
+    python: bool = True
+    # With 0, nothing is forked.
+    jobs: int = field(default_factory=available_cpus)
+    cache: Path = field(default_factory=default_cache_folder)
+    # The processor to build for and the compiler, where they are not the host's and the default.
+    machine: str | None = None
+    compiler: str | None = None
+    # For every compile and link, as a sanitizer needs.
+    flags: tuple[str, ...] = ()
+    # Tiers that are linked in the place of others, so that tests can run them anywhere.
+    stand_ins: Mapping[str, str] = field(default_factory=dict)

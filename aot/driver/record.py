@@ -1,0 +1,69 @@
+"""The account of a build that travels in its package."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from aot.driver.assemble import Gpu, Ops
+from aot.driver.lower import LoweredOp
+from aot.driver.notes import captured_bytes
+from aot.ir.printer import index_text
+from aot.link.folder import RECORD_FILE, RECORD_FORMAT
+from aot.link.library import Library
+from aot.manifest.model import ArrayType, Project, ScalarType
+
+
+def write_record(
+    folder: Path, project: Project, machine: str, ops: Ops, gpu: Gpu, library: Library
+) -> dict[str, Any]:
+    drivers = gpu.code.oldest_drivers
+    record = {
+        "format": RECORD_FORMAT,
+        "module": project.module,
+        "name": project.name,
+        "machine": machine,
+        "torch": torch.__version__.partition("+")[0],
+        "library_bytes": library.file.stat().st_size,
+        "cpu": project.cpu,
+        "cuda": {
+            target: {"image_bytes": size, "oldest_driver": drivers.get(target)}
+            for target, size in gpu.code.image_bytes.items()
+        },
+        "ops": {name: _op_record(name, op, gpu) for name, op in ops.items()},
+        "left_out": [name for name in project.ops if name not in ops],
+    }
+    (folder / RECORD_FILE).write_text(json.dumps(record, separators=(",", ":")) + "\n")
+    return record
+
+
+def _op_record(name: str, op: LoweredOp, gpu: Gpu) -> dict[str, Any]:
+    variants = []
+    for (label, _, lowered), place in zip(op.labelled(name), gpu.places[name], strict=True):
+        kernels = [
+            {"name": kernel.name, "schedule": kernel.schedule, "when": kernel.when}
+            | {"resources": {target: asdict(used) for target, used in kernel.resources.items()}}
+            for kernel in gpu.code.kernels[place]
+        ]
+        variants.append({"label": label, "steps": len(lowered.plan.steps), "gpu_kernels": kernels})
+    return {
+        "args": signature(op.traced.declaration.args),
+        "backward": op.traced.differentiable,
+        "gpu": any(gpu.units(name)),
+        "captured_bytes": captured_bytes(op.traced),
+        "variants": variants,
+    }
+
+
+def signature(args: Mapping[str, ArrayType | ScalarType]) -> dict[str, str]:
+    return {name: _type_text(kind) + "?" * kind.optional for name, kind in args.items()}
+
+
+def _type_text(declared: ArrayType | ScalarType) -> str:
+    if isinstance(declared, ScalarType):
+        return declared.kind.__name__ + (f"={declared.size.name}" if declared.size else "")
+    shape = (index_text(d.extent) + "|1" * d.may_broadcast for d in declared.dimensions)
+    return f"{declared.dtype}[{', '.join(shape)}]" + "!" * declared.written

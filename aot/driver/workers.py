@@ -1,0 +1,101 @@
+"""Runs a task for each op, in forked processes, which inherit torch and the author's modules."""
+
+import multiprocessing
+import multiprocessing.connection
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar
+
+import torch
+
+from aot.driver.failures import InternalError
+from aot.driver.graphs import dump_graph, load_graph
+from aot.errors import AuthorError
+
+T = TypeVar("T")
+
+
+def for_each_op(
+    task: Callable[[str], T],
+    ops: Sequence[str],
+    jobs: int,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> tuple[dict[str, T], dict[str, AuthorError]]:
+    """The results and the failures, in the ops' order. With no jobs, it stays in this process."""
+    outcomes: dict[str, T | AuthorError] = {}
+    running = _forked(task, ops, jobs) if jobs else ((op, _attempt(task, op)) for op in ops)
+    progress(0, len(ops))
+    for op, outcome in running:
+        outcomes[op] = outcome
+        progress(len(outcomes), len(ops))
+    ordered = [(op, outcomes[op]) for op in ops]
+    return (
+        {op: outcome for op, outcome in ordered if not isinstance(outcome, AuthorError)},
+        {op: outcome for op, outcome in ordered if isinstance(outcome, AuthorError)},
+    )
+
+
+def _attempt(task: Callable[[str], T], op: str) -> T | AuthorError:
+    try:
+        return task(op)
+    except AuthorError as error:
+        return error
+    except Exception as error:
+        return InternalError.of(error)
+
+
+def _forked(task: Callable[[str], Any], ops: Sequence[str], jobs: int) -> Iterator[tuple[str, Any]]:
+    """Unlike a standard pool, this tells which op crashed its process, and carries on."""
+    waiting = list(reversed(ops))
+    processes: dict[Connection, BaseProcess] = {}
+    busy: dict[Connection, str] = {}
+    try:
+        while waiting or busy:
+            while waiting and len(busy) < jobs:
+                pipe = next(iter(processes.keys() - busy.keys()), None) or _start(task, processes)
+                busy[pipe] = waiting.pop()
+                pipe.send(busy[pipe])
+            ready = multiprocessing.connection.wait(list(busy))
+            pipe = next(pipe for pipe in busy if pipe in ready)
+            try:
+                outcome = load_graph(pipe.recv_bytes())
+            except (EOFError, ConnectionError):
+                outcome = _crash(processes.pop(pipe))
+            yield busy.pop(pipe), outcome
+    finally:
+        for process in processes.values():
+            process.kill()
+            process.join()
+
+
+def _start(task: Callable[[str], Any], processes: dict[Connection, BaseProcess]) -> Connection:
+    ours, theirs = multiprocessing.Pipe()
+    context = multiprocessing.get_context("fork")
+    processes[ours] = context.Process(target=_serve, args=(task, theirs, [ours, *processes]))
+    processes[ours].start()
+    theirs.close()
+    return ours
+
+
+def _serve(task: Callable[[str], Any], pipe: Connection, parents: list[Connection]) -> None:
+    # Closing the parent's ends lets this process see that the parent was killed.
+    for inherited in parents:
+        inherited.close()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    torch.set_num_threads(1)  # OpenMP's threads did not survive the fork
+    try:
+        while True:
+            outcome = _attempt(lambda op: dump_graph(task(op)), pipe.recv())
+            pipe.send_bytes(outcome if isinstance(outcome, bytes) else dump_graph(outcome))
+    except (EOFError, ConnectionError):
+        pass
+
+
+def _crash(process: BaseProcess) -> AuthorError:
+    process.join()
+    status = process.exitcode or 0
+    cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    way_out = "If it ran out of memory, use fewer --jobs. If not, suspect the op's own native code."
+    return AuthorError(f"the process that worked on this op died: {cause}", way_out)

@@ -1,0 +1,1 @@
+"""From generated C++ to the finished package folder."""

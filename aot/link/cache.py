@@ -1,0 +1,52 @@
+"""Results kept on disk under a hash of all that they were made from."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+_LAYOUT = "v1"
+
+
+def digest(*parts: str | bytes) -> str:
+    state = hashlib.sha256()
+    for part in parts:
+        data = os.fsencode(part)
+        state.update(len(data).to_bytes(8) + data)
+    return state.hexdigest()
+
+
+def default_cache_folder() -> Path:
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("AOT_CACHE_DIR") or shared / "aotwheel").absolute()
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Entries appear whole and carry a checksum, so any number of builds may share or kill them.
+
+    The cache only saves time: what it cannot read is a miss, and what it cannot write is dropped.
+    """
+
+    folder: Path
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            checksum, _, data = self._path(key).read_bytes().partition(b"\n")
+        except OSError:
+            return None
+        return data if checksum == digest(key, data).encode() else None
+
+    def put(self, key: str, data: bytes) -> None:
+        path = self._path(key)
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+                draft = Path(staging, key)
+                draft.write_bytes(digest(key, data).encode() + b"\n" + data)
+                draft.replace(path)
+
+    def _path(self, key: str) -> Path:
+        return self.folder / _LAYOUT / key[:2] / key

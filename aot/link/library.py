@@ -1,0 +1,146 @@
+"""Links the C library and the Python extension."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from aot.cpu.tiers import TIERS
+from aot.emit.cxx import Unit
+from aot.errors import AuthorError
+from aot.link.cache import digest
+from aot.link.externs import CONSTRUCTORS_SOURCE, extern_link_flags, extern_sources, isolate_tier
+from aot.link.objects import Compiled, Compiler, Source, write_text
+from aot.link.toolchain import python_include_dirs, run
+from aot.manifest.model import Project
+from aot.runtime import sources as runtime
+
+# An op's units share a file, to parse the headers once, up to this many characters.
+_FILE_LENGTH = 300_000
+# Zig's driver would keep a frame pointer and write debug information.
+_LEAN_FLAGS = ("-g0", "-fomit-frame-pointer", "-ffunction-sections", "-fdata-sections")
+_KERNEL_FLAGS = ("-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
+_CUDA_SOURCES = sorted(runtime.FOLDER.glob("cuda*.cpp"))
+GPU_LAUNCHERS = "cuda"
+
+
+@dataclass(frozen=True)
+class Code:
+    """All the C++ that was generated for a library."""
+
+    # For each op, its units under a CPU tier's name, or under GPU_LAUNCHERS.
+    units: Mapping[str, Mapping[str, Sequence[Unit]]]
+    # The other files, by name.
+    files: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Library:
+    file: Path
+    # For each op, a hash of its kernels' objects and the runtime's.
+    fingerprints: Mapping[str, str]
+
+
+class RefusedKernelsError(Exception):
+    """The compiler's words for each op whose code it refused."""
+
+    def __init__(self, messages: Mapping[str, str]) -> None:
+        super().__init__(messages)
+        self.messages = messages
+
+
+def link_library(
+    compiler: Compiler,
+    project: Project,
+    code: Code,
+    extra_flags: Sequence[str],
+    progress: Callable[[int, int], None],
+) -> Library:
+    flags = (*runtime.COMPILE_FLAGS, *_LEAN_FLAGS, *extra_flags)
+    kernel_flags = (*flags, *_KERNEL_FLAGS, *(["-fexceptions"] if project.externs else []))
+    tiers = sorted({target for units in code.units.values() for target in units} & set(TIERS))
+    kernels = dict(_kernel_sources(code, kernel_flags))
+    externs = {tier: extern_sources(compiler, project, tier, extra_flags) for tier in tiers}
+    generated = [Source(Path(name).name, text, flags) for name, text in code.files.items()]
+    files = [*runtime.LIBRARY_SOURCES, *_CUDA_SOURCES]
+    files += [CONSTRUCTORS_SOURCE] if project.externs else []
+    fixed = [_runtime_source(file, flags) for file in dict.fromkeys(files)]
+    shared = [*fixed, *(source for tier in tiers for source in externs[tier])]
+    sources = [*kernels, *generated, *shared]
+    compiled = dict(zip(sources, compiler.compile(sources, progress), strict=True))
+
+    objects = [_object(source, compiled[source]) for source in (*generated, *fixed)]
+    for tier, group in externs.items():
+        objects += isolate_tier([_object(s, compiled[s]) for s in group], tier, project)
+    if refused := {op: compiled[s].messages for s, op in kernels.items() if not compiled[s].file}:
+        raise RefusedKernelsError(refused)
+    objects += [_object(source, compiled[source]) for source in kernels]
+
+    file = compiler.folder / f"lib{project.name}.so"
+    write_text(compiler.folder / "exports.map", f"{{ global: {project.name}_*; local: *; }};\n")
+    options = [f"-Wl,-soname,{file.name}", "-Wl,--version-script=exports.map", *extra_flags]
+    # A sanitizer's own library comes in with the program.
+    options += [] if extra_flags else ["-s", "-Wl,--no-undefined"]
+    _link(compiler, objects, [*options, *extern_link_flags(project)], file, bool(project.externs))
+    keys = {op: [compiled[source].key for source in shared] for op in code.units}
+    for source, op in kernels.items():
+        keys[op].append(compiled[source].key)
+    return Library(file, {op: digest(*parts) for op, parts in keys.items()})
+
+
+def link_extension(compiler: Compiler, extra_flags: Sequence[str]) -> Path:
+    includes = [f"-I{folder}" for folder in python_include_dirs()]
+    # The macro puts Python's version into the cache's key; its headers are not hashed.
+    flags = (*runtime.COMPILE_FLAGS, *_LEAN_FLAGS, *includes, f"-DAOT_BUILT_BY={sys.hexversion}")
+    sources = [_runtime_source(file, (*flags, *extra_flags)) for file in runtime.EXTENSION_SOURCES]
+    objects = list(map(_object, sources, compiler.compile(sources, lambda done, total: None)))
+    file = compiler.folder / runtime.EXTENSION_FILE
+    _link(compiler, objects, list(extra_flags) or ["-s"], file, needs_standard_library=False)
+    return file
+
+
+def _kernel_sources(code: Code, flags: tuple[str, ...]) -> Iterable[tuple[Source, str]]:
+    defined: set[str] = set()
+    for op, targets in code.units.items():
+        for target, units in targets.items():
+            new = {unit.symbol: unit.source for unit in units if unit.symbol not in defined}
+            defined.update(new)
+            tier_flags = TIERS[target].flags if target in TIERS else ()
+            for text in _concatenated(new.values()):
+                yield Source(f"{target}.cpp", text, (*flags, *tier_flags)), op
+
+
+def _concatenated(texts: Iterable[str]) -> list[str]:
+    files: list[str] = []
+    for text in texts:
+        if files and len(files[-1]) + len(text) <= _FILE_LENGTH:
+            files[-1] += text
+        else:
+            files.append(text)
+    return files
+
+
+def _runtime_source(file: Path, flags: tuple[str, ...]) -> Source:
+    path = file.relative_to(runtime.INCLUDE_DIRS[0])
+    return Source(file.name, f'#include "{path}"\n', flags)
+
+
+def _object(source: Source, compiled: Compiled) -> Path:
+    if compiled.file is None:
+        raise AuthorError(f"{source.name} does not compile:\n{compiled.messages.rstrip()}")
+    return compiled.file
+
+
+def _link(
+    compiler: Compiler,
+    objects: Sequence[Path],
+    options: Sequence[str],
+    file: Path,
+    needs_standard_library: bool,
+) -> None:
+    toolchain = compiler.toolchain
+    command = toolchain.link_command if needs_standard_library else toolchain.plain_link_command
+    write_text(compiler.folder / "objects.txt", "\n".join(file.name for file in objects))
+    # Without -O2, zig first builds its sanitizer's library.
+    flags = ["-O2", "-Wl,--gc-sections", *options, *runtime.LINK_FLAGS]
+    run([*command, "@objects.txt", *flags, "-o", file.name], compiler.folder)

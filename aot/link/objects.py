@@ -1,0 +1,139 @@
+"""Compiles sources to objects, through the cache and ninja."""
+
+import functools
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import ninja
+
+from aot.errors import AuthorError
+from aot.ir.node import postorder
+from aot.link.cache import Cache, digest
+from aot.link.toolchain import Toolchain
+from aot.runtime.sources import INCLUDE_DIRS
+
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
+_ROOT = INCLUDE_DIRS[0]
+
+
+@dataclass(frozen=True)
+class Source:
+    # A file name, for the compiler's messages. Its suffix tells the language.
+    name: str
+    text: str
+    flags: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    key: str
+    # The object, or None if the compiler refused it, with these words.
+    file: Path | None
+    messages: str = ""
+
+
+class Compiler:
+    """Works in a scratch folder, on copies of the very headers that it hashed."""
+
+    def __init__(self, toolchain: Toolchain, cache: Cache, folder: Path, jobs: int) -> None:
+        self.toolchain = toolchain
+        self.folder = folder
+        self._cache = cache
+        self._jobs = jobs
+        self._read = functools.cache(self._copy_header)
+
+    def compile(
+        self, sources: Sequence[Source], progress: Callable[[int, int], None]
+    ) -> list[Compiled]:
+        keys = [self._key(source) for source in sources]
+        missing = {key: s for key, s in zip(keys, sources, strict=True) if not self._restore(key)}
+        if missing:
+            self._write_build_file(missing)
+            self._run_ninja(len(missing), progress)
+        return [self._result(key) for key in keys]
+
+    def _key(self, source: Source) -> str:
+        headers = postorder(_included(source.text, _ROOT), lambda file: self._read(file)[1])
+        contents = [self._read(file)[0] for file in headers]
+        return digest(self.toolchain.identity, source.name, source.text, *source.flags, *contents)
+
+    def _copy_header(self, file: Path) -> tuple[str, list[Path]]:
+        text = file.read_text(encoding="utf-8")
+        write_text(self.folder / "aot" / file.relative_to(_ROOT), text)
+        return digest(text), _included(text, file.parent)
+
+    def _restore(self, key: str) -> bool:
+        if (data := self._cache.get(key)) is not None:
+            (self.folder / f"{key}.o").write_bytes(data)
+        return data is not None
+
+    def _result(self, key: str) -> Compiled:
+        if (file := self.folder / f"{key}.o").exists():
+            return Compiled(key, file)
+        return Compiled(key, None, (self.folder / f"{key}.log").read_text(errors="replace"))
+
+    def _write_build_file(self, sources: dict[str, Source]) -> None:
+        includes = [f"-I{'aot' / folder.relative_to(_ROOT)}" for folder in INCLUDE_DIRS]
+        # Launchers take the compiler as one word, and `zig c++` is two.
+        script = self.folder / f"c++-{self.toolchain.identity[:16]}"
+        write_text(script, f'#!/bin/sh\nexec {shlex.join(self.toolchain.command)} "$@"\n')
+        script.chmod(0o755)
+        os.utime(script, (0, 0))  # ccache tells compilers apart by name, size and time
+        launcher = self.toolchain.launcher
+        command = (*launcher, f"./{script.name}") if launcher else self.toolchain.command
+        with (self.folder / "build.ninja").open("w", errors="surrogateescape") as file:
+            out = ninja.Writer(file, width=1 << 20)
+            # An object gets its name only when it is whole.
+            compile_one = "$flags -c $in -o $key.new.o > $key.log 2>&1 && mv $key.new.o $out"
+            out.rule("compile", f"{_quoted([*command, *includes])} {compile_one}", "$key")
+            for key, source in sorted(sources.items(), key=lambda item: -len(item[1].text)):
+                write_text(self.folder / key / source.name, source.text)
+                variables = {"flags": _quoted(source.flags), "key": key}
+                out.build(f"{key}.o", "compile", f"{key}/{source.name}", variables=variables)
+
+    def _run_ninja(self, total: int, progress: Callable[[int, int], None]) -> None:
+        command = [os.path.join(ninja.BIN_DIR, "ninja"), "-k0", f"-j{self._jobs}"]
+        environment = os.environ | {
+            "NINJA_STATUS": "done ",
+            "ZIG_LOCAL_CACHE_DIR": str(self.folder / "zig"),
+        }
+        finished, said = 0, []
+        progress(0, total)
+        with subprocess.Popen(
+            command,
+            cwd=self.folder,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+        ) as process:
+            for line in process.stdout or ():
+                said.append(line)
+                if done := re.fullmatch(r"done (\w+)\n", line):
+                    if (file := self.folder / f"{done[1]}.o").exists():
+                        self._cache.put(done[1], file.read_bytes())
+                    progress(finished := finished + 1, total)
+        if finished < total:
+            raise AuthorError(f"ninja stopped early:\n{''.join(said[-3:]).rstrip()}")
+
+
+def write_text(file: Path, text: str) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(text, encoding="utf-8", errors="surrogateescape")
+
+
+def _included(text: str, beside: Path) -> list[Path]:
+    """Those of our own files that the text may include."""
+    folders = (beside, *INCLUDE_DIRS)
+    candidates = (folder / name for name in _INCLUDE.findall(text) for folder in folders)
+    files = (Path(os.path.normpath(file)) for file in candidates if file.is_file())
+    return [file for file in files if file.is_relative_to(_ROOT)]
+
+
+def _quoted(words: Sequence[str]) -> str:
+    return shlex.join(words).replace("$", "$$")

@@ -1,0 +1,97 @@
+"""The C++ compiler: Clang from the `ziglang` package, or the one that CXX names."""
+
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from aot.errors import AuthorError
+from aot.link.cache import digest
+
+OLDEST_GLIBC = "2.17"
+MACHINES = ("x86_64", "aarch64")
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    machine: str
+    command: tuple[str, ...]
+    # With a private copy of the C++ standard library, which only externs need, and without.
+    link_command: tuple[str, ...]
+    plain_link_command: tuple[str, ...]
+    # Changes whenever the compiler's output may.
+    identity: str
+    launcher: tuple[str, ...]
+
+    @property
+    def is_native(self) -> bool:
+        return self.machine == platform.machine()
+
+
+def find_toolchain(compiler: str | None = None, machine: str | None = None) -> Toolchain:
+    machine = machine or platform.machine()
+    if platform.system() != "Linux" or machine not in MACHINES:
+        way_out = f"Build on Linux, for {' or '.join(MACHINES)}."
+        raise AuthorError(f"cannot build for {machine} on {platform.system()}", way_out)
+    if named := compiler or os.environ.get("CXX"):
+        command = _installed(named, "CXX", "Install GCC 12 or later, or Clang, or unset CXX.")
+        plain_link_command = (*command, "-Wl,--as-needed")
+        link_command = (*plain_link_command, "-static-libstdc++", "-static-libgcc")
+        version = run([*command, "--version"]) + run([*command, "-dumpmachine"])
+    else:
+        zig, target = _zig(), ("-target", f"{machine}-linux-gnu.{OLDEST_GLIBC}")
+        command = link_command = (zig, "c++", *target)
+        plain_link_command = (zig, "cc", *target)
+        version = run([zig, "version"])
+    launcher = os.environ.get("AOT_COMPILER_LAUNCHER", "")
+    return Toolchain(
+        machine,
+        command,
+        link_command,
+        plain_link_command,
+        digest(version, *command[1:]),
+        _installed(launcher, "AOT_COMPILER_LAUNCHER", "Install it, or unset the variable."),
+    )
+
+
+def python_include_dirs() -> list[Path]:
+    folders = [Path(sysconfig.get_path(name)) for name in ("include", "platinclude")]
+    if not (folders[0] / "Python.h").is_file():
+        raise AuthorError(
+            f"there is no Python.h in {folders[0]}",
+            "Install Python's headers: python3-dev on Debian and Ubuntu, python3-devel on Fedora.",
+        )
+    return list(dict.fromkeys(folders))
+
+
+def run(command: list[str], folder: Path | None = None) -> str:
+    """The tool's output. If it fails, its own words go to the author."""
+    done = subprocess.run(
+        command, cwd=folder, capture_output=True, encoding="utf-8", errors="surrogateescape"
+    )
+    if done.returncode:
+        raise AuthorError(f"`{Path(command[0]).name}` failed:\n{done.stderr.rstrip()}")
+    return done.stdout
+
+
+def _installed(command: str, variable: str, way_out: str) -> tuple[str, ...]:
+    words = shlex.split(command)
+    if not words:
+        return ()
+    if (path := shutil.which(words[0])) is None:
+        raise AuthorError(f"{variable} names `{words[0]}`, which is not installed", way_out)
+    return os.path.abspath(path), *words[1:]
+
+
+def _zig() -> str:
+    package = importlib.util.find_spec("ziglang")
+    if package is None or package.origin is None:
+        way_out = "Run `pip install ziglang`, or set CXX to GCC 12 or later, or to Clang."
+        raise AuthorError("there is no C++ compiler", way_out)
+    # The program itself: `python -m ziglang` would start an interpreter for every file.
+    return str(Path(package.origin).with_name("zig"))
