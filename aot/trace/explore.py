@@ -1,0 +1,105 @@
+"""Runs a function until its paths cover every size that eager takes."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from aot.errors import AuthorError
+from aot.ir.expr import Expr, all_of
+from aot.ir.tensor import LEADING, Program
+from aot.trace.conditions import any_of, equalities, is_met, solve, weakest
+from aot.trace.model import Returns
+from aot.trace.path import Fork, Path
+from aot.trace.refusal import EagerError
+from aot.trace.run import Case, run, specialised
+from aot.trace.samples import example_sizes
+
+MAX_BRANCHES = 16
+_MAX_RUNS = 8 * MAX_BRANCHES
+
+
+@dataclass
+class Branch:
+    condition: Expr
+    program: Program
+    returns: Returns
+    # Sizes that meet the condition.
+    sizes: Mapping[str, int]
+
+
+def explore(case: Case) -> list[Branch]:
+    """The first is for the example sizes. Sizes that none covers are refused at the call."""
+    given = [requirement.condition for requirement in case.declaration.require]
+    path, first = _first_run(case, given)
+    branches = [first]
+    pending = deque(_alternatives(path))
+    seen: set[frozenset[Expr]] = set()
+    runs = 0
+    while pending:
+        fork, near, optimistic = pending.popleft()
+        if frozenset(fork.other_way) in seen:
+            continue
+        seen.add(frozenset(fork.other_way))
+        sizes = solve(fork.other_way, near)
+        if sizes is None or any(is_met(branch.condition, sizes) for branch in branches):
+            continue
+        path, runs = Path(sizes, given, optimistic), runs + 1
+        try:
+            _add(branches, _branch(case, path), path)
+        except EagerError:
+            pass  # and so the built op refuses such a call too
+        pending += _alternatives(path)
+        if len(branches) > MAX_BRANCHES or runs > _MAX_RUNS:
+            raise AuthorError(
+                f"the function goes more than {MAX_BRANCHES} ways, depending on its sizes",
+                "Rule out the cases that you do not need in `require`: "
+                '["N > 1"], say, or one name for sizes that are always equal.',
+                fork.origin or case.declaration.origin,
+            )
+    return branches
+
+
+def _first_run(case: Case, given: Sequence[Expr]) -> tuple[Path, Branch]:
+    failures = []
+    for sizes in example_sizes(case.declaration):
+        path = Path(sizes, given, optimistic=True)
+        try:
+            return path, _branch(case, path)
+        except EagerError as error:
+            failures.append((error, sizes))
+    failure, sizes = failures[0]
+    tried = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+    hint = (
+        f"It was run with {tried}. If it needs other sizes, say so in `args`, `require` or `sizes`."
+    )
+    raise AuthorError(failure.cause, hint if sizes else "", failure.origin) from failure
+
+
+def _alternatives(path: Path) -> Iterator[tuple[Fork, Mapping[str, int], bool]]:
+    for fork in path.forks:
+        yield fork, path.sizes, path.optimistic
+    for fork in path.shortcuts:
+        yield fork, path.sizes, False
+
+
+def _branch(case: Case, path: Path) -> Branch:
+    program, returns = run(case, path)
+    return Branch(all_of(*weakest(path.guards)), _simplified(program, path), returns, path.sizes)
+
+
+def _simplified(program: Program, path: Path) -> Program:
+    ties = {}
+    for size, value in equalities([*path.given, *path.guards]):
+        # `...` keeps its name, by which it is known in memory.
+        if size is not LEADING and size not in ties and value.free.isdisjoint(ties):
+            ties[size] = value
+            program = specialised(program, size, value)
+    return program
+
+
+def _add(branches: list[Branch], new: Branch, path: Path) -> None:
+    for branch in branches:
+        if branch.returns is new.returns and _simplified(branch.program, path) == new.program:
+            branch.condition = any_of(branch.condition, new.condition)
+            return
+    branches.append(new)

@@ -1,0 +1,116 @@
+"""The author's functions: finding them, reading their parameters, and calling them."""
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from aot.errors import AuthorError, Origin
+from aot.manifest.model import ArrayType, OpDeclaration, Project
+from aot.manifest.table import suggestion
+from aot.trace.refusal import failing_line
+
+Function = Callable[..., Any]
+
+_Kind = inspect.Parameter
+
+
+def import_function(project: Project, reference: str, origin: Origin) -> Function:
+    """The callable that `module:attribute` names, with the project's `path` searched first."""
+    if str(project.path) not in sys.path:
+        sys.path.insert(0, str(project.path))
+    return resolve(reference, origin)
+
+
+def resolve(reference: str, origin: Origin) -> Function:
+    module, _, path = reference.partition(":")
+    try:
+        found: Any = importlib.import_module(module)
+    except SyntaxError as error:
+        where = Origin(error.filename or module, error.lineno or 1)
+        raise AuthorError(f"importing {module} fails: {error.msg}", "", where) from error
+    except Exception as error:
+        is_missing = isinstance(error, ModuleNotFoundError) and module.startswith(error.name or "")
+        way_out = "Check its name, and `path` under [tool.aot]." if is_missing else ""
+        cause = f"importing {module} fails: {type(error).__name__}: {error}"
+        raise AuthorError(cause, way_out, origin if is_missing else failing_line(error)) from error
+    for name in path.split("."):
+        if not hasattr(found, name):
+            raise AuthorError(f"{module} has no `{path}`", suggestion(name, dir(found)), origin)
+        found = getattr(found, name)
+    if not callable(found) or inspect.isclass(found):
+        way_out = "Name a function, an instance of a module, or an autograd.Function's `apply`."
+        raise AuthorError(f"{reference} is not a function", way_out, origin)
+    return found  # type: ignore[no-any-return]
+
+
+def _body(function: Function) -> Function:
+    return function.forward if isinstance(function, torch.nn.Module) else function
+
+
+def _formals(function: Function) -> Mapping[str, inspect.Parameter] | None:
+    """None for a function that takes what it is given, in order."""
+    try:
+        formals = inspect.signature(_body(function)).parameters
+    except ValueError:
+        return None
+    return None if any(x.kind is _Kind.VAR_POSITIONAL for x in formals.values()) else formals
+
+
+def docstring(function: Function) -> str:
+    described = function.func if isinstance(function, functools.partial) else function
+    if isinstance(function, torch.nn.Module):
+        return inspect.cleandoc(function.forward.__doc__ or type(function).__doc__ or "")
+    return inspect.cleandoc(described.__doc__ or "")
+
+
+def parameters_of(declaration: OpDeclaration, function: Function) -> dict[str, object]:
+    """What a caller passes, in order, each with its default or `inspect.Parameter.empty`."""
+    given = [*declaration.args, *declaration.constants]
+    picked = [name for name, values in declaration.constants.items() if len(values) > 1]
+    formals = _formals(function)
+    if formals is None:
+        return dict.fromkeys([*declaration.args, *picked], _Kind.empty)
+    named = {name: x for name, x in formals.items() if x.kind is not _Kind.VAR_KEYWORD}
+    for name in given:
+        if name not in named and len(named) == len(formals):
+            cause = f"{declaration.function} has no parameter `{name}`"
+            raise AuthorError(cause, suggestion(name, named), declaration.origin)
+    for name, formal in named.items():
+        if name not in given and formal.default is _Kind.empty:
+            cause = f"the parameter `{name}` of {declaration.function} has no value"
+            way_out = "Add it to `args` or `constants`, or give it a default."
+            raise AuthorError(cause, way_out, declaration.origin)
+    order = [name for name in {**named, **declaration.args} if name in declaration.args] + picked
+    defaults = {name: formal.default for name, formal in named.items()}
+    return {name: _default(declaration, name, defaults.get(name, _Kind.empty)) for name in order}
+
+
+def _default(declaration: OpDeclaration, name: str, default: object) -> object:
+    """The function's default, if a caller could pass that value."""
+    declared = declaration.args.get(name)
+    if declared is None:
+        return next((x for x in declaration.constants[name] if x == default), _Kind.empty)
+    if default is None:
+        return None if declared.optional else _Kind.empty
+    if isinstance(declared, ArrayType) or not isinstance(default, int | float):
+        return _Kind.empty
+    return declared.kind(default) if declared.kind(default) == default else _Kind.empty
+
+
+def call_authors_function(
+    declaration: OpDeclaration, function: Function, arguments: Mapping[str, object]
+) -> Any:
+    """Call it as the built op would be: constants that have one value are added."""
+    keywords = {name: values[0] for name, values in declaration.constants.items()} | dict(arguments)
+    formals = _formals(function)
+    if formals is None:
+        ordered = [keywords.pop(name) for name in declaration.args]
+    else:
+        by_position = [x for x in formals.values() if x.kind is _Kind.POSITIONAL_ONLY]
+        ordered = [keywords.pop(formal.name, formal.default) for formal in by_position]
+    return function(*ordered, **keywords)

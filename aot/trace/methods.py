@@ -1,0 +1,41 @@
+"""The few torch functions that must be caught before they reach the dispatcher."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from aot.trace.refusal import is_asked_by_torch, refuse
+from aot.trace.tracer import Traced, Tracer
+from aot.trace.unsupported import reads_a_value
+
+_LAYOUT = {"stride", "storage_offset", "data_ptr", "untyped_storage", "storage"}
+_VALUES = {"tolist", "numpy", "__array__", "__dlpack__"}
+
+
+class Methods(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if args and isinstance(args[0], Traced):
+            example = args[0].example
+            if name in _VALUES:
+                raise reads_a_value(name)
+            if name in _LAYOUT and not is_asked_by_torch():
+                raise refuse(
+                    f"{name} depends on memory layout, and arguments may have any",
+                    "Leave the layout to the compiler: use shapes, and index the tensor.",
+                )
+            if name == "is_contiguous":
+                return function(example, *args[1:], **kwargs)
+            if name == "contiguous" and not example.is_contiguous(*args[1:], **kwargs):
+                return args[0].clone(**({"memory_format": torch.contiguous_format} | kwargs))
+            if name == "contiguous":
+                return args[0]
+        return function(*args, **kwargs)

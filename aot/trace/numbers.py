@@ -1,0 +1,317 @@
+"""Sizes and run-time scalars as torch sees them: `SymInt`s and `SymFloat`s over our own IR.
+
+Torch asks the node inside such a number for all of its arithmetic, by the method names below.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from aot.ir.dtypes import DType
+from aot.ir.expr import (
+    Const,
+    Expr,
+    Parameter,
+    apply,
+    at_least,
+    cast,
+    const,
+    index_value,
+    same_index,
+    select,
+)
+from aot.ir.index import Index, as_index, product
+from aot.ir.node import find
+from aot.ir.ops import Op
+from aot.ir.printer import index_text
+from aot.trace.conditions import any_of, negated
+from aot.trace.path import Path
+from aot.trace.refusal import is_asked_by_torch, refuse
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Number:
+    """An `Index` for an integer; otherwise an `Expr`, of float64 or bool."""
+
+    shape_env = None
+    expr = None
+
+    def __init__(self, numbers: Numbers, value: Any, hint: Any) -> None:
+        self.numbers = numbers
+        self.path = numbers.path
+        self.value = value
+        self.hint = hint
+
+    def __getattr__(self, name: str) -> Callable[..., Number]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name in _COMPARISONS:
+            return lambda other: self._compare(name, other)
+        if name in _ARITHMETIC:
+            return lambda *others: self._calculate(name, *others)
+
+        def unsupported(*_: object) -> Number:
+            raise refuse(
+                f"{name.removeprefix('sym_')} of a run-time number is not supported",
+                "Make it a tensor first, as in torch.full((), n).",
+            )
+
+        return unsupported
+
+    def is_int(self) -> bool:
+        return isinstance(self.value, Index)
+
+    def is_float(self) -> bool:
+        return not self.is_int() and self.value.dtype.is_float
+
+    def is_bool(self) -> bool:
+        return not self.is_int() and not self.is_float()
+
+    def is_nested_int(self) -> bool:
+        return False
+
+    def has_hint(self) -> bool:
+        return True
+
+    def is_constant(self) -> bool:
+        return not self.is_float() and not self.value.free
+
+    def is_symbolic(self) -> bool:
+        return bool(self.value.free)
+
+    def maybe_as_int(self) -> int | None:
+        return self.value.constant if self.is_int() else None
+
+    def __repr__(self) -> str:
+        return index_text(self.value) if self.is_int() else f"<run-time {type(self.hint).__name__}>"
+
+    _graph_repr = __repr__
+
+    def clone(self) -> Number:
+        return self
+
+    pos = clone
+
+    def wrap_int(self, value: int) -> Number:
+        return self._new(as_index(value), value)
+
+    def wrap_float(self, value: float) -> Number:
+        return self._new(const(value, DType.float64), value)
+
+    def wrap_bool(self, value: bool) -> Number:
+        return self._new(const(value, DType.bool), value)
+
+    # Where torch needs a plain value.
+
+    def guard_int(self, *_: object) -> int:
+        return self.path.pin(self.value)
+
+    int_ = guard_int
+
+    def guard_float(self, file: str, _line: int) -> float:
+        if not self.is_symbolic():
+            return float(self.hint)
+        if file and self.is_float():  # torch's C++, not float()
+            return self.numbers.lend(self)
+        if self._reals():
+            raise self.numbers.pinned(self._reals())
+        for symbol in sorted(self.value.free, key=lambda node: node.digest):
+            self.path.pin(symbol)
+        return float(self.hint)
+
+    def guard_bool(self, *_: object) -> bool:
+        if self._is_on_sizes():
+            return self.path.holds(self.value)
+        if not is_asked_by_torch():
+            raise refuse(
+                "this branches on a run-time float",
+                "Use torch.where, or list the argument's values under `constants`.",
+            )
+        self.path.value_checks.append(self.value if self.hint else ~self.value)
+        return bool(self.hint)
+
+    bool_ = guard_size_oblivious = guard_bool
+
+    def expect_true(self, *_: object) -> bool:
+        # Of floats, torch expects only that a power's base is not negative; pow needs no such care.
+        return self.guard_bool() if self._is_on_sizes() else True
+
+    # Torch asks these where the default answer leads to code that is right either way.
+
+    def guard_or_false(self, *_: object) -> bool:
+        return bool(self.hint) and self.guard_bool()
+
+    def guard_or_true(self, *_: object) -> bool:
+        return bool(self.hint) or self.guard_bool()
+
+    def statically_known_true(self, *_: object) -> bool:
+        return self.path.knows(self.value)
+
+    # Every traced tensor claims to be row-major; only the examples have eager's layouts.
+
+    def is_contiguous(self, *_: object) -> Number:
+        return self.wrap_bool(True)
+
+    def is_channels_last_contiguous_2d(self, *_: object) -> Number:
+        return self.wrap_bool(False)
+
+    is_non_overlapping_and_dense = is_contiguous
+    is_channels_last_contiguous_3d = is_channels_last_contiguous_2d
+    is_channels_last_strides_2d = is_channels_last_strides_3d = is_channels_last_contiguous_2d
+
+    def sym_not(self) -> Number:
+        return self._new(negated(self.value), not self.hint)
+
+    def sym_and(self, other: Number) -> Number:
+        return self._new(self.value & other.value, self.hint and other.hint)
+
+    def sym_or(self, other: Number) -> Number:
+        return self._new(any_of(self.value, other.value), self.hint or other.hint)
+
+    def sym_ite(self, if_true: Number, if_false: Number) -> Number:
+        return if_true if self.guard_bool() else if_false
+
+    def sym_sum(self, terms: Sequence[Number]) -> Number:
+        return self._new(sum(term.value for term in terms), sum(term.hint for term in terms))
+
+    def sym_float(self) -> Number:
+        if self.is_int():
+            return self._new(index_value(self.value, DType.float64), float(self.hint))
+        return self._new(cast(self.value, DType.float64), float(self.hint))
+
+    def int_truediv(self, other: Number) -> Number:
+        return self.sym_float().float_truediv(other.sym_float())
+
+    def int_floordiv(self, other: Number) -> Number:
+        if not self.path.holds(at_least(other.value, 0)):
+            return self.neg().int_floordiv(other.neg())
+        hint = self.hint // other.hint
+        self.path.require(at_least(other.value, 1))
+        return self._new(self.value // other.value, hint)
+
+    floordiv = int_floordiv
+
+    def mod(self, other: Number) -> Number:
+        quotient = self.int_floordiv(other) if self.is_int() else self.float_mod(other)
+        return self.sub(quotient.mul(other))
+
+    def pow_by_natural(self, other: Number) -> Number:
+        power = other.guard_int()
+        return self._new(product([self.value] * power), self.hint**power)
+
+    def floor(self) -> Number:
+        return self._whole(math.floor)
+
+    def ceil(self) -> Number:
+        return self._whole(math.ceil)
+
+    def trunc(self) -> Number:
+        return self._whole(math.trunc)
+
+    def _whole(self, rounding: Callable[[float], int]) -> Number:
+        return self if self.is_int() else self.wrap_int(rounding(self.guard_float("", 0)))
+
+    def _new(self, value: Index | Expr, hint: float) -> Number:
+        return Number(self.numbers, value, hint)
+
+    def _reals(self) -> list[Parameter]:
+        return find(Parameter, self.value)
+
+    def _is_on_sizes(self) -> bool:
+        values = find(Expr, self.value)
+        return all(value.dtype is DType.bool for value in values) or isinstance(self.value, Const)
+
+    def _compare(self, name: str, other: Number) -> Number:
+        on_indices, on_values = _COMPARISONS[name]
+        compare = on_indices if self.is_int() else on_values
+        hint = getattr(operator, name)(self.hint, other.hint)
+        return self._new(compare(self.value, other.value), hint)
+
+    def _calculate(self, name: str, *others: Number) -> Number:
+        on_hints, on_values, on_indices = _ARITHMETIC[name]
+        operands = (self, *others)
+        hint = on_hints(*(operand.hint for operand in operands))
+        if on_indices and all(operand.is_int() for operand in operands):
+            return self._new(on_indices(self.path, *(operand.value for operand in operands)), hint)
+        return self._new(on_values(*(operand.sym_float().value for operand in operands)), hint)
+
+    def str(self) -> Any:
+        return repr(self)
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    if isinstance(exponent, Const) and exponent.value in (2, 0.5, -0.5):
+        root = apply(Op.SQRT, base)
+        return {2: base * base, 0.5: root, -0.5: 1 / root}[exponent.value]
+    return apply(Op.POW, base, exponent)
+
+
+_COMPARISONS: dict[str, tuple[Callable[..., Expr], Callable[..., Expr]]] = {
+    "eq": (same_index, Expr.eq),
+    "ne": (lambda a, b: negated(same_index(a, b)), Expr.ne),
+    "ge": (at_least, operator.ge),
+    "gt": (lambda a, b: at_least(a, b + 1), operator.gt),
+    "le": (lambda a, b: at_least(b, a), operator.le),
+    "lt": (lambda a, b: at_least(b, a + 1), operator.lt),
+}
+
+# How each works on Python's numbers, on floats in the IR, and on indices.
+_ARITHMETIC: dict[str, tuple[Callable[..., Any], Callable[..., Expr], Any]] = {
+    "add": (operator.add, operator.add, lambda _, a, b: a + b),
+    "sub": (operator.sub, operator.sub, lambda _, a, b: a - b),
+    "mul": (operator.mul, operator.mul, lambda _, a, b: a * b),
+    "neg": (operator.neg, operator.neg, lambda _, a: -a),
+    "abs": (abs, abs, lambda path, a: path.maximum(a, -a)),
+    "sym_min": (min, lambda a, b: select(b < a, b, a), Path.minimum),
+    "sym_max": (max, lambda a, b: select(b > a, b, a), Path.maximum),
+    "truediv": (lambda a, b: a / b if b else math.nan, operator.truediv, None),
+    "float_truediv": (lambda a, b: a / b if b else math.nan, operator.truediv, None),
+    "float_pow": (lambda a, b: abs(a) ** b if a or b >= 0 else math.inf, _power, None),
+    "sym_sqrt": (lambda a: math.sqrt(abs(a)), lambda a: apply(Op.SQRT, a), None),
+}
+
+
+class Numbers:
+    """Makes one run's numbers, and follows the floats that torch turns into C++ doubles."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # A lent float is known again by its example value, when that reaches a rule.
+        self.lent: dict[float, Expr] = {}
+        self.first_loan: Exception | None = None
+
+    def integer(self, index: Index) -> Any:
+        if index.constant is not None:
+            return index.constant
+        return torch.SymInt(Number(self, index, self.path.example(index)))
+
+    def real(self, value: Expr, example: float) -> Any:
+        return torch.SymFloat(Number(self, value, example))
+
+    def lend(self, number: Number) -> float:
+        # Nudged, so that the author's own constants are not taken for it.
+        token = float(number.hint) * (1 + 2.0**-40 * (1 + number.value.digest % 251))
+        self.lent[token] = number.value
+        self.first_loan = self.first_loan or self.pinned(find(Parameter, number.value))
+        return token
+
+    def pinned(self, reals: Sequence[Parameter]) -> Exception:
+        what = f"the run-time float {reals[0].name}" if reals else "a size"
+        return refuse(
+            f"{what} is used as a plain number here, which would pin it to one value",
+            "Use operators (s ** 0.5) or tensor ops in place of float() and math, "
+            "or list its values under `constants`.",
+        )
+
+    def lowered(self, value: object) -> object:
+        """An argument of an op, as rules take it."""
+        if isinstance(value, SYMBOLIC):
+            inner = value.node.value
+            return inner.constant if value.node.maybe_as_int() is not None else inner
+        return self.lent.get(value, value) if isinstance(value, float) else value

@@ -1,0 +1,108 @@
+"""The conditions under which one run of a function stands for other runs.
+
+A function is run at example sizes. Whenever it, or a rule, depends on a size, the example decides
+and the condition is kept. Each fork is then explored by a run at sizes that go the other way.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from aot.errors import Origin
+from aot.ir.expr import Expr, at_least, same_index
+from aot.ir.index import Index, IndexLike, as_index, evaluate, minimum
+from aot.ir.printer import index_text
+from aot.trace.conditions import conjuncts, follows, is_met, negated, solve, symbols_of
+from aot.trace.refusal import current_line, refuse
+
+# A size that may take this many values can be used as a Python integer: each gets a variant.
+MAX_PINNED_VALUES = 8
+
+
+@dataclass(frozen=True)
+class Fork:
+    # What held before it, and what the other way needs.
+    other_way: tuple[Expr, ...]
+    origin: Origin | None
+
+
+class Path:
+    def __init__(self, sizes: Mapping[str, int], given: Sequence[Expr], optimistic: bool) -> None:
+        self.sizes = dict(sizes)
+        self.given = [part for condition in given for part in conjuncts(condition)]
+        self.optimistic = optimistic
+        self.guards: list[Expr] = []
+        self.forks: list[Fork] = []
+        # Guards that only keep `min` out of the indices. One other run covers all their failures.
+        self.shortcuts: list[Fork] = []
+        # What torch's own code assumed of run-time floats; a call fails where it is false.
+        self.value_checks: list[Expr] = []
+        self._facts = dict.fromkeys(self.given)
+
+    def example(self, index: IndexLike) -> int:
+        return evaluate(as_index(index), self.sizes)
+
+    def knows(self, condition: Expr) -> bool:
+        return follows(condition, self._facts)
+
+    def holds(self, condition: Expr) -> bool:
+        """Whether the condition holds on this path. The other answer is a path of its own."""
+        outcome = is_met(condition, self.sizes)
+        taken = condition if outcome else negated(condition)
+        if not self.knows(taken):
+            self.forks.append(Fork((*self._facts, negated(taken)), current_line()))
+            self._learn(taken)
+        return outcome
+
+    def require(self, *conditions: Expr) -> None:
+        """Eager raises unless these hold, so a call is refused."""
+        for condition in conditions:
+            assert is_met(condition, self.sizes), "eager took what a rule rules out"
+            self._learn(condition)
+
+    def is_equal(self, left: IndexLike, right: IndexLike) -> bool:
+        return left is right or self.holds(same_index(left, right))
+
+    def require_equal(self, left: Sequence[IndexLike], right: Sequence[IndexLike]) -> None:
+        self.require(*(same_index(a, b) for a, b in zip(left, right, strict=True)))
+
+    def minimum(self, left: IndexLike, right: IndexLike) -> Index:
+        low, high = sorted((as_index(left), as_index(right)), key=self.example)
+        if self.knows(at_least(low, high)):
+            return high
+        ordered = at_least(high, low)
+        if self.knows(ordered):
+            return low
+        if not self.optimistic:
+            return minimum(low, high)
+        self.shortcuts.append(Fork((*self._facts, ~ordered), current_line()))
+        self._learn(ordered)
+        return low
+
+    def maximum(self, left: IndexLike, right: IndexLike) -> Index:
+        return -self.minimum(-left, -right)
+
+    def pin(self, index: IndexLike) -> int:
+        """The value as a Python integer, which is refused unless it can have only a few."""
+        index = as_index(index)
+        if index.constant is not None:
+            return index.constant
+        conditions = list(self._facts)
+        sizes: Mapping[str, int] | None = self.sizes
+        for _ in range(MAX_PINNED_VALUES):
+            assert sizes is not None
+            conditions.append(negated(same_index(index, evaluate(index, sizes))))
+            if (sizes := solve(conditions, sizes)) is None:
+                self.holds(same_index(index, self.example(index)))
+                return self.example(index)
+        name = symbols_of(index)[0].name
+        raise refuse(
+            f"{index_text(index)} is used as a Python number here, which would pin it to one value",
+            "Write x.shape[0] for len(x), n ** 0.5 for math.sqrt(n), and a tensor op for a loop. "
+            f'Or fix it at build time: as a number in `args`, in `constants`, or by require = ["{name} in (8, 32)"].',
+        )
+
+    def _learn(self, condition: Expr) -> None:
+        for part in conjuncts(condition):
+            if not self.knows(part):
+                self.guards.append(part)
+                self._facts[part] = None

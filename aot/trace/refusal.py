@@ -1,0 +1,53 @@
+"""Why a trace stops, and where in the author's code."""
+
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from aot.errors import AuthorError, Origin
+
+_TORCH = str(Path(torch.__file__).parent) + "/"
+_NOT_THE_AUTHORS = (_TORCH, str(Path(__file__).parents[1]) + "/", "<frozen")
+_PYTHON = sysconfig.get_path("stdlib") + "/"
+
+
+class EagerError(AuthorError):
+    """The function raises at these sizes, compiled or not."""
+
+
+def _first_of_author(frames: Iterable[tuple[FrameType, int]]) -> Origin | None:
+    for frame, line in frames:
+        file = frame.f_code.co_filename
+        if frame.f_code.co_name == "call_authors_function":
+            break
+        is_pythons = file.startswith(_PYTHON) and "site-packages" not in file
+        if not (is_pythons or file.startswith(_NOT_THE_AUTHORS)):
+            return Origin(file, line)
+    return None
+
+
+def current_line() -> Origin | None:
+    """The innermost line of the author's that is running."""
+    return _first_of_author(traceback.walk_stack(sys._getframe()))
+
+
+def failing_line(error: BaseException) -> Origin | None:
+    return _first_of_author(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def is_asked_by_torch() -> bool:
+    """Whether the innermost code that is not a number's own method is torch's."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        file = frame.f_code.co_filename
+        if file != torch.__file__ and not file.startswith(_NOT_THE_AUTHORS[1]):
+            return file.startswith(_TORCH)
+    return False
+
+
+def refuse(cause: str, way_out: str) -> AuthorError:
+    return AuthorError(cause, way_out, current_line())

@@ -1,0 +1,17 @@
+"""How each ATen op becomes IR. Importing this fills the table."""
+
+from aot.trace.rules import (  # noqa: F401
+    activations,
+    arithmetic,
+    assembly,
+    creation,
+    indexing,
+    losses,
+    norms,
+    products,
+    reductions,
+    resampling,
+    special,
+    views,
+    windows,
+)

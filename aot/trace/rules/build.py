@@ -1,0 +1,214 @@
+"""What rules are made of: broadcasting, elementwise maps, folds and checked indices."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from aot.ir.dtypes import DType
+from aot.ir.expr import TRUE, Expr, Fault, cast, checked, index_value, same_index, select
+from aot.ir.index import ONE, ZERO, Index, IndexLike, Indirect, as_index, product
+from aot.ir.ops import Op
+from aot.ir.reduce import Combiner, Reduce, Scan, Values, elementary
+from aot.ir.tensor import Computed, make_axes, positions
+from aot.trace.dtypes import Scalar, convert
+from aot.trace.path import Path
+from aot.trace.rules.table import Step, rule
+from aot.trace.view import IndexMap, Position, Shape, View, generate
+
+Operand = View | Scalar
+Dims = int | Sequence[int] | None
+
+
+def wrap_dim(dim: int, rank: int) -> int:
+    return dim % max(rank, 1)
+
+
+def wrap_dims(dims: Dims, rank: int) -> list[int]:
+    """In order. No dimensions mean all."""
+    listed = [dims] if isinstance(dims, int) else dims or range(rank)
+    return sorted(dim % rank for dim in listed) if rank else []
+
+
+def broadcast_shapes(path: Path, *shapes: Shape) -> Shape:
+    def join(a: Index, b: Index) -> Index:
+        if ONE in (a, b):
+            return b if a is ONE else a
+        if path.is_equal(a, b):
+            return min(a, b, key=lambda extent: len(extent.children))
+        return b if path.is_equal(a, ONE) else a
+
+    rank = max(map(len, shapes), default=0)
+    padded = [(ONE,) * (rank - len(shape)) + shape for shape in shapes]
+    return tuple(functools.reduce(join, extents) for extents in zip(*padded, strict=True))
+
+
+def broadcast(path: Path, x: View, shape: Shape) -> View:
+    if x.shape == shape:
+        return x
+    added = len(shape) - x.rank
+    repeats = [
+        a is ONE or not path.is_equal(a, b) for a, b in zip(x.shape, shape[added:], strict=True)
+    ]
+    path.require(*(same_index(a, 1) for a, repeat in zip(x.shape, repeats, strict=True) if repeat))
+
+    def source(index: Position) -> Position:
+        return tuple(ZERO if r else at for at, r in zip(index[added:], repeats, strict=True))
+
+    return x.mapped(shape, IndexMap(source, None))
+
+
+def element(x: Operand, index: Position, dtype: DType, mask: Expr = TRUE) -> Expr:
+    """An operand's value, cast as eager casts it."""
+    if not isinstance(x, View):
+        return convert(x, dtype)
+    return x.load(index, mask) if x.dtype is dtype else convert(x.load(index, mask), dtype)
+
+
+def elementwise(
+    step: Step, function: Callable[..., Expr], *operands: Operand, dtypes: Sequence[DType] = ()
+) -> View:
+    """Broadcast the operands, cast them to the working dtype or their own of `dtypes`, and map."""
+    shape = broadcast_shapes(step.path, *(x.shape for x in operands if isinstance(x, View)))
+    spread = [broadcast(step.path, x, shape) if isinstance(x, View) else x for x in operands]
+    typed = list(zip(spread, dtypes or [step.working] * len(spread), strict=True))
+    return generate(shape, lambda i: function(*(element(x, i, dtype) for x, dtype in typed)))
+
+
+def operand_dtypes(step: Step, *operands: Operand) -> list[DType]:
+    """Tensors are cast to the result's dtype, but scalars keep float32's precision."""
+    return [step.dtype if isinstance(x, View) and x.rank else step.working for x in operands]
+
+
+def pointwise(*names: str, discrete: bool = False, exact: bool = False) -> Callable[[Any], Any]:
+    """Register a function of values as the rule for elementwise ops.
+
+    An `exact` op casts scalars to the result's dtype too, and its result needs no rounding.
+    """
+
+    def register(function: Callable[..., Expr]) -> Callable[..., Expr]:
+        @rule(*names, discrete=discrete)
+        def lower(step: Step, *arguments: Any) -> View:
+            operands = [x for x in arguments if not isinstance(x, str | None)]
+
+            def on_values(*values: Expr) -> Expr:
+                rest = iter(values)
+                return function(
+                    *(x if isinstance(x, str | None) else next(rest) for x in arguments)
+                )
+
+            dtypes = [step.dtype] * len(operands) if exact else operand_dtypes(step, *operands)
+            result = elementwise(step, on_values, *operands, dtypes=dtypes)
+            return result.typed(step.dtype) if exact else result
+
+        return function
+
+    return register
+
+
+def fold(
+    combiner: Combiner,
+    shape: Sequence[IndexLike],
+    extents: Sequence[IndexLike],
+    at: Callable[[Position, Position], Values],
+) -> list[View]:
+    """At each position of the shape, combine the values at every position of the extents."""
+    outer, inner = make_axes("i", shape), make_axes("r", extents)
+    values: Sequence[Expr] = combiner.identity
+    if all(axis.extent is not ZERO for axis in inner):
+        values = at(positions(outer), positions(inner))
+        if looped := tuple(axis for axis in inner if axis.extent is not ONE):
+            values = Reduce(looped, values, combiner).components
+    extent = tuple(axis.extent for axis in outer)
+    return [View.of(Computed(value.dtype, extent, outer, value)) for value in values]
+
+
+def fold_with(
+    op: Op,
+    dtype: DType,
+    shape: Sequence[IndexLike],
+    extents: Sequence[IndexLike],
+    at: Callable[[Position, Position], Expr],
+) -> View:
+    if dtype is DType.bool:
+        op = Op.OR if op in (Op.ADD, Op.MAX, Op.OR) else Op.AND
+    return fold(elementary(op, dtype), shape, extents, lambda i, r: (at(i, r),))[0]
+
+
+def fold_dims(
+    combiner: Combiner, shape: Shape, dims: Sequence[int], at: Callable[[Position], Values]
+) -> list[View]:
+    """Combine along some dimensions, which are kept with extent 1."""
+    kept = [dim for dim in range(len(shape)) if dim not in dims]
+
+    def whole(outer: Position, inner: Position) -> Values:
+        place = dict(zip((*kept, *dims), outer + inner, strict=True))
+        return at(tuple(place[dim] for dim in range(len(shape))))
+
+    results = fold(combiner, [shape[dim] for dim in kept], [shape[dim] for dim in dims], whole)
+    return [with_unit_dims(result, dims) for result in results]
+
+
+def reduce_dims(op: Op, x: View, dims: Sequence[int], dtype: DType | None = None) -> View:
+    dtype = dtype or x.dtype
+    if dtype is DType.bool:
+        op = Op.OR if op in (Op.ADD, Op.MAX, Op.OR) else Op.AND
+    combiner = elementary(op, dtype.widened)
+    return fold_dims(combiner, x.shape, dims, lambda index: (element(x, index, dtype),))[0]
+
+
+def scan(
+    combiner: Combiner, shape: Shape, dim: int, at: Callable[[Position], Values]
+) -> list[View]:
+    axes = make_axes("i", shape)
+    values = at(positions(axes))
+    if shape and shape[dim] not in (ZERO, ONE):
+        values = Scan((axes[dim],), values, combiner).components
+    return [View.of(Computed(value.dtype, shape, axes, value)) for value in values]
+
+
+def count_of(x: View, dims: Sequence[int]) -> Index:
+    return product(x.shape[dim] for dim in dims)
+
+
+def with_unit_dims(x: View, dims: Sequence[int]) -> View:
+    """New dimensions of extent 1, at these places of the result."""
+    if not dims:
+        return x
+
+    def widen(index: Position, filler: Index) -> Position:
+        rest = iter(index)
+        return tuple(filler if dim in dims else next(rest) for dim in range(x.rank + len(dims)))
+
+    index_map = IndexMap(lambda i: dropped(i, dims), lambda i: (widen(i, ZERO), TRUE))
+    return x.mapped(widen(x.shape, ONE), index_map)
+
+
+def without_unit_dims(x: View, dims: Sequence[int]) -> View:
+    if not dims:
+        return x
+
+    def source(index: Position) -> Position:
+        rest = iter(index)
+        return tuple(ZERO if dim in dims else next(rest) for dim in range(x.rank))
+
+    return x.mapped(dropped(x.shape, dims), IndexMap(source, lambda i: (dropped(i, dims), TRUE)))
+
+
+def dropped(index: Position, dims: Sequence[int]) -> Position:
+    return tuple(at for dim, at in enumerate(index) if dim not in dims)
+
+
+def at_least_1d(x: View) -> View:
+    return x if x.rank else with_unit_dims(x, [0])
+
+
+def checked_index(
+    value: Expr, limit: Index, *, wraps: bool = False, needed: Expr = TRUE
+) -> tuple[Index, Expr]:
+    """An index from data, and the mask for its access. Where `needed`, a bad one fails the call."""
+    value, extent = cast(value, DType.int64), index_value(limit)
+    if wraps:
+        value = select(value < 0, value + extent, value)
+    ok = (value >= 0) & (value < extent)
+    safe = checked(select(ok, value, 0), ok | ~needed, Fault.INDEX_OUT_OF_RANGE)
+    return as_index(Indirect(safe, limit)), ok & needed

@@ -1,0 +1,160 @@
+"""Loss functions."""
+
+import functools
+from collections.abc import Callable
+
+from aot.ir.dtypes import DType
+from aot.ir.expr import Expr, Fault, cast, checked, const, index_value, select
+from aot.ir.index import IndexLike
+from aot.ir.ops import Op
+from aot.trace.dtypes import Scalar, convert
+from aot.trace.rules.activations import log_sigmoid
+from aot.trace.rules.arithmetic import larger
+from aot.trace.rules.build import (
+    Operand,
+    checked_index,
+    elementwise,
+    reduce_dims,
+    without_unit_dims,
+)
+from aot.trace.rules.reductions import log_softmax, mapped, mean_over
+from aot.trace.rules.special import log, log1p
+from aot.trace.rules.table import Step, rule
+from aot.trace.rules.views import reshape
+from aot.trace.view import Position, View, generate, inserted, spliced
+
+_NONE, _MEAN, _SUM = range(3)
+
+
+def _reduced(losses: View, reduction: int) -> View:
+    if reduction == _NONE:
+        return losses
+    dims = range(losses.rank)
+    whole = mean_over(losses, dims) if reduction == _MEAN else reduce_dims(Op.ADD, losses, dims)
+    return without_unit_dims(whole, dims)
+
+
+def _by_distance(
+    loss: Callable[..., Expr], step: Step, x: View, target: View, reduction: int, *knee: Operand
+) -> View:
+    losses = elementwise(step, lambda a, b, *knee: loss(a - b, *knee), x, target, *knee)
+    return _reduced(losses, reduction)
+
+
+_BY_DISTANCE: dict[str, Callable[..., Expr]] = {
+    "mse_loss": lambda d: d * d,
+    "smooth_l1_loss": lambda d, k: select(abs(d) < k, 0.5 * d * d / k, abs(d) - 0.5 * k),
+    "huber_loss": lambda d, k: select(abs(d) < k, 0.5 * d * d, k * (abs(d) - 0.5 * k)),
+}
+for _name, _loss in _BY_DISTANCE.items():
+    rule(_name)(functools.partial(_by_distance, _loss))
+
+
+@rule("binary_cross_entropy")
+def _binary(step: Step, x: View, target: View, weight: View | None, reduction: int) -> View:
+    def loss(p: Expr, t: Expr, weight: Expr) -> Expr:
+        p = checked(p, (p >= 0) & (p <= 1) & (t >= 0) & (t <= 1), Fault.VALUE_OUT_OF_DOMAIN)
+        return ((t - 1) * larger(log1p(-p), -100) - t * larger(log(p), -100)) * weight
+
+    return _reduced(elementwise(step, loss, x, target, weight or 1), reduction)
+
+
+@rule("binary_cross_entropy_with_logits")
+def _binary_with_logits(
+    step: Step, x: View, target: View, weight: View | None, positive: View | None, reduction: int
+) -> View:
+    def loss(x: Expr, t: Expr, weight: Expr, scale: Expr) -> Expr:
+        gain = log_sigmoid(x) if positive is None else log_sigmoid(x) * ((scale - 1) * t + 1)
+        return ((1 - t) * x - gain) * weight
+
+    return _reduced(elementwise(step, loss, x, target, weight or 1, positive or 1), reduction)
+
+
+class _Labels:
+    """Class labels, with the weight that each has in a loss over scores of some shape."""
+
+    def __init__(
+        self, step: Step, scores: View, target: View, weight: View | None, ignored: IndexLike
+    ) -> None:
+        self.dim = min(scores.rank - 1, 1)
+        self.shape = spliced(scores.shape, self.dim)
+        self.classes = scores.shape[self.dim]
+        if scores.rank == 1 and target.rank == 1:
+            step.path.require_equal(target.shape, [1])
+            target = without_unit_dims(target, [0])
+        step.path.require_equal(target.shape, self.shape)
+        if weight is not None:
+            step.path.require_equal(weight.shape, [self.classes])
+        self.step, self.target, self.weight, self.ignored = step, target, weight, ignored
+
+    def counts(self, index: Position) -> Expr:
+        return cast(self.target.load(index), DType.int64).ne(index_value(self.ignored))
+
+    def pick(self, index: Position, at: Callable[[IndexLike, Expr], Expr]) -> Expr:
+        """The label's weight times a value at the label, or 0 where it is ignored."""
+        counts = self.counts(index)
+        label, ok = checked_index(self.target.load(index), self.classes, needed=counts)
+        value = at(label, ok)
+        if self.weight is not None:
+            value = value * cast(self.weight.load([label], ok), value.dtype)
+        return select(counts, value, 0)
+
+    def total_weight(self) -> View:
+        one = const(1, self.step.working)
+        return _reduced(generate(self.shape, lambda i: self.pick(i, lambda *_: one)), _SUM)
+
+    def reduced(self, losses: View, reduction: int) -> View:
+        if reduction != _MEAN:
+            return _reduced(losses, reduction)
+        return elementwise(self.step, Expr.__truediv__, _reduced(losses, _SUM), self.total_weight())
+
+    def losses(self, scores: View) -> View:
+        def at(index: Position) -> Expr:
+            return self.pick(index, lambda c, ok: -scores.load(inserted(index, self.dim, c), ok))
+
+        return generate(self.shape, at)
+
+
+@rule("nll_loss_nd", "nll_loss", "nll_loss2d")
+def _nll(
+    step: Step, x: View, target: View, weight: View | None, reduction: int, ignored: IndexLike
+) -> View:
+    labels = _Labels(step, x, target, weight, ignored)
+    return labels.reduced(labels.losses(x), reduction)
+
+
+@rule("cross_entropy_loss")
+def _cross_entropy(
+    step: Step,
+    x: View,
+    target: View,
+    weight: View | None,
+    reduction: int,
+    ignored: IndexLike,
+    smoothing: Scalar,
+) -> View:
+    dim = min(x.rank - 1, 1)
+    scores = log_softmax(step, x, dim)
+    share, classes = convert(smoothing, step.working), convert(x.shape[dim], step.working)
+    by_class = reshape(weight, [x.shape[dim], *[1] * (x.rank - 1 - dim)]) if weight else 1
+
+    def over_classes(chances: Operand) -> View:
+        terms = elementwise(step, lambda a, b, c: -(a * b * c), scores, chances, by_class)
+        return without_unit_dims(reduce_dims(Op.ADD, terms, [dim]), [dim])
+
+    if target.dtype.is_float:
+        step.path.require_equal(target.shape, x.shape)
+        if weight is not None:
+            step.path.require_equal(weight.shape, [x.shape[dim]])
+        if smoothing != 0:
+            target = elementwise(step, lambda p: p * (1 - share) + share / classes, target)
+        return _reduced(over_classes(target), reduction)
+    labels = _Labels(step, x, target, weight, ignored)
+    losses = labels.losses(scores)
+    if smoothing != 0:
+        sharp, spread = losses, mapped(over_classes(1), lambda total: total * (share / classes))
+        losses = generate(
+            labels.shape,
+            lambda i: sharp.load(i) * (1 - share) + select(labels.counts(i), spread.load(i), 0),
+        )
+    return labels.reduced(losses, reduction)

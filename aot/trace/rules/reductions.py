@@ -1,0 +1,250 @@
+"""Reductions and scans."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from aot.ir.dtypes import DType
+from aot.ir.expr import Expr, at_least, cast, const, index_value, select
+from aot.ir.index import ravel
+from aot.ir.ops import Op
+from aot.ir.reduce import Values, arg_extremum, combiner, elementary
+from aot.trace.dtypes import Scalar, convert
+from aot.trace.refusal import refuse
+from aot.trace.rules.arithmetic import constant_power, is_infinite, is_nan, larger
+from aot.trace.rules.build import (
+    Dims,
+    count_of,
+    element,
+    elementwise,
+    fold_dims,
+    reduce_dims,
+    scan,
+    without_unit_dims,
+    wrap_dim,
+    wrap_dims,
+)
+from aot.trace.rules.special import exp, log, log_add_exp, sqrt
+from aot.trace.rules.table import Step, rule
+from aot.trace.rules.views import diagonal
+from aot.trace.view import Position, View, generate
+
+
+def _kept(x: View, dims: Sequence[int], keepdim: bool) -> View:
+    return x if keepdim else without_unit_dims(x, dims)
+
+
+def mapped(x: View, function: Callable[[Expr], Expr]) -> View:
+    return generate(x.shape, lambda index: function(x.load(index)))
+
+
+def _reduction(op: Op, step: Step, x: View, dims: Dims = None, keepdim: bool = False) -> View:
+    along = wrap_dims(dims, x.rank)
+    return _kept(reduce_dims(op, x, along, step.dtype), along, keepdim)
+
+
+rule("sum")(functools.partial(_reduction, Op.ADD))
+rule("prod")(functools.partial(_reduction, Op.MUL))
+
+
+@rule("nansum")
+def _nansum(step: Step, x: View, dims: Dims, keepdim: bool) -> View:
+    numbers = mapped(x, lambda value: select(is_nan(value), 0, value)).typed(x.dtype)
+    return _reduction(Op.ADD, step, numbers, dims, keepdim)
+
+
+@rule("all", "any")
+def _truth(step: Step, x: View, dims: Dims = None, keepdim: bool = False) -> View:
+    along = [] if dims == [] else wrap_dims(dims, x.rank)
+    op = Op.AND if step.name == "all" else Op.OR
+    return _kept(reduce_dims(op, x, along, DType.bool), along, keepdim)
+
+
+@rule("count_nonzero")
+def _count_nonzero(step: Step, x: View, dims: Dims) -> View:
+    return _reduction(Op.ADD, step, mapped(x, lambda value: value.ne(0)), dims)
+
+
+rule("trace")(lambda step, x: _reduction(Op.ADD, step, diagonal(step, x, 0, 0, 1)))
+
+
+def mean_over(x: View, dims: Sequence[int], dtype: DType | None = None) -> View:
+    sums = reduce_dims(Op.ADD, x, dims, dtype)
+    return mapped(sums, lambda value: value / index_value(count_of(x, dims), value.dtype))
+
+
+@rule("mean")
+def _mean(step: Step, x: View, dims: Dims = None, keepdim: bool = False) -> View:
+    along = wrap_dims(dims, x.rank)
+    return _kept(mean_over(x, along, step.working), along, keepdim)
+
+
+# Extrema
+
+
+def _require_elements(step: Step, x: View, dims: Sequence[int]) -> None:
+    step.path.require(*(at_least(x.shape[dim], 1) for dim in dims))
+
+
+def _extremum(op: Op, step: Step, x: View, dims: Dims = None, keepdim: bool = False) -> View:
+    _require_elements(step, x, wrap_dims(dims, x.rank))
+    return _reduction(op, step, x, dims, keepdim).typed(x.dtype)
+
+
+def _ordered(x: View, index: Position) -> Expr:
+    value = x.load(index)
+    return cast(value, DType.uint8) if x.dtype is DType.bool else value
+
+
+def _located(op: Op, step: Step, x: View, dim: int | None, keepdim: bool) -> tuple[View, View]:
+    """The extremum, and its place along one dimension or in the flattened tensor."""
+    along = wrap_dims(dim, x.rank)
+    _require_elements(step, x, along)
+
+    def at(index: Position) -> Values:
+        place = ravel([index[dim] for dim in along], [x.shape[dim] for dim in along])
+        return _ordered(x, index), index_value(place)
+
+    dtype = DType.uint8 if x.dtype is DType.bool else x.dtype
+    values, places = fold_dims(arg_extremum(op, dtype.widened), x.shape, along, at)
+    return _kept(values.typed(dtype), along, keepdim), _kept(places, along, keepdim)
+
+
+def _running(op: Op, step: Step, x: View, dim: int) -> tuple[View, View]:
+    """As eager has it, NaN wins and ties go to the latest place."""
+    dim = wrap_dim(dim, x.rank)
+    dtype = DType.uint8 if x.dtype is DType.bool else x.dtype
+
+    def combine(left: Values, right: Values) -> Values:
+        (a, a_at), (b, b_at) = left, right
+        takes_over = (b_at >= 0) & (is_nan(b) | (b >= a if op is Op.MAX else b <= a))
+        return select(takes_over, b, a), select(takes_over, b_at, a_at)
+
+    def at(index: Position) -> Values:
+        return _ordered(x, index), index_value(index[dim] if index else 0)
+
+    identity = [*elementary(op, dtype.widened).identity, const(-1, DType.int64)]
+    values, places = scan(combiner(identity, combine), x.shape, dim, at)
+    return values.typed(dtype), places
+
+
+for _op in (Op.MAX, Op.MIN):
+    rule(f"a{_op}", f"{_op}.default")(functools.partial(_extremum, _op))
+    rule(f"{_op}.dim")(functools.partial(_located, _op))
+    rule(f"arg{_op}")(lambda *arguments, op=_op: _located(op, *arguments)[1])
+    rule(f"cum{_op}")(functools.partial(_running, _op))
+
+
+@rule("aminmax")
+def _aminmax(step: Step, x: View, dim: int | None, keepdim: bool) -> list[View]:
+    return [_extremum(op, step, x, dim, keepdim) for op in (Op.MIN, Op.MAX)]
+
+
+# Moments
+
+
+def moments(step: Step, x: View, dims: Sequence[int], correction: Scalar = 0) -> tuple[View, View]:
+    """The mean and, by a second pass, the variance."""
+    mean = mean_over(x, dims)
+    dtypes = [mean.dtype] * 2
+    squares = elementwise(step, lambda a, b: (a - b) * (a - b), x, mean, dtypes=dtypes)
+    count = index_value(count_of(x, dims), mean.dtype)
+    if correction != 0:
+        count = larger(count - convert(correction, mean.dtype), 0)
+    return mean, mapped(reduce_dims(Op.ADD, squares, dims), lambda total: total / count)
+
+
+@rule("var.correction", "std.correction", "var_mean.correction", "std_mean.correction")
+def _spread(
+    step: Step, x: View, dims: Dims, correction: Scalar | None, keepdim: bool
+) -> View | tuple[View, View]:
+    along = wrap_dims(dims, x.rank)
+    mean, spread = moments(step, x, along, 1 if correction is None else correction)
+    spread = _kept(mapped(spread, sqrt) if step.name.startswith("std") else spread, along, keepdim)
+    return (spread, _kept(mean, along, keepdim)) if step.name.endswith("mean") else spread
+
+
+@rule("linalg_vector_norm")
+def vector_norm(step: Step, x: View, order: Scalar, dims: Dims, keepdim: bool) -> View:
+    along = wrap_dims(dims, x.rank)
+
+    def over(op: Op, function: Callable[[Expr], Expr]) -> View:
+        terms = generate(x.shape, lambda index: function(element(x, index, step.working)))
+        return _kept(reduce_dims(op, terms, along), along, keepdim)
+
+    if not isinstance(order, int | float):
+        raise refuse("the order of a norm must be known at build time", "Put it in `constants`.")
+    if order < 0 or order == math.inf:
+        _require_elements(step, x, along)
+    if math.isinf(order):
+        return over(Op.MAX if order > 0 else Op.MIN, abs)
+    if order == 0:
+        return over(Op.ADD, lambda value: cast(value.ne(0), value.dtype))
+    sums = over(Op.ADD, lambda value: constant_power(value if order == 2 else abs(value), order))
+    return mapped(sums, lambda total: constant_power(total, 1 / order))
+
+
+@rule("norm.Scalar", "norm.ScalarOpt_dim", "norm.ScalarOpt_dtype", "norm.ScalarOpt_dim_dtype")
+def _norm(step: Step, x: View, order: Scalar | None, dims: Dims = None, keep: bool = False) -> View:
+    return vector_norm(step, x, 2 if order is None else order, dims, keep)
+
+
+@rule("dist")
+def _dist(step: Step, a: View, b: View, order: Scalar) -> View:
+    return vector_norm(step, elementwise(step, Expr.__sub__, a, b), order, None, False)
+
+
+# Softmax and its kin
+
+
+def _shifted(step: Step, x: View, dims: Sequence[int]) -> tuple[View, View, View]:
+    """`x - max`, its exponential, and the sum of that."""
+    x = step.roundings.cast(x, step.dtype, required=True)
+    shifted = elementwise(step, Expr.__sub__, x, reduce_dims(Op.MAX, x, dims))
+    powers = mapped(shifted, exp)
+    return shifted, powers, reduce_dims(Op.ADD, powers, dims)
+
+
+@rule("softmax.int", "_softmax")
+def softmax(step: Step, x: View, dim: int, *_: bool) -> View:
+    _shift, powers, sums = _shifted(step, x, wrap_dims(dim, x.rank))
+    return elementwise(step, Expr.__truediv__, powers, sums)
+
+
+@rule("log_softmax.int", "_log_softmax")
+def log_softmax(step: Step, x: View, dim: int, *_: bool) -> View:
+    shifted, _powers, sums = _shifted(step, x, wrap_dims(dim, x.rank))
+    return elementwise(step, Expr.__sub__, shifted, mapped(sums, log))
+
+
+@rule("_softmax_backward_data")
+def _softmax_backward(step: Step, grad: View, y: View, dim: int, _: object) -> View:
+    sums = reduce_dims(Op.ADD, elementwise(step, Expr.__mul__, grad, y), wrap_dims(dim, y.rank))
+    return elementwise(step, lambda grad, y, total: y * (grad - total), grad, y, sums)
+
+
+@rule("_log_softmax_backward_data")
+def _log_softmax_backward(step: Step, grad: View, y: View, dim: int, _: object) -> View:
+    sums = reduce_dims(Op.ADD, grad, wrap_dims(dim, y.rank))
+    return elementwise(step, lambda grad, y, total: grad - exp(y) * total, grad, y, sums)
+
+
+@rule("logsumexp")
+def _logsumexp(step: Step, x: View, dims: Dims, keepdim: bool) -> View:
+    along = wrap_dims(dims, x.rank)
+    peak = reduce_dims(Op.MAX, x, along, step.working)
+    peak = mapped(peak, lambda value: select(is_infinite(value), 0, value))
+    sums = reduce_dims(Op.ADD, elementwise(step, lambda a, b: exp(a - b), x, peak), along)
+    return _kept(elementwise(step, lambda total, b: log(total) + b, sums, peak), along, keepdim)
+
+
+# Scans
+
+
+@rule("cumsum", "cumprod", "logcumsumexp", "_logcumsumexp")
+def _cumulative(step: Step, x: View, dim: int) -> View:
+    if step.name.endswith("exp"):
+        how = combiner([const(-math.inf, step.working)], lambda a, b: (log_add_exp(*a, *b),))
+    else:
+        how = elementary(Op.ADD if step.name == "cumsum" else Op.MUL, step.working)
+    return scan(how, x.shape, wrap_dim(dim, x.rank), lambda i: (element(x, i, step.dtype),))[0]

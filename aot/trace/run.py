@@ -1,0 +1,188 @@
+"""One run of a function, at one choice of dtypes and example sizes, into a program."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from aot.errors import AuthorError, Origin
+from aot.ir.dtypes import DType
+from aot.ir.expr import Fault, Parameter, Tensor, all_of, checked
+from aot.ir.index import Index, Size, Symbol, as_index
+from aot.ir.node import Node
+from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, Interface, Program, Role, compute
+from aot.manifest.model import ArrayType, OpDeclaration, ScalarType
+from aot.manifest.signature import MAX_RANK, named_integers
+from aot.trace.functions import Function, call_authors_function
+from aot.trace.methods import Methods
+from aot.trace.model import Returns
+from aot.trace.path import Path
+from aot.trace.refusal import EagerError, failing_line
+from aot.trace.tracer import Traced, Tracer
+from aot.trace.transform import Rewritten, substitute_sizes
+from aot.trace.view import View
+
+
+@dataclass(frozen=True)
+class Case:
+    """A function, and all that is fixed about a call but its sizes."""
+
+    declaration: OpDeclaration
+    function: Function
+    externs: Collection[str]
+    dtypes: Mapping[str, DType]
+    choices: Mapping[str, object]
+    absent: frozenset[str]
+    # An example of each run-time float.
+    reals: Mapping[str, float]
+
+    @property
+    def present(self) -> dict[str, ArrayType | ScalarType]:
+        return {name: x for name, x in self.declaration.args.items() if name not in self.absent}
+
+    def buffer(self, name: str, declared: ArrayType) -> Buffer:
+        dtype = self.dtypes[declared.dtype] if isinstance(declared.dtype, str) else declared.dtype
+        shape = tuple(dimension.extent for dimension in declared.dimensions)
+        return Buffer(dtype, shape, name, Role.ARGUMENT, leading_dim(shape))
+
+
+def leading_dim(shape: Sequence[Index]) -> int | None:
+    return next((dim for dim, extent in enumerate(shape) if extent.atom is LEADING), None)
+
+
+def run(case: Case, path: Path) -> tuple[Program, Returns]:
+    tracer = Tracer(path, case.externs)
+    traced = _run(case, tracer)
+    if tracer.numbers.first_loan:
+        # A float that torch held as a double has been followed only if no trace of it is left.
+        others = {name: value * 0.9375 for name, value in case.reals.items()}
+        again = Tracer(Path(path.sizes, path.given, path.optimistic), case.externs)
+        if _run(replace(case, reals=others), again) != traced:
+            raise tracer.numbers.first_loan
+    return traced
+
+
+def _run(case: Case, tracer: Tracer) -> tuple[Program, Returns]:
+    with _blaming_the_author(case.declaration), torch.inference_mode():
+        arguments = _arguments(case, tracer)
+        with Methods(tracer), tracer:
+            given = arguments | dict(case.choices)
+            returned = call_authors_function(case.declaration, case.function, given)
+        returns, results = unpack(returned)
+        views = [tracer.adopt(result).traced for result in results]
+    arrays = [x.traced for x in arguments.values() if isinstance(x, Traced)]
+    return _program(case, tracer, arrays, views), returns
+
+
+@contextlib.contextmanager
+def _blaming_the_author(declaration: OpDeclaration) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except AuthorError as error:
+        raise type(error)(error.cause, error.way_out, error.origin or declaration.origin) from error
+    except Exception as error:
+        cause = f"the function raises {type(error).__name__}: {error}".partition("\n")[0]
+        raise EagerError(cause, "", failing_line(error) or declaration.origin) from error
+
+
+def _arguments(case: Case, tracer: Tracer) -> dict[str, object]:
+    arguments: dict[str, object] = dict.fromkeys(case.declaration.args)
+    for name, declared in case.present.items():
+        if isinstance(declared, ArrayType):
+            buffer = case.buffer(name, declared)
+            arguments[name] = tracer.argument(buffer)
+            if declared.written:
+                tracer.writable.add(buffer)
+        elif declared.kind is float:
+            arguments[name] = tracer.numbers.real(Parameter(DType.float64, name), case.reals[name])
+        elif declared.kind is int:
+            arguments[name] = tracer.numbers.integer(as_index(declared.size or Symbol(name)))
+    return arguments
+
+
+def unpack(returned: Any) -> tuple[Returns, list[torch.Tensor]]:
+    if returned is None:
+        return Returns.NOTHING, []
+    if isinstance(returned, torch.Tensor):
+        return Returns.ARRAY, [returned]
+    if isinstance(returned, tuple | list):
+        strays = [x for x in returned if not isinstance(x, torch.Tensor)]
+        if not strays:
+            return (Returns.TUPLE if returned else Returns.NOTHING), list(returned)
+        returned = strays[0]
+    raise AuthorError(
+        f"the function returns a {type(returned).__name__.removeprefix('Sym').lower()}",
+        "An op returns a tensor, a flat tuple of tensors, or nothing.",
+    )
+
+
+def _program(
+    case: Case, tracer: Tracer, arrays: Sequence[View], results: Sequence[View]
+) -> Program:
+    finals: dict[Buffer, View] = {}
+    for at, view in enumerate(results):
+        if view.rank > MAX_RANK:
+            cause = f"a result has {view.rank} dimensions, past the limit of {MAX_RANK}"
+            raise AuthorError(cause, "Merge some with reshape.", case.declaration.origin)
+        finals[Buffer(view.dtype, view.shape, f"result{at}", Role.RESULT, None)] = view
+    arguments = [view.storage.home for view in arrays if view.storage.home]
+    written = zip(arguments, arrays, strict=True)
+    finals |= {home: view for home, view in written if view.storage.tensor is not home}
+    outputs = {buffer: _final_tensor(view, tracer.path) for buffer, view in finals.items()}
+    settled = tracer.roundings.settle(list(outputs.values()), finals.values())
+
+    integers = list(named_integers(case.present).values())
+    integers += LEADING_PARTS if LEADING in integers else ()
+    reals = [
+        name for name, x in case.present.items() if isinstance(x, ScalarType) and x.kind is float
+    ]
+    constants = {buffer: data for buffer, data in tracer.constants.items() if buffer in settled}
+    interface = Interface(
+        tuple(integers),
+        tuple(Parameter(DType.float64, name) for name in reals),
+        (*arguments, *(x for x in finals if x.role is Role.RESULT), *constants),
+    )
+    origins = {tensor: line for tensor, line in tracer.origins.items() if line}
+    return _rewritten(Program(interface, outputs, constants, origins), settled)
+
+
+def _final_tensor(view: View, path: Path) -> Tensor:
+    if path.value_checks:
+        ok = all_of(*path.value_checks)
+        return compute(view.shape, lambda i: checked(view.load(i), ok, Fault.VALUE_OUT_OF_DOMAIN))
+    tensor = view.as_tensor()
+    return compute(view.shape, view.load) if isinstance(tensor, Buffer) else tensor
+
+
+def _rewritten(program: Program, new: Rewritten) -> Program:
+    def renamed(buffer: Buffer) -> Buffer:
+        found = new.get(buffer, buffer)
+        assert isinstance(found, Buffer)
+        return found
+
+    origins: dict[Tensor, Origin] = {}
+    for tensor, line in program.origins.items():
+        if tensor in new:
+            origins.setdefault(new[tensor], line)
+    return Program(
+        replace(program.interface, arrays=tuple(map(renamed, program.interface.arrays))),
+        {renamed(buffer): new[tensor] for buffer, tensor in program.outputs.items()},
+        {renamed(buffer): data for buffer, data in program.constants.items()},
+        origins,
+    )
+
+
+def specialised(program: Program, size: Size, value: Node) -> Program:
+    """The program for calls in which a size is known to equal something else."""
+    roots = [*program.interface.arrays, *program.outputs.values()]
+    return _rewritten(program, substitute_sizes(roots, {size: value}))
+
+
+def with_results(program: Program, change: Callable[[int, Buffer], Buffer]) -> Program:
+    results = [x for x in program.interface.arrays if x.role is Role.RESULT]
+    new: Rewritten = {tensor: tensor for tensor in (*program.origins, *program.outputs.values())}
+    return _rewritten(program, new | {x: change(at, x) for at, x in enumerate(results)})

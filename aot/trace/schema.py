@@ -1,0 +1,113 @@
+"""What an op's schema says: its rule, its arguments, and which of them it writes."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+import aot.trace.rules  # noqa: F401
+from aot.trace.rules.table import RULES, Rule
+
+# Arguments that only describe the result, which eager has already made.
+_DESCRIPTIVE = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+
+# Questions that are answered by what they decompose into.
+PASSED_THROUGH = {"aten::item", "aten::is_nonzero", "aten::is_same_size"}
+
+# Ops whose decomposition in torch's Python is as accurate as eager, and keeps sizes symbolic.
+_DECOMPOSED = {
+    "block_diag",
+    "elu_backward",
+    "gelu_backward",
+    "glu_backward",
+    "hardsigmoid_backward",
+    "hardswish_backward",
+    "hardtanh_backward",
+    "huber_loss_backward",
+    "leaky_relu_backward",
+    "logit_backward",
+    "mish_backward",
+    "mse_loss_backward",
+    "smooth_l1_loss_backward",
+    "softplus_backward",
+}
+
+
+def plain_name(op: OpOverload) -> str:
+    return str(op._opname)
+
+
+def custom_name(op: OpOverload) -> str:
+    return f"{op.namespace}::{plain_name(op)}"
+
+
+def is_in_place(op: OpOverload) -> bool:
+    name = plain_name(op)
+    return name.startswith("__i") and op._schema.is_mutable or name.rstrip("_") + "_" == name
+
+
+def _functional_name(op: OpOverload) -> str:
+    name = plain_name(op)
+    if not is_in_place(op):
+        return name
+    return name.replace("__i", "__") if name.endswith("__") else name[:-1]
+
+
+@functools.cache
+def find_rule(op: OpOverload) -> Rule | None:
+    if op.namespace != "aten":
+        return RULES.get(custom_name(op))
+    name = _functional_name(op)
+    return RULES.get(f"{name}.{op._overloadname}") or RULES.get(name)
+
+
+def find_decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    if op.namespace == "aten" and plain_name(op) in _DECOMPOSED:
+        return decomposition_table.get(op)
+    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
+        return functools.partial(op._op_dk, composite)
+    return None
+
+
+def _bound(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    return [
+        (formal, args[at] if at < len(args) else kwargs.get(formal.name, formal.default_value))
+        for at, formal in enumerate(op._schema.arguments)
+    ]
+
+
+def all_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    return [value for _, value in _bound(op, args, kwargs)]
+
+
+def rule_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    return [value for formal, value in _bound(op, args, kwargs) if formal.name not in _DESCRIPTIVE]
+
+
+def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    if not op._schema.is_mutable:
+        return []
+    written = [value for formal, value in _bound(op, args, kwargs) if formal.is_write]
+    return [value for value in tree_leaves(written) if value is not None]
+
+
+def out_names(op: OpOverload) -> list[str]:
+    return [formal.name for formal in op._schema.arguments if formal.is_out]
+
+
+@functools.cache
+def functional_twin(op: OpOverload) -> OpOverload | None:
+    """The op that returns what this one writes, from the same arguments."""
+
+    def inputs(overload: OpOverload) -> list[tuple[str, str]]:
+        formals = (formal for formal in overload._schema.arguments if not formal.is_out)
+        return [(x.name, str(x.type)) for x in formals if x.name not in _DESCRIPTIVE]
+
+    packet = getattr(torch.ops.aten, _functional_name(op), None) if op.namespace == "aten" else None
+    twins = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    return next((x for x in twins if not x._schema.is_mutable and inputs(x) == inputs(op)), None)

@@ -1,0 +1,290 @@
+"""Runs a function on stand-in tensors, and lowers each ATen op that it calls.
+
+Each op is also run eagerly on example tensors. That gives eager's own errors, dtypes and aliasing,
+and a check of every rule's shapes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+from aot.errors import AuthorError, Origin
+from aot.ir.dtypes import DType
+from aot.ir.expr import Tensor
+from aot.ir.index import as_index, row_major_strides
+from aot.ir.node import postorder
+from aot.ir.tensor import Buffer, Role, inputs_of
+from aot.trace import schema
+from aot.trace.dtypes import from_torch, to_torch
+from aot.trace.externs import call_extern
+from aot.trace.numbers import SYMBOLIC, Numbers
+from aot.trace.path import Path
+from aot.trace.refusal import EagerError, current_line, refuse
+from aot.trace.rounding import Roundings
+from aot.trace.rules.build import broadcast
+from aot.trace.rules.table import Rule, Step
+from aot.trace.unsupported import refuse_early, unsupported
+from aot.trace.view import View
+
+MAX_OPS = 20_000
+
+
+class Traced(torch.Tensor):
+    """A tensor with no data: a view in the IR, and an example of the same shape and dtype."""
+
+    traced: View
+    example: torch.Tensor
+    tracer: Tracer
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise _leaked()
+
+    def __repr__(self, **_: object) -> str:  # type: ignore[override]
+        return f"<traced {self.traced.dtype} tensor of shape {list(self.shape)}>"
+
+
+def _leaked() -> AuthorError:
+    return refuse(
+        "this tensor was made during an earlier trace, and has no data",
+        "Do not keep tensors from call to call: make tables when the module is imported.",
+    )
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, path: Path, externs: Collection[str]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.path = path
+        self.numbers = Numbers(path)
+        self.roundings = Roundings()
+        self.externs = externs
+        self.constants: dict[Buffer, bytes] = {}
+        self.origins: dict[Tensor, Origin | None] = {}
+        # The arguments that the op may write into.
+        self.writable: set[Buffer] = set()
+        # Torch's own code takes every tensor for row-major, so its views are really reshapes.
+        self.inside_torch = False
+        self._captured: dict[int, tuple[torch.Tensor, Traced]] = {}
+        self._count = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which saves importing it
+
+    def wrap(self, view: View, example: torch.Tensor) -> Traced:
+        sizes, strides = (
+            [self.numbers.integer(extent) for extent in extents]
+            for extents in (view.shape, row_major_strides(view.shape))
+        )
+        tensor = Traced._make_wrapper_subclass(Traced, sizes, strides, 0, dtype=example.dtype)
+        assert isinstance(tensor, Traced)
+        tensor.traced, tensor.example, tensor.tracer = view, example, self
+        return tensor
+
+    def argument(self, buffer: Buffer) -> Traced:
+        shape = [self.path.example(extent) for extent in buffer.shape]
+        return self.wrap(View.of(buffer), torch.zeros(shape, dtype=to_torch(buffer.dtype)))
+
+    def adopt(self, value: Any) -> Any:
+        """A captured tensor becomes a constant; anything else stays as it is."""
+        if isinstance(value, Traced) and value.tracer is not self:
+            raise _leaked()
+        if isinstance(value, Traced) or not isinstance(value, torch.Tensor):
+            return value
+        if id(value) not in self._captured:
+            with _disable_current_modes():
+                self._captured[id(value)] = value, self._constant(value)
+        return self._captured[id(value)][1]
+
+    def _constant(self, value: torch.Tensor) -> Traced:
+        if value.layout is not torch.strided or value.is_meta:
+            raise refuse("a captured tensor is sparse or has no data", "Capture a dense tensor.")
+        data = value.detach().cpu().resolve_neg().clone(memory_format=torch.contiguous_format)
+        shape, name = tuple(map(as_index, data.shape)), f"constant{len(self.constants)}"
+        buffer = Buffer(from_torch(data.dtype), shape, name, Role.CONSTANT, None)
+        self.constants[buffer] = data.reshape(-1).view(torch.uint8).numpy().tobytes()
+        return self.wrap(View.of(buffer), data)
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if op is torch.ops.aten._local_scalar_dense.default and not isinstance(args[0], Traced):
+            return op(*args)
+        if op is torch.ops.aten.lift_fresh.default:  # torch.tensor(...), which may be written
+            op = torch.ops.aten.clone.default
+        args, kwargs = tree_map(self.adopt, (tuple(args), kwargs or {}))
+        self._count += 1
+        if self._count > MAX_OPS:
+            raise refuse(f"the function runs more than {MAX_OPS:,} ops", "Split it into several.")
+        if op.name() in schema.PASSED_THROUGH:
+            return self._decompose(op, args, kwargs)
+        refuse_early(op, self.externs)
+        if op is torch.ops.aten.view.default and self.inside_torch:
+            op = torch.ops.aten.reshape.default
+        if written := schema.written_arguments(op, args, kwargs):
+            result = self._mutate(op, args, kwargs, written)
+        else:
+            result = self._evaluate(op, args, kwargs)
+        self.note_origin([x.traced for x in tree_leaves(result) if isinstance(x, Traced)])
+        return result
+
+    def note_origin(self, views: Sequence[View]) -> None:
+        tensors = [view.storage.tensor for view in views]
+        line = current_line()
+        for tensor in postorder(tensors, lambda t: () if t in self.origins else inputs_of(t)):
+            self.origins.setdefault(tensor, line)
+
+    def _evaluate(self, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
+        """An op that writes into nothing."""
+        eager = self._run_eagerly(op, args, kwargs)
+        views: Any = NotImplemented
+        if found := schema.find_rule(op):
+            views = self._apply(found, op, args, kwargs, eager)
+        elif schema.custom_name(op) in self.externs:
+            views = call_extern(self, op, args, kwargs)
+        if views is NotImplemented:
+            views = tree_map(self._lowered, self._decompose(op, args, kwargs))
+        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Traced)]
+        if isinstance(eager, list | tuple):
+            pairs = zip(views, eager, strict=True)
+            return type(eager)([self._finish(op, *pair, inputs) for pair in pairs])
+        return self._finish(op, views, eager, inputs)
+
+    def _apply(
+        self, rule: Rule, op: OpOverload, args: Sequence[Any], kwargs: Any, eager: Any
+    ) -> Any:
+        first = next((x for x in tree_leaves(eager) if isinstance(x, torch.Tensor)), None)
+        dtype = DType.bool if first is None else from_torch(first.dtype)
+
+        def promoted() -> DType:
+            return from_torch(torch.result_type(*map(self._example, args[:2])))
+
+        step = Step(schema.plain_name(op), self.path, self.roundings, dtype, promoted, self.assign)
+        operands = tree_map(self._lowered, schema.rule_arguments(op, args, kwargs))
+        results = [x for x in tree_leaves(eager) if isinstance(x, torch.Tensor)]
+        if rule.is_discrete or not all(x.is_floating_point() for x in results):
+            self.roundings.decide_on(x for x in tree_leaves(operands) if isinstance(x, View))
+        if not rule.writes:
+            return rule.lower(step, *operands)
+        target = operands[0] if schema.is_in_place(op) else operands[0].copy()
+        rule.lower(step, target, *operands[1:])
+        # Sums are left in float32, to be rounded like any other result.
+        return target.typed(dtype.widened) if target is not operands[0] else target
+
+    def _finish(self, op: OpOverload, view: Any, eager: Any, inputs: Sequence[Traced]) -> Any:
+        if not isinstance(eager, torch.Tensor):
+            return eager if view is None else view
+        if [self.path.example(extent) for extent in view.shape] != list(eager.shape):
+            raise unsupported(op)
+        view = self.roundings.cast(view, from_torch(eager.dtype), required=False)
+        shared = {x.traced.storage for x in inputs if torch._C._is_alias_of(x.example, eager)}
+        if view.storage not in shared and any(x.traced.storage is view.storage for x in inputs):
+            view = view.copy()
+        elif shared and view.storage not in shared:
+            view.storage.is_reinterpreted = shared.pop().is_reinterpreted = True
+        return self.wrap(view, eager)
+
+    def _mutate(
+        self, op: OpOverload, args: Sequence[Any], kwargs: Any, written: Sequence[Traced]
+    ) -> Any:
+        for target in written:
+            self._check_writable(target.traced)
+        found = schema.find_rule(op)
+        twin = schema.functional_twin(op)
+        if found and found.writes and schema.is_in_place(op):
+            self._apply(found, op, args, kwargs, self._run_eagerly(op, args, kwargs))
+        elif schema.custom_name(op) in self.externs:
+            eager = self._run_eagerly(op, args, kwargs)
+            views = call_extern(self, op, args, kwargs)
+            return tree_map(lambda view, x: self._finish(op, view, x, ()), views, eager)
+        elif twin is None:
+            return self._decompose(op, args, kwargs)
+        else:
+            plain = {name: x for name, x in kwargs.items() if name not in schema.out_names(op)}
+            results = tree_leaves(self._evaluate(twin, args, plain))
+            shapes = [target.example.shape for target in written]
+            self._run_eagerly(op, args, kwargs)
+            if shapes != [target.example.shape for target in written]:
+                raise refuse(
+                    f"{op._opname} resizes a tensor", "Use the form that returns a new one."
+                )
+            for target, result in zip(written, results, strict=True):
+                self.assign(target.traced, result.traced)
+        return written[0] if len(written) == 1 else tuple(written)
+
+    def assign(self, target: View, source: View) -> None:
+        self._check_writable(target)
+        source = self.roundings.cast(source, target.dtype, required=False)
+        target.assign(broadcast(self.path, source, target.shape))
+
+    def _check_writable(self, view: View) -> None:
+        home = view.storage.home
+        if view.storage.is_reinterpreted:
+            raise refuse(
+                "this writes into memory that is also viewed as another dtype",
+                "Take the view of a clone, or compute a new tensor.",
+            )
+        if home is not None and home.role is Role.CONSTANT:
+            raise refuse(
+                "this writes into a captured tensor",
+                "Pass it as an argument marked `!`, write into a clone, or call .eval() on a module.",
+            )
+        if home is not None and home not in self.writable:
+            raise refuse(
+                f"this writes into the argument {home.name}",
+                "Put `!` after its type in `args`, or write into a clone.",
+            )
+
+    def _decompose(self, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
+        decomposition = schema.find_decomposition(op)
+        if decomposition is None:
+            raise unsupported(op)
+        try:
+            with self, self.running_torch():
+                return decomposition(*args, **kwargs)
+        except AuthorError:
+            raise
+        except Exception as error:
+            # Eager has taken these arguments, so it is the symbolic sizes that torch cannot.
+            raise unsupported(op, with_symbolic_sizes=True) from error
+
+    @contextlib.contextmanager
+    def running_torch(self) -> Iterator[None]:
+        before, self.inside_torch = self.inside_torch, True
+        try:
+            yield
+        finally:
+            self.inside_torch = before
+
+    def _run_eagerly(self, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
+        examples = tree_map(self._example, (args, kwargs))
+        errors = []
+        # The examples' values mean nothing, but an index or a divisor must still be valid.
+        for filler in (None, 0, 1):
+            for x in tree_leaves((args, kwargs)) if filler is not None else ():
+                if isinstance(x, Traced):
+                    x.example.fill_(filler)
+            try:
+                return op(*examples[0], **examples[1])
+            except Exception as error:
+                errors.append(error)
+        message = str(errors[-1]).partition("\n")[0]
+        raise EagerError(f"{schema.plain_name(op)} fails: {message}", "", current_line())
+
+    def _example(self, value: Any) -> Any:
+        if isinstance(value, SYMBOLIC):
+            return value.node.hint
+        return value.example if isinstance(value, Traced) else value
+
+    def _lowered(self, value: Any) -> Any:
+        value = self.adopt(value)
+        return value.traced if isinstance(value, Traced) else self.numbers.lowered(value)

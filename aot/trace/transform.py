@@ -1,0 +1,47 @@
+"""Rewrites of whole graphs of tensors."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, cast
+
+from aot.ir.expr import Load, Tensor
+from aot.ir.node import Node, postorder, rewrite, substitute
+from aot.ir.tensor import Call, Returned, Scattered, inputs_of
+
+Rewritten = dict[Tensor, Tensor]
+
+
+def rewrite_tensors(roots: Iterable[Tensor], rule: Callable[[Tensor, Tensor], Tensor]) -> Rewritten:
+    """Each tensor's replacement. The rule sees it as it was, and with its inputs replaced."""
+    new: Rewritten = {}
+
+    def redirect(node: Node) -> Node:
+        if isinstance(node, Load) and new[node.tensor] is not node.tensor:
+            return Load(node.dtype, new[node.tensor], node.index, node.mask)
+        return node
+
+    for tensor in postorder(roots, inputs_of):
+        updated = tensor
+        if any(new[source] is not source for source in inputs_of(tensor)):
+            updated = rewrite(tensor, redirect)
+            if isinstance(updated, Scattered):
+                updated = Scattered(*updated.fields[:2], new[updated.base], *updated.fields[3:])
+            elif isinstance(updated, Returned):
+                updated = _with_operands(updated, lambda x: new.get(cast(Tensor, x), x))
+        new[tensor] = rule(tensor, updated)
+    return new
+
+
+def substitute_sizes(roots: Iterable[Tensor], values: Mapping[Any, Node]) -> Rewritten:
+    def rule(_: Tensor, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Returned):
+            outputs = tuple(substitute(output, values) for output in tensor.outputs)
+            tensor = Returned(tensor.dtype, tensor.shape, tensor.call, outputs, tensor.position)
+            tensor = _with_operands(tensor, lambda x: x if x.closed else substitute(x, values))
+        return substitute(tensor, values)
+
+    return rewrite_tensors(roots, rule)
+
+
+def _with_operands(tensor: Returned, change: Callable[[Any], Any]) -> Returned:
+    call = Call(tensor.call.callee, tuple(map(change, tensor.call.operands)))
+    return Returned(tensor.dtype, tensor.shape, call, tensor.outputs, tensor.position)

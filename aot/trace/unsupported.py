@@ -1,0 +1,69 @@
+"""What cannot be compiled, and the ways round."""
+
+from collections.abc import Collection
+
+import torch
+from torch._ops import OpOverload
+
+from aot.errors import AuthorError
+from aot.trace import schema
+from aot.trace.refusal import refuse
+
+_OUTSIDE = (
+    "Do it outside the op and pass the result in, or bind your own C++ in [tool.aot.externs]."
+)
+
+_SORTING = {"sort", "argsort", "msort", "topk", "kthvalue", "median", "nanmedian", "mode"}
+_SORTING |= {"quantile", "nanquantile"}
+_SHAPED_BY_DATA = {"nonzero", "nonzero_numpy", "argwhere", "masked_select", "bincount"}
+_SHAPED_BY_DATA |= {"_unique", "_unique2", "unique_dim", "unique_consecutive"}
+
+
+def shaped_by_data(name: str) -> AuthorError:
+    return refuse(
+        f"{name} gives a shape that depends on the data",
+        "Keep the shape, and mask with torch.where.",
+    )
+
+
+def reads_a_value(name: str) -> AuthorError:
+    return refuse(
+        f"{name} reads a tensor's value into Python, which is not known at build time",
+        "Keep it a tensor: branch with torch.where, or take the number as a scalar argument.",
+    )
+
+
+def refuse_early(op: OpOverload, externs: Collection[str]) -> None:
+    """Refuse what must not even be run on the examples."""
+    name = schema.plain_name(op)
+    if op.namespace != "aten":
+        known = schema.custom_name(op) in externs or schema.find_rule(op)
+        if not (known or schema.find_decomposition(op)):
+            raise refuse(
+                f"the custom op {schema.custom_name(op)} has no implementation to compile",
+                "Bind it to your C++ in [tool.aot.externs], or call its Python body directly.",
+            )
+    elif name in _SORTING:
+        raise refuse(f"{name} sorts, which cannot be fused", _OUTSIDE)
+    elif name in _SHAPED_BY_DATA:
+        raise shaped_by_data(name)
+    elif name in ("_local_scalar_dense", "equal", "allclose"):
+        raise reads_a_value(".item()" if name.startswith("_") else name)
+    elif torch.Tag.nondeterministic_seeded in op.tags and not schema.find_decomposition(op):
+        raise refuse(
+            f"{name} draws random numbers",
+            "Draw them outside the op and pass them in, or call .eval() on a module with dropout.",
+        )
+
+
+def unsupported(op: OpOverload, with_symbolic_sizes: bool = False) -> AuthorError:
+    name = schema.plain_name(op)
+    if with_symbolic_sizes:
+        return refuse(
+            f"{name} is not supported with sizes that vary",
+            "Write it with the ops in docs/operations.md, or give its dimensions fixed sizes.",
+        )
+    return refuse(
+        f"{name} is not supported",
+        f"Write it with the ops in docs/operations.md. Or {_OUTSIDE[0].lower()}{_OUTSIDE[1:]}",
+    )

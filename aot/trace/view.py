@@ -1,0 +1,147 @@
+"""Traced tensors: a storage, whose contents writes replace, seen through index maps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from aot.ir.dtypes import DType
+from aot.ir.expr import TRUE, Expr, Tensor, cast, const, load, select
+from aot.ir.index import ZERO, Index, IndexLike, as_index
+from aot.ir.ops import Op
+from aot.ir.tensor import Buffer, Role, Scattered, compute, make_axes, positions
+
+Position = tuple[Index, ...]
+Shape = tuple[Index, ...]
+
+
+@dataclass(eq=False)
+class Storage:
+    tensor: Tensor
+    # The argument or captured constant that this is.
+    home: Buffer | None = None
+    # Eager shares this memory with a tensor of another dtype, which a write would not reach.
+    is_reinterpreted: bool = False
+
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether it is still an argument's own memory, with at most some elements replaced."""
+        tensor = self.tensor
+        while isinstance(tensor, Scattered):
+            tensor = tensor.base
+        return tensor is self.home and self.home.role is Role.ARGUMENT
+
+
+@dataclass(frozen=True)
+class IndexMap:
+    # From a view's position to that in what it views.
+    source: Callable[[Position], Sequence[IndexLike]]
+    # The way back, and whether there is one. None where the view repeats elements.
+    inverse: Callable[[Position], tuple[Sequence[IndexLike], Expr]] | None
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    storage: Storage
+    # Eager's dtype. The values of a narrow float are loaded as float32.
+    dtype: DType
+    shape: Shape
+    maps: tuple[IndexMap, ...] = ()
+
+    @staticmethod
+    def of(tensor: Tensor) -> View:
+        home = tensor if isinstance(tensor, Buffer) else None
+        return View(Storage(tensor, home), tensor.dtype, tensor.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def typed(self, dtype: DType) -> View:
+        """The same values, which a narrow float is known to hold exactly."""
+        assert dtype.widened is self.dtype.widened
+        return replace(self, dtype=dtype)
+
+    def mapped(self, shape: Sequence[IndexLike], index_map: IndexMap) -> View:
+        return replace(self, shape=tuple(map(as_index, shape)), maps=(index_map, *self.maps))
+
+    def locate(self, index: Sequence[IndexLike]) -> Position:
+        """The position in the storage."""
+        assert len(index) == self.rank
+        position = tuple(map(as_index, index))
+        for index_map in self.maps:
+            position = tuple(map(as_index, index_map.source(position)))
+        return position
+
+    def load(self, index: Sequence[IndexLike], mask: Expr = TRUE) -> Expr:
+        tensor = self.storage.tensor
+        if ZERO in self.shape:  # only a masked load, or an empty loop, gets here
+            return const(0, self.dtype.widened)
+        return cast(load(tensor, self.locate(index), mask), self.dtype.widened)
+
+    def as_tensor(self) -> Tensor:
+        """The present contents."""
+        return compute(self.shape, self.load) if self.maps else self.storage.tensor
+
+    def copy(self) -> View:
+        tensor = self.as_tensor()
+        if tensor.dtype.is_narrow_float:
+            tensor = compute(self.shape, self.load)
+        return View(Storage(tensor), self.dtype, self.shape)
+
+    def assign(self, source: View) -> None:
+        """Overwrite the elements with those of a view of the same shape and dtype."""
+        if ZERO in self.shape or (source.storage, source.maps) == (self.storage, self.maps):
+            return
+        if not self.maps:
+            self.storage.tensor = source.as_tensor()
+            return
+        if all(index_map.inverse for index_map in self.maps):
+            old = View.of(self.storage.tensor)
+            _, covered = self._find(positions(make_axes("i", old.shape)))
+
+            def merged(index: Position) -> Expr:
+                position, inside = self._find(index)
+                return select(inside, source.load(position, inside), old.load(index, ~inside))
+
+            if covered is TRUE or not self.storage.is_in_memory:
+                self.storage.tensor = compute(old.shape, merged)
+                return
+        self.scatter(self.shape, lambda index: (index, source.load(index), TRUE))
+
+    def scatter(
+        self,
+        domain: Sequence[IndexLike],
+        at: Callable[[Position], tuple[Sequence[IndexLike], Expr, Expr]],
+        combine: Op | None = None,
+    ) -> None:
+        """At each point of the domain, write a value at a position, where a mask holds."""
+        base, axes = self.storage.tensor, make_axes("i", domain)
+        if any(axis.extent is ZERO for axis in axes):
+            return
+        position, value, mask = at(positions(axes))
+        write = (axes, self.locate(position), cast(value, base.dtype), mask, combine)
+        self.storage.tensor = Scattered(base.dtype, base.shape, base, *write)
+
+    def _find(self, position: Position) -> tuple[Position, Expr]:
+        """Where an element of the storage is in this view, and whether it is."""
+        inside = TRUE
+        for index_map in reversed(self.maps):
+            assert index_map.inverse
+            found, present = index_map.inverse(position)
+            position, inside = tuple(map(as_index, found)), inside & present
+        return position, inside
+
+
+def generate(shape: Sequence[IndexLike], at: Callable[[Position], Expr]) -> View:
+    """A fresh tensor."""
+    return View.of(compute(shape, at))
+
+
+def spliced(index: Sequence[IndexLike], dim: int, *new: IndexLike) -> Position:
+    """The index, or shape, with other entries in place of one."""
+    return tuple(map(as_index, (*index[:dim], *new, *index[dim + 1 :])))
+
+
+def inserted(index: Sequence[IndexLike], dim: int, *new: IndexLike) -> Position:
+    return tuple(map(as_index, (*index[:dim], *new, *index[dim:])))
