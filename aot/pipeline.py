@@ -13,17 +13,18 @@ from aot.driver.lower import LoweredOp, load_function, lower, trace
 from aot.driver.notes import notes_on
 from aot.driver.options import Options
 from aot.driver.progress import Progress
-from aot.driver.record import write_record
-from aot.driver.verify import verify
+from aot.driver.record import built_part_of, write_record
+from aot.driver.verify import verify_on_cpu, verify_on_gpu
 from aot.driver.workers import for_each_op
 from aot.errors import AuthorError
 from aot.host.generate import generate as generate_host
-from aot.link.cache import Cache
 from aot.link.folder import write_folder
 from aot.link.library import RefusedKernelsError, link_extension, link_library
 from aot.link.objects import Compiler
-from aot.link.toolchain import find_toolchain, python_include_dirs
+from aot.link.toolchain import check_python_toolchain, find_toolchain
 from aot.manifest.model import Project
+from aot.store.cache import Cache
+from aot.trace.model import TracedOp
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Build:
     folder: Path
     record: Mapping[str, Any]
     ops: Mapping[str, LoweredOp]
-    verified: tuple[str, ...]
+    verified: list[str]
     notes: tuple[str, ...]
     # The ops that `keep_going` left out.
     failures: Mapping[str, AuthorError]
@@ -58,7 +59,7 @@ def build(project: Project, options: Options, progress: Progress) -> Iterator[Bu
     """The result lies in a scratch folder, which goes when the context ends."""
     toolchain = find_toolchain(options.compiler, options.machine)
     if options.python:
-        python_include_dirs()
+        check_python_toolchain(toolchain)
     if toolchain.machine != "x86_64":
         project = replace(project, cpu=("baseline",))
     tiers = {place: options.stand_ins.get(place, place) for place in project.cpu}
@@ -99,9 +100,21 @@ def _package(
     folder = compiler.folder / "package"
     write_folder(folder, host, library.file, extension)
     record = write_record(folder, project, compiler.toolchain.machine, ops, gpu, library)
-    verified: tuple[str, ...] = ()
+    verified = []
     if options.verify and extension:
         traced = {name: op.traced for name, op in ops.items()}
-        verified = verify(project, traced, folder, options, progress, library.fingerprints)
+        verified += verify_on_cpu(project, traced, folder, options, progress, library.fingerprints)
+        verified += verify_on_gpu(project, traced, folder, record, progress)
     notes = [note for name, op in ops.items() for note in notes_on(name, op.traced)]
     return Build(folder, record, ops, verified, (*notes, *gpu.code.notes), {})
+
+
+def trace_built(
+    project: Project, record: Mapping[str, Any], options: Options, progress: Progress
+) -> dict[str, TracedOp]:
+    """The ops that an earlier build holds, traced again so that they can be checked or timed."""
+    project = built_part_of(project, record)
+    ops, failures = lower_ops(project, [], options, progress)
+    if failures:
+        raise FailedOpsError(failures)
+    return {name: op.traced for name, op in ops.items()}

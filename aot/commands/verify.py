@@ -16,13 +16,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     project = selected_project(arguments)
+    options, progress = Options(jobs=arguments.jobs), Progress()
     with open_built(arguments.wheel) as (folder, record):
         from aot import pipeline
+        from aot.driver.verify import verify_on_cpu, verify_on_gpu
 
-        verified = pipeline.verify_built(
-            project, folder, record, Options(jobs=arguments.jobs), Progress()
-        )
-    print(f"Verified {counted(len(project.ops), 'op')} on {', '.join(verified)}")
+        ops = pipeline.trace_built(project, record, options, progress)
+        verified = verify_on_cpu(project, ops, folder, options, progress, fingerprints={})
+        verified += verify_on_gpu(project, ops, folder, record, progress)
+    print(f"Verified {counted(len(ops), 'op')} on {', '.join(verified)}")
+    if missing := [name for name in project.ops if name not in ops]:
+        print(f"Not in the wheel: {', '.join(missing)}")
     if others := [target for target in (*record["cpu"], *record["cuda"]) if target not in verified]:
-        print(f"This machine cannot run {', '.join(others)}")
+        print(f"Not run on this machine: {', '.join(others)}")
     return 0

@@ -13,13 +13,13 @@ from typing import Any, NoReturn
 import aot
 from aot.cpu.generate import generate
 from aot.cpu.tiers import TIERS
-from aot.driver.graphs import dump_graph, graph_digest, load_graph
 from aot.emit.cxx import Unit
 from aot.errors import AuthorError
 from aot.fuse.plan import make_plan
 from aot.ir.kernel import Plan
-from aot.link.cache import Cache, digest
 from aot.manifest.model import Project
+from aot.store.cache import Cache, digest
+from aot.store.graphs import dump_graph, graph_digest, load_graph
 from aot.trace.functions import import_function
 from aot.trace.model import TracedOp, Variant
 from aot.trace.ops import trace_op

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from aot.link.cache import default_cache_folder
+from aot.store.cache import default_cache_folder
 
 
 def available_cpus() -> int:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from aot.driver.assemble import Gpu, Ops
 from aot.driver.lower import LoweredOp
 from aot.driver.notes import captured_bytes
+from aot.errors import AuthorError
 from aot.ir.printer import index_text
 from aot.link.folder import RECORD_FILE, RECORD_FORMAT
 from aot.link.library import Library
@@ -50,7 +51,7 @@ def _op_record(name: str, op: LoweredOp, gpu: Gpu) -> dict[str, Any]:
         ]
         variants.append({"label": label, "steps": len(lowered.plan.steps), "gpu_kernels": kernels})
     return {
-        "args": signature(op.traced.declaration.args),
+        "args": _signature(op.traced.declaration.args),
         "backward": op.traced.differentiable,
         "gpu": any(gpu.units(name)),
         "captured_bytes": captured_bytes(op.traced),
@@ -58,7 +59,21 @@ def _op_record(name: str, op: LoweredOp, gpu: Gpu) -> dict[str, Any]:
     }
 
 
-def signature(args: Mapping[str, ArrayType | ScalarType]) -> dict[str, str]:
+def built_part_of(project: Project, record: Mapping[str, Any]) -> Project:
+    """The project without the ops that a partial build left out."""
+    ops = {name: op for name, op in project.ops.items() if name in record["ops"]}
+    way_out = "Name the project that it was built from, as it was then, or build it again."
+    if record["module"] != project.module or not ops:
+        raise AuthorError(
+            f"{record['module']} holds none of these ops of {project.module}", way_out
+        )
+    for name, op in ops.items():
+        if (built := record["ops"][name]["args"]) != _signature(op.args):
+            raise AuthorError(f"{name} was built for other arguments: {built}", way_out, op.origin)
+    return replace(project, ops=ops)
+
+
+def _signature(args: Mapping[str, ArrayType | ScalarType]) -> dict[str, str]:
     return {name: _type_text(kind) + "?" * kind.optional for name, kind in args.items()}
 
 

@@ -1,10 +1,33 @@
 """Runs a built package against eager PyTorch, on every target that this machine can run."""
 
+import functools
 import importlib.util
+import os
+import shutil
 import sys
+import tempfile
 import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+
+from aot.driver.failures import FailedOpsError
+from aot.driver.lower import compiler_digest, load_function, programs_digest
+from aot.driver.options import Options
+from aot.driver.progress import Progress
+from aot.driver.workers import for_each_op
+from aot.errors import AuthorError
+from aot.manifest.model import Project
+from aot.reference.check import check_op
+from aot.store.cache import Cache, digest
+from aot.store.graphs import graph_digest
+from aot.trace.model import TracedOp
 
 
 def import_package(folder: Path, name: str | None = None) -> ModuleType:
@@ -13,9 +36,100 @@ def import_package(folder: Path, name: str | None = None) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        # Bytecode would go into the wheel, with this folder's path.
+        with mock.patch.object(sys, "dont_write_bytecode", True):
+            spec.loader.exec_module(module)
+    except (ImportError, OSError) as error:
+        way_out = "If it needs a library that an extern names, add its folder to LD_LIBRARY_PATH."
+        raise AuthorError(f"the built package does not load: {error}", way_out) from None
     return module
 
 
-def verify(project, traced, folder, options, progress, fingerprints):
-    return ()
+def verify_on_cpu(
+    project: Project,
+    ops: Mapping[str, TracedOp],
+    folder: Path,
+    options: Options,
+    progress: Progress,
+    fingerprints: Mapping[str, str],
+) -> list[str]:
+    """Returns the tiers. An op with a fingerprint is not run again once it has passed."""
+    # Only workers load the package: this process must stay safe to fork, and outlive a crash.
+    package = functools.cache(lambda: import_package(folder))
+    found, failed = for_each_op(lambda _: package().runtime.info()["cpu_tiers"], [""], options.jobs)
+    if failed:
+        raise failed[""]
+    tiers = list(found[""])
+    cache = Cache(options.cache)
+    keys = {
+        name: _key_of_check(ops[name], fingerprint, tiers)
+        for name, fingerprint in fingerprints.items()
+        # The trace does not show what these do in eager.
+        if not project.externs and not isinstance(ops[name].declaration.samples, str)
+    }
+
+    def on_tier(tier: str, name: str, /, *args: object, **keywords: object) -> Any:
+        package().runtime.set_cpu(tier)
+        return getattr(package(), name)(*args, **keywords)
+
+    def check(name: str) -> None:
+        kernels = {tier: functools.partial(on_tier, tier, name) for tier in tiers}
+        check_op(ops[name], load_function(project, name), kernels, "cpu")
+        if name in keys:
+            cache.put(keys[name], b"passed")
+
+    unchecked = [name for name in ops if name not in keys or not cache.get(keys[name])]
+    _check_each(check, unchecked, options.jobs, progress, "Verifying on the CPU")
+    return tiers
+
+
+def verify_on_gpu(
+    project: Project,
+    ops: Mapping[str, TracedOp],
+    folder: Path,
+    record: Mapping[str, Any],
+    progress: Progress,
+) -> list[str]:
+    """Returns the images that ran: the device's own cubin, if there is one, and the PTX."""
+    names = [name for name in ops if record["ops"][name]["gpu"]]
+    if not names or not torch.cuda.is_available():
+        return []
+    images: list[str] = []
+    for forces_ptx in (False, True):
+        with _fresh_copy(folder, {"AOT_CUDA": "ptx"} if forces_ptx else {}) as package:
+            image = package.runtime.info()["cuda"].get(torch.cuda.current_device())
+            if image in record["cuda"] and image not in images:
+                check = functools.partial(_check_on_gpu, project, ops, package, image)
+                _check_each(check, names, 0, progress, f"Verifying on {image}")
+                images.append(image)
+    return images
+
+
+def _check_on_gpu(
+    project: Project, ops: Mapping[str, TracedOp], package: ModuleType, image: str, name: str
+) -> None:
+    check_op(ops[name], load_function(project, name), {image: getattr(package, name)}, "cuda")
+
+
+@contextmanager
+def _fresh_copy(folder: Path, environment: Mapping[str, str]) -> Iterator[ModuleType]:
+    """A library picks its GPU image once, and a process loads each file once."""
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, environment):
+        yield import_package(shutil.copytree(folder, Path(scratch, "package")))
+
+
+def _check_each(
+    check: Callable[[str], None], names: list[str], jobs: int, progress: Progress, title: str
+) -> None:
+    with progress.stage(title) as advance:
+        if failures := for_each_op(check, names, jobs, advance)[1]:
+            raise FailedOpsError(failures)
+
+
+def _key_of_check(op: TracedOp, fingerprint: str, tiers: list[str]) -> str:
+    declaration = replace(op.declaration, origin=replace(op.declaration.origin, file="", line=0))
+    calls = graph_digest([declaration, op.defaults, [v.condition for v in op.variants]])
+    variants = [*op.variants, *(op.gradient.variants if op.gradient else ())]
+    versions = (compiler_digest(), torch.__version__)
+    return digest("check", fingerprint, calls, *map(programs_digest, variants), *versions, *tiers)

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 
 from aot.driver.failures import InternalError
-from aot.driver.graphs import dump_graph, load_graph
 from aot.errors import AuthorError
+from aot.store.graphs import dump_graph, load_graph
 
 T = TypeVar("T")
 

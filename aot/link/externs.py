@@ -16,7 +16,7 @@ from aot.link.toolchain import run
 from aot.manifest.model import Project
 from aot.runtime.sources import INCLUDE_DIRS
 
-_FLAGS = ("-O3", "-g0", "-fPIC", "-fvisibility=hidden", "-fexceptions", "-ffp-contract=off")
+_FLAGS = ("-O3", "-g0", "-fPIC", "-fvisibility=hidden", "-fexceptions")
 # Where constructors.cpp, beside this file, looks for them.
 _CONSTRUCTOR_SECTIONS = {"avx2": "aot_avx2_constructors", "avx512": "aot_avx512_constructors"}
 CONSTRUCTORS_SOURCE = Path(__file__).with_name("constructors.cpp")

@@ -8,18 +8,17 @@ from pathlib import Path
 from aot.cpu.tiers import TIERS
 from aot.emit.cxx import Unit
 from aot.errors import AuthorError
-from aot.link.cache import digest
 from aot.link.externs import CONSTRUCTORS_SOURCE, extern_link_flags, extern_sources, isolate_tier
 from aot.link.objects import Compiled, Compiler, Source, write_text
 from aot.link.toolchain import python_include_dirs, run
 from aot.manifest.model import Project
 from aot.runtime import sources as runtime
+from aot.store.cache import digest
 
 # An op's units share a file, to parse the headers once, up to this many characters.
 _FILE_LENGTH = 300_000
 # Zig's driver would keep a frame pointer and write debug information.
 _LEAN_FLAGS = ("-g0", "-fomit-frame-pointer", "-ffunction-sections", "-fdata-sections")
-_KERNEL_FLAGS = ("-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
 _CUDA_SOURCES = sorted(runtime.FOLDER.glob("cuda*.cpp"))
 GPU_LAUNCHERS = "cuda"
 
@@ -57,7 +56,7 @@ def link_library(
     progress: Callable[[int, int], None],
 ) -> Library:
     flags = (*runtime.COMPILE_FLAGS, *_LEAN_FLAGS, *extra_flags)
-    kernel_flags = (*flags, *_KERNEL_FLAGS, *(["-fexceptions"] if project.externs else []))
+    kernel_flags = (*flags, "-fexceptions") if project.externs else flags
     tiers = sorted({target for units in code.units.values() for target in units} & set(TIERS))
     kernels = dict(_kernel_sources(code, kernel_flags))
     externs = {tier: extern_sources(compiler, project, tier, extra_flags) for tier in tiers}

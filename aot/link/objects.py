@@ -13,9 +13,9 @@ import ninja
 
 from aot.errors import AuthorError
 from aot.ir.node import postorder
-from aot.link.cache import Cache, digest
 from aot.link.toolchain import Toolchain
 from aot.runtime.sources import INCLUDE_DIRS
+from aot.store.cache import Cache, digest
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
 _ROOT = INCLUDE_DIRS[0]

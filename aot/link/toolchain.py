@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aot.errors import AuthorError
-from aot.link.cache import digest
+from aot.store.cache import digest
 
 OLDEST_GLIBC = "2.17"
 MACHINES = ("x86_64", "aarch64")
@@ -27,10 +27,6 @@ class Toolchain:
     # Changes whenever the compiler's output may.
     identity: str
     launcher: tuple[str, ...]
-
-    @property
-    def is_native(self) -> bool:
-        return self.machine == platform.machine()
 
 
 def find_toolchain(compiler: str | None = None, machine: str | None = None) -> Toolchain:
@@ -60,13 +56,19 @@ def find_toolchain(compiler: str | None = None, machine: str | None = None) -> T
 
 
 def python_include_dirs() -> list[Path]:
-    folders = [Path(sysconfig.get_path(name)) for name in ("include", "platinclude")]
-    if not (folders[0] / "Python.h").is_file():
+    return list(dict.fromkeys(Path(sysconfig.get_path(n)) for n in ("include", "platinclude")))
+
+
+def check_python_toolchain(toolchain: Toolchain) -> None:
+    """Refuses at once what the Python extension, which is compiled last, would fail on."""
+    if toolchain.machine != platform.machine():
+        way_out = "Add --format c, or build the wheel on such a machine."
+        raise AuthorError(f"only the C library can be built here for {toolchain.machine}", way_out)
+    if not (header := python_include_dirs()[0] / "Python.h").is_file():
         raise AuthorError(
-            f"there is no Python.h in {folders[0]}",
+            f"there is no {header}",
             "Install Python's headers: python3-dev on Debian and Ubuntu, python3-devel on Fedora.",
         )
-    return list(dict.fromkeys(folders))
 
 
 def run(command: list[str], folder: Path | None = None) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from aot.ir.node import Node, postorder
-from aot.link.cache import digest
+from aot.store.cache import digest
 
 
 def dump_graph(value: object) -> bytes:

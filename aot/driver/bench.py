@@ -1,0 +1,85 @@
+"""Times built ops beside eager PyTorch, torch.compile and a plain copy."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from aot.driver import timing
+from aot.driver.lower import load_function, variant_label
+from aot.manifest.model import ArrayType, Project
+from aot.trace.functions import authors_arguments
+from aot.trace.model import TracedOp
+from aot.trace.samples import sample_arguments, variant_sizes
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Times are in microseconds."""
+
+    case: str
+    sizes: Mapping[str, int]
+    copy: float
+    eager: float
+    # None where torch.compile fails.
+    inductor: float | None
+    ours: float
+
+    @property
+    def speed_up(self) -> float:
+        return min(self.eager, self.inductor or self.eager) / self.ours
+
+
+def measure_op(
+    project: Project, op: TracedOp, package: ModuleType, device: str
+) -> Iterator[Measurement]:
+    """Each variant that serves the op's first typical size on a CPU, or its last on a GPU."""
+    name = op.declaration.name
+    function, kernel = load_function(project, name), getattr(package, name)
+    wanted = (op.declaration.sizes or ({},))[-1 if device == "cuda" else 0]
+    measured = set()
+    for variant in op.variants:
+        label, sizes = variant_label(name, op, variant), variant_sizes(op, variant, wanted)
+        if sizes is not None and wanted.items() <= sizes.items() and label not in measured:
+            measured.add(label)
+            arguments = sample_arguments(op, variant, sizes, device)
+            times = _time(op, function, kernel, arguments, device)
+            inductor = times.get("inductor")
+            yield Measurement(label, sizes, times["copy"], times["eager"], inductor, times["ours"])
+
+
+def _time(
+    op: TracedOp,
+    function: Callable[..., Any],
+    kernel: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    device: str,
+) -> dict[str, float]:
+    args, keywords = authors_arguments(op.declaration, function, arguments)
+    torch.compiler.reset()
+    compiled = torch.compile(function, dynamic=False)
+    # Half of the bytes are read and half written. A `copy_` might go to a slower engine.
+    source = torch.ones(_bytes_moved(op, arguments, kernel(**arguments)) // 8, device=device)
+    contenders: dict[str, Callable[[], object]] = {
+        "copy": functools.partial(torch.neg, source, out=torch.empty_like(source)),
+        "eager": functools.partial(function, *args, **keywords),
+        "inductor": functools.partial(compiled, *args, **keywords),
+        "ours": functools.partial(kernel, **arguments),
+    }
+    with torch.no_grad():
+        try:
+            contenders["inductor"]()
+        except Exception:
+            del contenders["inductor"]
+        return (timing.time_on_gpu if device == "cuda" else timing.time_on_cpu)(contenders)
+
+
+def _bytes_moved(op: TracedOp, arguments: Mapping[str, Any], returned: Any) -> int:
+    results = returned if isinstance(returned, tuple) else (returned,)
+    declared = op.declaration.args.items()
+    written = [arguments[name] for name, x in declared if isinstance(x, ArrayType) and x.written]
+    values = (*arguments.values(), *written, *results)
+    return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))

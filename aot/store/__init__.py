@@ -1,0 +1,1 @@
+"""Keeps results between processes and between builds."""
