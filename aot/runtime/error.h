@@ -15,6 +15,7 @@ namespace aot {
 [[gnu::cold, gnu::format(printf, 1, 2)]] uint32_t report(const char* format, ...);
 
 const char* last_error();
+aot_status last_status();
 void clear_error();
 
 }  // namespace aot

@@ -8,9 +8,13 @@ FOLDER = Path(__file__).parent
 INCLUDE_DIRS = (FOLDER.parent, FOLDER / "include")
 
 # Every library links these, beside the generated sources.
-LIBRARY_SOURCES = (FOLDER / "library.cpp",)
+LIBRARY_SOURCES = tuple(sorted(FOLDER.glob("library/*.cpp")))
 # The Python extension, which finds the library at import and does not link to it.
-EXTENSION_SOURCES = (FOLDER / "extension" / "extension.cpp",)
+EXTENSION_SOURCES = tuple(sorted(FOLDER.glob("extension/*.cpp")))
+
+# Copied as they are into each package.
+PUBLIC_HEADERS = tuple(sorted(FOLDER.glob("include/aot/*.h")))
+PACKAGE_FILES = (*sorted(FOLDER.glob("package/*.py")), FOLDER / "package" / "_native.pyi")
 
 COMPILE_FLAGS = (
     "-std=c++17",

@@ -1,0 +1,180 @@
+"""The package's `__init__.py`, its stub, and the functions behind them."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+
+from aot.emit.writer import Writer
+from aot.host.signature import Kind, Parameter, Signature, literal
+from aot.ir.tensor import Buffer
+from aot.manifest.model import ArrayType
+from aot.trace.model import Returns
+
+_SCALARS = {Kind.REAL: "float", Kind.INTEGER: "int", Kind.BOOL: "bool"}
+
+
+def defaults_of(signature: Signature) -> dict[str, str]:
+    """As literals. A constant keeps its default only if that value was built."""
+    defaults = {}
+    for parameter in signature.parameters:
+        if parameter.name not in signature.traced.defaults:
+            continue
+        value = signature.traced.defaults[parameter.name]
+        if parameter.kind is Kind.CHOICE:
+            built = (c for c in parameter.choices if c == value or literal(c) == literal(value))
+            defaults.update({parameter.name: literal(choice) for choice in built})
+        elif parameter.optional if value is None else isinstance(value, int | float):
+            defaults[parameter.name] = literal(value)
+    return defaults
+
+
+def documentation(signature: Signature) -> str:
+    """The author's docstring, and then the types."""
+    declaration = (signature.forward or signature).traced.declaration
+    variants = [signature.operands(variant) for variant in signature.traced.variants]
+
+    def array_text(at: int, dtype: object = None) -> str:
+        arrays: list[Buffer] = [array for operands in variants if (array := operands[at])]
+        dtypes = " or ".join(dict.fromkeys(str(array.dtype) for array in arrays))
+        shapes = dict.fromkeys(f"[{signature.shape(array)}]" for array in arrays)
+        return f"{dtype or (f'({dtypes})' if ' ' in dtypes else dtypes)}{' or '.join(shapes)}"
+
+    def type_text(at: int, parameter: Parameter) -> str:
+        if parameter.kind is Kind.CHOICE:
+            return " or ".join(map(literal, parameter.choices))
+        declared = declaration.args.get(parameter.name)
+        if parameter.kind is Kind.ARRAY:
+            text = array_text(at, declared.dtype if isinstance(declared, ArrayType) else None)
+        else:
+            sized = parameter.symbol and parameter.symbol.name != parameter.name
+            text = _SCALARS[parameter.kind]
+            text += f", the size {parameter.symbol.name}" if sized and parameter.symbol else ""
+        return text + ", written" * parameter.written + ", or None" * parameter.optional
+
+    count = len(signature.parameters)
+    lines = [f"{p.name}: {type_text(at, p)}" for at, p in enumerate(signature.parameters)]
+    results = [array_text(count + at) for at in range(signature.result_count)]
+    lines.append(f"Returns {', '.join(results) or 'nothing'}.")
+    if variables := list(declaration.dtypes[0]):
+        tables = ("/".join(str(table[name]) for name in variables) for table in declaration.dtypes)
+        lines.append(f"{'/'.join(variables)} is {' or '.join(tables)}.")
+    if declaration.require:
+        lines.append(f"Needs {' and '.join(need.text for need in declaration.require)}.")
+    if signature.forward:
+        names = ", ".join(signature.forward.traced.differentiable)
+        summary = f"The gradients of {signature.forward.name}, for {names}."
+    else:
+        summary = inspect.cleandoc(signature.traced.doc).replace("\0", "")
+        if signature.traced.differentiable:
+            lines.append(f"Has gradients for {', '.join(signature.traced.differentiable)}.")
+    return "\n\n".join(filter(None, [summary, "\n".join(lines)]))
+
+
+def functions_module(signatures: Sequence[Signature]) -> str:
+    out = Writer("    ")
+    out.line('"""Each op\'s function, and what autograd needs to know of it."""')
+    out.line()
+    out.line("from . import _native, runtime  # runtime opens the library")
+    out.line()
+    with out.indented("FUNCTIONS = {", "}"):
+        for position, signature in enumerate(signatures):
+            defaults = defaults_of(signature)
+            listed = _parameter_list(signature, {}, defaults, "=")
+            doc = f"{signature.name}({listed})\n--\n\n{documentation(signature)}"
+            choices = {p.name: literal(p.choices) for p in signature.parameters if p.choices}
+            with out.indented(f"{signature.name!r}: _native.make_function(", "),"):
+                out.line(f"{position}, {_positional_count(signature)}, {doc!a},")
+                out.line(f"{_table(defaults)}, {_table(choices)},")
+    out.line("# The parameters, those that are written, those with gradients, and the cotangents.")
+    cotangents = {s.forward.name: s.parameters[len(s.forward.parameters) :] for s in signatures if s.forward}  # fmt: skip
+    with out.indented("ROLES = {", "}"):
+        for signature in signatures:
+            roles = (
+                [parameter.name for parameter in signature.parameters],
+                [parameter.name for parameter in signature.parameters if parameter.written],
+                signature.traced.differentiable if signature.name in cotangents else (),
+                [parameter.name for parameter in cotangents.get(signature.name, ())],
+            )
+            out.line(f"{signature.name!r}: {literal(roles)},")
+    return out.text()
+
+
+def init_module(signatures: Sequence[Signature]) -> str:
+    names = [signature.name for signature in signatures if not signature.forward]
+    return (
+        '"""Kernels that were compiled ahead of time, for NumPy, torch, JAX and CuPy arrays."""\n\n'
+        "from . import _functions, runtime\n\n"
+        + "".join(f"{name} = _functions.FUNCTIONS[{name!r}]\n" for name in names)
+        + f"\n__all__ = {[*names, 'runtime']}\n"
+    )
+
+
+def stub(signatures: Sequence[Signature]) -> str:
+    out = Writer("    ")
+    # An op may bear a builtin's name.
+    out.line("import builtins as _b\nimport typing as _t\n\nfrom . import runtime as runtime")
+    for signature in signatures:
+        if signature.forward:
+            continue
+        types = {parameter.name: _annotation(parameter) for parameter in signature.parameters}
+        counts = {sum(map(bool, signature.operands(v)[len(types) :])) for v in signature.traced.variants}  # fmt: skip
+        returned = {
+            Returns.NOTHING: "None",
+            Returns.ARRAY: "_t.Any",
+            Returns.TUPLE: " | ".join(
+                f"_b.tuple[{', '.join(['_t.Any'] * count) or '()'}]" for count in sorted(counts)
+            ),
+        }[signature.traced.returns]
+        types["out"] = f"{returned} | None"
+        listed = _parameter_list(signature, types, defaults_of(signature), " = ")
+        out.line()
+        with out.indented(f"def {signature.name}({listed}) -> {returned}:"):
+            out.line(_docstring(documentation(signature)))
+    return out.text()
+
+
+def _docstring(text: str) -> str:
+    lines = (repr(f"'\"{line}")[4:-1].replace("\\'", "'") for line in text.split("\n"))
+    body = "\n".join(line and f"    {line}" for line in lines).lstrip().replace('"', '\\"')
+    return f'"""{body}\n    """'
+
+
+def _annotation(parameter: Parameter) -> str:
+    if parameter.kind is Kind.CHOICE:
+        if all(value is None or isinstance(value, str | int) for value in parameter.choices):
+            return f"_t.Literal[{', '.join(map(literal, parameter.choices))}]"
+        return "_t.Any"
+    if parameter.kind is Kind.ARRAY:
+        return "_t.Any"
+    return f"_b.{_SCALARS[parameter.kind]}" + " | None" * parameter.optional
+
+
+def _positional_count(signature: Signature) -> int:
+    """Constants are picked by keyword, as is all from a required parameter after a default."""
+    defaults = defaults_of(signature)
+    has_default = False
+    for at, parameter in enumerate(signature.parameters):
+        if parameter.kind is Kind.CHOICE or (has_default and parameter.name not in defaults):
+            return at
+        has_default = parameter.name in defaults
+    return len(signature.parameters)
+
+
+def _parameter_list(
+    signature: Signature, types: Mapping[str, str], defaults: Mapping[str, str], equals: str
+) -> str:
+    names = [parameter.name for parameter in signature.parameters]
+    if signature.result_count:
+        names, defaults = [*names, "out"], {**defaults, "out": "None"}
+    listed = [
+        name
+        + (f": {types[name]}" if name in types else "")
+        + (equals + defaults[name] if name in defaults else "")
+        for name in names
+    ]
+    if (positional := _positional_count(signature)) < len(listed):
+        listed.insert(positional, "*")
+    return ", ".join(listed)
+
+
+def _table(literals: Mapping[str, str]) -> str:
+    return "{" + ", ".join(f"{name!a}: {value}" for name, value in literals.items()) + "}"

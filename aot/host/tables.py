@@ -1,0 +1,221 @@
+"""An op's tables, as runtime/table.h lays them out."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+
+from aot.emit import cxx
+from aot.errors import AuthorError
+from aot.host.conditions import condition_text
+from aot.host.model import CPU_TIERS, CompiledVariant
+from aot.host.signature import Kind, Parameter, Shape, Signature, dimension_text
+from aot.host.statics import Statics, braces, string
+from aot.ir.dtypes import DType
+from aot.ir.expr import TRUE, Expr
+from aot.ir.index import Index, Size, Symbol, as_index, evaluate, product, row_major_strides, total
+from aot.ir.kernel import ExternalCall, Plan
+from aot.ir.node import Node
+from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, Role
+from aot.manifest.model import Dimension
+from aot.trace.model import Returns, Variant
+
+# The runtime's limits.
+MAX_OPERANDS = 250
+MAX_INTEGERS = 64
+MAX_FRAME_RANK = 12
+
+
+def constant_symbol(data: bytes) -> str:
+    return f"aot_constant_{hashlib.sha256(data).hexdigest()[:16]}"
+
+
+class OpTable:
+    def __init__(self, signature: Signature, statics: Statics) -> None:
+        self._signature = signature
+        self._statics = statics
+        self._slots: dict[str, int] = {}
+        for symbol in (LEADING, *LEADING_PARTS):
+            self._slot(symbol)
+
+    def pointer(self) -> str:
+        """Define the `Op`, and return its address."""
+        signature, statics = self._signature, self._statics
+        traced = signature.traced
+        pairs = list(zip(traced.variants, signature.compiled.variants, strict=True))
+        variants = [self._variant(variant, compiled) for variant, compiled in pairs]
+        operands = [*map(self._parameter, signature.parameters), *self._results()]
+        requirements = [
+            braces(string(need.text), self._bits(need.condition.free), self._holds(need.condition))
+            for need in (signature.forward or signature).traced.declaration.require
+        ]
+        self._limit(len(operands), MAX_OPERANDS, "arguments and results")
+        self._limit(len(self._slots) - 4, MAX_INTEGERS - 4, "sizes and integer arguments")
+        plans = [plan for _, built in pairs for plan in (built.plan, built.cuda_plan) if plan]
+        return statics.pointer(
+            "Op",
+            string(signature.name),
+            statics.list("Parameter", operands),
+            len(signature.parameters),
+            traced.returns is Returns.TUPLE,
+            statics.list("const char*", map(string, self._slots)),
+            statics.list("Requirement", requirements),
+            statics.list("Variant", variants),
+            max(len(plan.interface.arrays) for plan in plans),
+        )
+
+    def _limit(self, count: int, limit: int, what: str) -> None:
+        if count > limit:
+            raise AuthorError(
+                f"`{self._signature.name}` has {count} {what}, past the limit of {limit}",
+                "Merge some, or split the op.",
+                self._signature.traced.declaration.origin,
+            )
+
+    def _slot(self, symbol: Symbol) -> int:
+        return self._slots.setdefault(symbol.name, len(self._slots))
+
+    def _slots_of(self, symbols: Iterable[Node]) -> list[int]:
+        return [self._slot(symbol) for symbol in _by_name(symbols)]
+
+    def _bits(self, symbols: Iterable[Node]) -> str:
+        return f"{sum(1 << slot for slot in self._slots_of(symbols)):#x}u"
+
+    def _exact(self, symbol: Symbol) -> str:
+        return f"Exact(integers[{self._slot(symbol)}])"
+
+    def _formula(self, index: Index) -> str:
+        value = f"Exact({cxx.index_text(index, self._exact)}).value"
+        return self._statics.function("int64_t", value)
+
+    def _holds(self, condition: Expr) -> str:
+        return self._statics.function("bool", cxx.condition_text(condition, self._exact))
+
+    def _parameter(self, parameter: Parameter) -> str:
+        return braces(
+            string(parameter.name),
+            f"Kind::{parameter.kind.value}",
+            parameter.optional,
+            parameter.written,
+            self._slot(parameter.symbol) if parameter.symbol else -1,
+            isinstance(parameter.symbol, Size),
+            len(parameter.choices),
+        )
+
+    def _results(self) -> list[str]:
+        several = self._signature.traced.returns is Returns.TUPLE
+        names = [f"out[{at}]" if several else "out" for at in range(self._signature.result_count)]
+        return [self._parameter(Parameter(name, Kind.ARRAY, written=True)) for name in names]
+
+    def _dimension(self, dimension: Dimension, binds: bool) -> str:
+        extent = dimension.extent
+        text = string(dimension_text(Dimension(extent)))
+        if extent.constant is not None:
+            return braces(text, -1, 0, extent.constant, None, "{}", dimension.may_broadcast)
+        solutions = []
+        for size in _by_name(extent.free) if binds else ():
+            parts = extent.linear_in(size)
+            if parts is None or any(size in part.free for part in parts):
+                continue
+            if not isinstance(size, Size) or size is LEADING:
+                continue
+            scale, offset = (part.constant for part in parts)
+            if scale is not None and offset is not None:
+                fields = (self._slot(size), scale, offset, None, "{}")
+                return braces(text, *fields, dimension.may_broadcast)
+            needs = self._bits(extent.free - {size})
+            solutions.append(braces(self._slot(size), needs, *map(self._formula, parts)))
+        fields = (-1, 0, 0, self._formula(extent), self._statics.list("Solution", solutions))
+        return braces(text, *fields, dimension.may_broadcast)
+
+    def _shape(self, array: Buffer) -> str:
+        shape: Shape = self._signature.shape(array)
+        rank = len(shape.dimensions)
+        self._limit(
+            rank + 2 * (shape.leading is not None), MAX_FRAME_RANK, "dimensions in an array"
+        )
+        binds = array.role is Role.ARGUMENT
+        dimensions = [self._dimension(dimension, binds) for dimension in shape.dimensions]
+        return self._statics.pointer(
+            "Shape",
+            rank,
+            -1 if shape.leading is None else shape.leading,
+            self._statics.array("Dimension", dimensions),
+            binds and any(len(dimension.extent.free) > 1 for dimension in shape.dimensions),
+        )
+
+    def _key(self, variant: Variant) -> list[str]:
+        key = []
+        parameters = self._signature.parameters
+        for at, array in enumerate(self._signature.operands(variant)):
+            if array is not None:
+                name = "bool_" if array.dtype is DType.bool else array.dtype.name
+                key.append(f"uint8_t(DType::{name})")
+            elif at < len(parameters) and parameters[at].kind is not Kind.ARRAY:
+                choice = self._signature.choice(parameters[at], variant)
+                key.append("kAbsent" if choice is None else str(choice))
+            else:
+                key.append("kAbsent")
+        return key
+
+    def _refusal(self, variant: Variant) -> str | None:
+        """What the variants that share this one's arguments need, if it is the last of them."""
+        if variant.condition is TRUE:
+            return None
+        count = len(self._signature.parameters)
+        key = self._key(variant)[:count]
+        rivals = [v for v in self._signature.traced.variants if self._key(v)[:count] == key]
+        if rivals[-1] is not variant:
+            return None
+        return string(", or ".join(condition_text(rival.condition) for rival in rivals))
+
+    def _variant(self, variant: Variant, compiled: CompiledVariant) -> str:
+        arrays = self._signature.operands(variant)
+        cpu = gpu = self._binding(compiled.plan, arrays, variant.program.constants)
+        if compiled.cuda_plan and variant.cuda_program:
+            gpu = self._binding(compiled.cuda_plan, arrays, variant.cuda_program.constants)
+        symbols = [*map(compiled.cpu.get, CPU_TIERS), compiled.cuda]
+        return braces(
+            self._statics.array("uint8_t", self._key(variant) or ["0"]),
+            self._statics.array("const Shape*", (a and self._shape(a) for a in arrays)),
+            None if variant.condition is TRUE else self._holds(variant.condition),
+            self._refusal(variant),
+            cpu,
+            gpu,
+            braces(*(symbol and f"&{symbol}" for symbol in symbols)),
+        )
+
+    def _binding(
+        self, plan: Plan, arrays: list[Buffer | None], constants: Mapping[Buffer, bytes]
+    ) -> str:
+        statics, interface = self._statics, plan.interface
+        named = {parameter.name: at for at, parameter in enumerate(self._signature.parameters)}
+        results = (at for at, array in enumerate(arrays) if array and array.role is Role.RESULT)
+        operands = {
+            array: named[array.name] if array.role is Role.ARGUMENT else next(results)
+            for array in interface.arrays
+            if array.role is not Role.CONSTANT
+        }
+        slots = (braces(at, plan.dense_ranks.get(array, 0)) for array, at in operands.items())
+        captured = (_constant(a, constants[a]) for a in interface.arrays if a not in operands)
+        aliases = sorted((operands[written], operands[other]) for written, other in plan.may_alias)
+        temporaries = dict.fromkeys(
+            product(array.shape) * array.dtype.itemsize for slot in plan.slots for array in slot
+        )
+        return statics.pointer(
+            "Binding",
+            statics.list("uint8_t", map(self._slot, interface.integers)),
+            statics.list("uint8_t", (named[real.name] for real in interface.reals)),
+            statics.list("ArraySlot", slots),
+            statics.list("Constant", captured),
+            statics.list("Alias", (braces(*pair) for pair in aliases)),
+            self._formula(total(temporaries)) if temporaries else None,
+            any(isinstance(step, ExternalCall) for step in plan.steps),
+        )
+
+
+def _by_name(nodes: Iterable[Node]) -> list[Symbol]:
+    return sorted((node for node in nodes if isinstance(node, Symbol)), key=lambda s: s.name)
+
+
+def _constant(array: Buffer, data: bytes) -> str:
+    strides = (evaluate(as_index(stride), {}) for stride in row_major_strides(array.shape))
+    return braces(constant_symbol(data), len(data), braces(None, braces(*strides)))

@@ -1,0 +1,175 @@
+// The module `_native`: opens the library, and makes each op's function.
+#include <dlfcn.h>
+
+#include "runtime/extension/extension.h"
+#include "runtime/gpu.h"
+
+namespace aot::python {
+
+const Library* loaded;
+
+namespace {
+
+PyObject* package_name;
+
+PyObject* open_library(PyObject*, PyObject* arguments) {
+  PyObject *name, *encoded;
+  const char* symbol;
+  if (!PyArg_ParseTuple(arguments, "UO&s", &name, PyUnicode_FSConverter, &encoded, &symbol)) {
+    return nullptr;
+  }
+  const Ref path(encoded);
+  void* handle = dlopen(PyBytes_AsString(path), RTLD_NOW | RTLD_LOCAL);
+  void* found = handle ? dlsym(handle, symbol) : nullptr;
+  if (!found) return PyErr_Format(PyExc_ImportError, "cannot load %U: %s", name, dlerror());
+  loaded = reinterpret_cast<const Library* (*)()>(found)();
+  package_name = Py_NewRef(name);
+  Py_RETURN_NONE;
+}
+
+// A builtin whose `self` is a module prints and pickles as a plain function does. So each op's
+// state is kept in a module of its own.
+PyModuleDef function_state = {
+    PyModuleDef_HEAD_INIT, "aot.op", nullptr, sizeof(Function), nullptr, nullptr, nullptr, nullptr,
+    nullptr};
+
+PyObject* make_function(PyObject*, PyObject* arguments) {
+  int position, positional;
+  PyObject *doc, *defaults, *choices;
+  if (!PyArg_ParseTuple(arguments, "iiUO!O!", &position, &positional, &doc, &PyDict_Type, &defaults,
+                        &PyDict_Type, &choices)) {
+    return nullptr;
+  }
+  const Op& op = *loaded->package->ops[position];
+  const Ref self(PyModule_Create(&function_state));
+  const Ref names(PyTuple_New(op.parameter_count + 1));
+  if (!self || !names) return nullptr;
+  for (int at = 0; at <= op.parameter_count; ++at) {
+    PyObject* name = PyUnicode_InternFromString(at < op.parameter_count ? op.operands[at].name : "out");
+    if (!name || PyTuple_SetItem(names, at, name)) return nullptr;
+  }
+  const Ref owned(PyTuple_Pack(4, doc, names.get(), defaults, choices));
+  const char* text = PyUnicode_AsUTF8AndSize(doc, nullptr);
+  if (!text || PyModule_AddObjectRef(self, "owned", owned)) return nullptr;
+  Function& function = *static_cast<Function*>(PyModule_GetState(self));
+  const auto fast = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(invoke));
+  function = {&op,      positional, names,
+              defaults, choices,    {op.name, fast, METH_FASTCALL | METH_KEYWORDS, text}};
+  return PyCFunction_NewEx(&function.method, self, package_name);
+}
+
+// For `runtime.tensor`.
+PyObject* describe(PyObject*, PyObject* object) {
+  const Place place = {"tensor", "the array"};
+  Held held = {object, Family::kNone, nullptr, nullptr, nullptr};
+  Operand array;
+  PyObject* description = nullptr;
+  if (classify(place, held) && read_array(place, held, nullptr, array)) {
+    if (array.rank < 0 || array.rank > AOT_MAX_RANK) {
+      refuse(PyExc_ValueError, place, "may have at most %d dimensions", AOT_MAX_RANK);
+    } else {
+      description = Py_BuildValue(
+          "NsNNiO", PyLong_FromVoidPtr(array.data),
+          array.dtype == DType::unsupported ? array.unsupported_dtype : info(array.dtype).name,
+          tuple_of(array.shape, array.rank), tuple_of(array.strides, array.rank), array.device,
+          held.export_ ? held.export_ : Py_None);
+    }
+  }
+  held.release();
+  return description;
+}
+
+PyObject* dtypes(PyObject*, PyObject*) {
+  Ref table(PyDict_New());
+  for (const DTypeInfo& dtype : kDTypes) {
+    const Ref entry(Py_BuildValue("ii", dtype.code, dtype.bytes));
+    if (!table || !entry || PyDict_SetItemString(table, dtype.name, entry)) return nullptr;
+  }
+  return table.release();
+}
+
+PyObject* cpu_tier(PyObject*, PyObject*) {
+  const char* name = loaded->cpu_tier();
+  return succeeded(name ? AOT_OK : AOT_RUNTIME_ERROR) ? PyUnicode_FromString(name) : nullptr;
+}
+
+PyObject* cpu_tiers(PyObject*, PyObject*) {
+  Ref names(PyList_New(0));
+  for (int n = 0; const char* tier = loaded->usable_cpu_tier(n); ++n) {
+    const Ref name(PyUnicode_FromString(tier));
+    if (!names || !name || PyList_Append(names, name)) return nullptr;
+  }
+  return names.release();
+}
+
+PyObject* cuda_targets(PyObject*, PyObject*) {
+  const Gpu* gpu = loaded->package->gpu;
+  Ref targets(PyDict_New());
+  for (int device = 0; gpu && device < gpu->device_count(); ++device) {
+    const Ref number(PyLong_FromLong(device)), name(Py_BuildValue("z", gpu->target_name(device)));
+    if (!targets || !number || !name || PyDict_SetItem(targets, number, name)) return nullptr;
+  }
+  return targets.release();
+}
+
+PyObject* num_threads(PyObject*, PyObject*) { return PyLong_FromLong(loaded->num_threads()); }
+
+template <class Value, int (*Library::*kSetter)(Value)>
+PyObject* call_setter(PyObject*, PyObject* argument) {
+  Value value;
+  const char* format = sizeof value == sizeof(int) ? "i" : "s";
+  if (!PyArg_Parse(argument, format, &value)) return nullptr;
+  return succeeded((loaded->*kSetter)(value)) ? Py_NewRef(Py_None) : nullptr;
+}
+
+PyMethodDef methods[] = {
+    {"open_library", open_library, METH_VARARGS, nullptr},
+    {"make_function", make_function, METH_VARARGS, nullptr},
+    {"describe", describe, METH_O, nullptr},
+    {"dtypes", dtypes, METH_NOARGS, nullptr},
+    {"cpu_tier", cpu_tier, METH_NOARGS, nullptr},
+    {"cpu_tiers", cpu_tiers, METH_NOARGS, nullptr},
+    {"cuda_targets", cuda_targets, METH_NOARGS, nullptr},
+    {"num_threads", num_threads, METH_NOARGS, nullptr},
+    {"load", call_setter<int, &Library::load>, METH_O, nullptr},
+    {"set_num_threads", call_setter<int, &Library::set_num_threads>, METH_O, nullptr},
+    {"set_cpu_tier", call_setter<const char*, &Library::set_cpu_tier>, METH_O, nullptr},
+    {},
+};
+
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "_native", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+
+bool succeeded(int status) {
+  if (status == AOT_OK) return true;
+  PyObject* const exceptions[] = {PyExc_TypeError,         PyExc_ValueError,  PyExc_IndexError,
+                                  PyExc_ZeroDivisionError, PyExc_MemoryError, PyExc_RuntimeError};
+  PyErr_Format(exceptions[status - 1], "%s", loaded->last_error());
+  return false;
+}
+
+PyObject* helper(const char* module, const char* name) {
+  const Ref full_name(PyUnicode_FromFormat("%U.%s", package_name, module));
+  if (!full_name) return nullptr;
+  PyObject* imported = PyImport_GetModule(full_name);
+  if (!imported && !PyErr_Occurred()) imported = PyImport_Import(full_name);
+  // Interned, or each call would leave one more copy of the name in a type's attribute cache.
+  const Ref owned(imported), attribute(imported ? PyUnicode_InternFromString(name) : nullptr);
+  return attribute ? PyObject_GetAttr(imported, attribute) : nullptr;
+}
+
+bool refuse(PyObject* exception, Place place, const char* format, ...) {
+  PyErr_Clear();
+  va_list arguments;
+  va_start(arguments, format);
+  const Ref problem(PyUnicode_FromFormatV(format, arguments));
+  va_end(arguments);
+  if (problem) PyErr_Format(exception, "%s: %s %U", place.op, place.name, problem.get());
+  return false;
+}
+
+}  // namespace aot::python
+
+AOT_EXPORT PyObject* PyInit__native() { return PyModule_Create(&aot::python::definition); }

@@ -1,0 +1,142 @@
+// torch's tensors, through DLPack's exchange API where torch has it. That API skips torch's own
+// checks, so they are made here. Nothing links to torch.
+#include <dlfcn.h>
+
+#include "runtime/extension/extension.h"
+
+namespace aot::python {
+namespace {
+
+struct ExchangeApi {
+  uint32_t major, minor;
+  const void* older;
+  const void *allocate, *to_managed, *from_managed;
+  int (*view)(void* object, DLTensor*);
+  int (*current_stream)(int32_t device_type, int32_t device, void** stream);
+};
+
+// In the order of `hooks` in _tensors.py.
+enum Hook {
+  kTensor,
+  kParameter,
+  kExchange,
+  kRequiresGrad,
+  kIsNeg,
+  kNewEmpty,
+  kIsGradEnabled,
+  kGetNumThreads,
+  kIncrementVersion,
+  kForwardModeGlobals,
+  kForwardModeLevel,
+  kHookCount,
+};
+
+bool started;
+PyObject* hooks[kHookCount];
+const ExchangeApi* exchange;
+descrgetfunc get_requires_grad;
+PyObject* dtype_keywords[kDTypeCount];
+Team openmp;
+
+// Whichever OpenMP runtime torch itself was linked with.
+void find_openmp() {
+  void* torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  void* parallel = torch ? dlsym(torch, "GOMP_parallel") : nullptr;
+  void* thread_number = torch ? dlsym(torch, "omp_get_thread_num") : nullptr;
+  if (!parallel || !thread_number) return;
+  openmp.parallel = reinterpret_cast<OpenMp>(parallel);
+  openmp.thread_number = reinterpret_cast<int (*)()>(thread_number);
+}
+
+PyObject* call_one(Hook hook, PyObject* argument) {
+  return PyObject_CallFunctionObjArgs(hooks[hook], argument, nullptr);
+}
+
+int truth(PyObject* owned) {
+  const Ref answer(owned);
+  return answer ? answer == Py_True : -1;
+}
+
+// The slow way in, which also says why a tensor cannot be read.
+[[gnu::cold]] bool read_through_python(Place place, Held& held, Operand& array) {
+  PyErr_Clear();
+  const Ref export_(helper("_tensors", "export"));
+  if (!export_) return false;
+  const Ref capsule(PyObject_CallFunction(export_, "ssO", place.op, place.name, held.object));
+  return capsule && read_capsule(place, held, capsule, array);
+}
+
+}  // namespace
+
+bool start_torch() {
+  if (started) return true;
+  const Ref find(helper("_tensors", "hooks"));
+  const Ref found(find ? PyObject_CallNoArgs(find) : nullptr);
+  if (!found) return false;
+  for (int at = 0; at < kHookCount; ++at) hooks[at] = Py_NewRef(PyTuple_GetItem(found, at));
+  if (PyCapsule_IsValid(hooks[kExchange], "dlpack_exchange_api")) {
+    exchange = static_cast<ExchangeApi*>(PyCapsule_GetPointer(hooks[kExchange], "dlpack_exchange_api"));
+    if (exchange->major != 1 || !exchange->view) exchange = nullptr;
+  }
+  get_requires_grad =
+      reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(hooks[kRequiresGrad]), Py_tp_descr_get));
+  find_openmp();
+  return started = true;
+}
+
+bool is_plain_tensor(PyObject* object) {
+  const PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+  return type == hooks[kTensor] || type == hooks[kParameter];
+}
+
+bool read_torch(Place place, Held& held, Operand& array) {
+  DLTensor tensor;
+  if (!exchange || exchange->view(held.object, &tensor) || truth(call_one(kIsNeg, held.object))) {
+    return read_through_python(place, held, array);
+  }
+  return read_dlpack(place, tensor, array);
+}
+
+PyObject* make_torch(PyObject* model, DType model_dtype, const Operand& wanted) {
+  PyObject*& keywords = dtype_keywords[static_cast<int>(wanted.dtype)];
+  if (!keywords) {
+    const Ref find(helper("_tensors", "dtype_keywords"));
+    if (find) keywords = PyObject_CallFunction(find, "s", info(wanted.dtype).name);
+    if (!keywords) return nullptr;
+  }
+  const Ref shape(tuple_of(wanted.shape, wanted.rank));
+  const Ref arguments(shape ? PyTuple_Pack(2, model, shape.get()) : nullptr);
+  if (!arguments) return nullptr;
+  return PyObject_Call(hooks[kNewEmpty], arguments, wanted.dtype == model_dtype ? nullptr : keywords);
+}
+
+int torch_requires_grad(PyObject* tensor) {
+  return truth(get_requires_grad(hooks[kRequiresGrad], tensor, nullptr));
+}
+
+int torch_grad_enabled() { return truth(PyObject_CallNoArgs(hooks[kIsGradEnabled])); }
+
+bool torch_in_forward_mode() {
+  PyObject* level = PyDict_GetItem(hooks[kForwardModeGlobals], hooks[kForwardModeLevel]);
+  return level && PyLong_AsLong(level) >= 0;
+}
+
+bool torch_stream(int device, void*& stream) {
+  if (exchange) return !exchange->current_stream(kDLCUDA, device, &stream);
+  const Ref find(helper("_tensors", "current_stream"));
+  const Ref handle(find ? PyObject_CallFunction(find, "i", device) : nullptr);
+  if (handle) stream = PyLong_AsVoidPtr(handle);
+  return handle;
+}
+
+bool torch_team(Team& team) {
+  const Ref size(PyObject_CallNoArgs(hooks[kGetNumThreads]));
+  if (!size) return false;
+  team = openmp;
+  team.size = PyLong_AsLong(size);
+  return true;
+}
+
+bool torch_mark_written(PyObject* tensor) { return Ref(call_one(kIncrementVersion, tensor)); }
+
+}  // namespace aot::python

@@ -1,0 +1,229 @@
+// A call from end to end: `prepare` refuses whatever is wrong, so that `run` only has to work.
+#include <stdlib.h>
+
+#include "runtime/library/floating_point.h"
+#include "runtime/library/steps.h"
+#include "runtime/library/threads.h"
+
+namespace aot {
+namespace {
+
+constexpr int64_t kTinyElements = 4096;
+
+Text device_text(int device) {
+  return device == kCpu ? Text().add("the CPU") : Text().add("cuda:%d", device);
+}
+
+aot_status check_operands(Call& call) {
+  int first_array = -1;
+  call.device = kCpu;
+  for (int at = 0; at < call.op->operands.count; ++at) {
+    const Parameter& parameter = call.op->operands[at];
+    Operand& operand = call.operands[at];
+    operand.fresh = false;
+    if (!operand.present) {
+      if (parameter.optional || at >= call.op->parameter_count) continue;
+      return fail(AOT_TYPE_ERROR, "%s is missing, but is not optional", parameter.name);
+    }
+    if (parameter.kind == Kind::kChoice &&
+        (operand.integer < 0 || operand.integer >= parameter.choice_count)) {
+      return fail(AOT_VALUE_ERROR, "%s is %ld, but must be one of its enum's values, 0 to %d",
+                  parameter.name, operand.integer, parameter.choice_count - 1);
+    }
+    if (parameter.kind != Kind::kArray) continue;
+    if (const aot_status status = measure(call, at)) return status;
+    if (first_array < 0) {
+      first_array = at;
+      call.device = operand.device;
+    } else if (operand.device != call.device) {
+      return fail(AOT_VALUE_ERROR, "%s is on %s, but %s is on %s; move them to one device",
+                  parameter.name, device_text(operand.device).get(), name_of(call, first_array),
+                  device_text(call.device).get());
+    }
+  }
+  return AOT_OK;
+}
+
+aot_status choose_code(Call& call) {
+  const int target = call.device == kCpu ? cpu_target() : kCuda;
+  if (target < 0) return last_status();
+  call.binding = target == kCuda ? call.variant->gpu : call.variant->cpu;
+  call.code = call.variant->code[target];
+  if (call.code) return AOT_OK;
+  return fail(AOT_RUNTIME_ERROR, "has no GPU kernel, since %s; or move the arrays to the CPU",
+              call.binding->calls_externs
+                  ? "it calls C++ that runs on the CPU: give it a cuda_function"
+                  : "the package was built without CUDA: rebuild it with --cuda sm_80,sm_90");
+}
+
+Frame frame_of(const Call& call) {
+  return {call.frame_integers, call.frame_reals, call.arrays, nullptr, nullptr, call.device};
+}
+
+aot_status size_workspace(Call& call) {
+  const Binding& binding = *call.binding;
+  if (binding.temporary_bytes) {
+    const int64_t bytes = binding.temporary_bytes(call.integers);
+    if (bytes == kOverflow || bytes > kMaxBytes) {
+      return fail(AOT_VALUE_ERROR, "the sizes overflow: temporaries would take over 2^56 bytes");
+    }
+  }
+  for (int at = 0; at < binding.integers.count; ++at) {
+    call.frame_integers[at] = call.integers[binding.integers[at]];
+  }
+  for (int at = 0; at < binding.reals.count; ++at) {
+    call.frame_reals[at] = call.operands[binding.reals[at]].real;
+  }
+  for (int at = 0; at < binding.constants.count; ++at) {
+    call.arrays[binding.arrays.count + at] = binding.constants[at].layout;
+  }
+  const size_t bytes = call.packed_bytes + call.code->workspace_bytes(frame_of(call));
+  // With room to align it, so that the caller need not.
+  call.workspace_bytes = bytes ? bytes + kWorkspaceAlignment : 0;
+  int64_t elements = 0;
+  for (const ArraySlot& slot : binding.arrays) {
+    elements += minimum(call.operands[slot.operand].elements, kTinyElements);
+  }
+  for (const Constant& constant : binding.constants) elements += constant.bytes / sizeof(float);
+  call.tiny = elements < kTinyElements && call.device == kCpu && !binding.calls_externs &&
+              bytes < kTinyElements * sizeof(double);
+  return AOT_OK;
+}
+
+bool copy_array(const Operand& array, char* packed, bool inward, void* stream) {
+  Copy copy;
+  copy.target = inward ? packed : array.data;
+  copy.source = inward ? array.data : packed;
+  copy.itemsize = array.itemsize();
+  copy.rank = array.rank;
+  for (int dim = 0; dim < array.rank; ++dim) {
+    copy.shape[dim] = array.shape[dim];
+    copy.target_strides[dim] = inward ? array.packed_strides[dim] : array.strides[dim];
+    copy.source_strides[dim] = inward ? array.strides[dim] : array.packed_strides[dim];
+  }
+  simplify(copy);
+  if (array.device != kCpu) return package.gpu->copy(copy, stream);
+  copy_on_cpu(copy);
+  return true;
+}
+
+aot_status explain(uint32_t faults) {
+  if (faults & kReported) return last_status();
+  if (faults & kIndexOutOfRange) {
+    return fail(AOT_INDEX_ERROR, "an index is out of range for the dimension that it selects from");
+  }
+  if (faults & kDivisionByZero) return fail(AOT_ZERO_DIVISION_ERROR, "integer division by zero");
+  return fail(AOT_RUNTIME_ERROR, "a value is outside the range that its operation accepts");
+}
+
+struct Launch {
+  Call& call;
+  char* workspace;
+  void* stream;
+};
+
+aot_status launch(void* data) {
+  const auto& [call, workspace, stream] = *static_cast<Launch*>(data);
+  const Binding& binding = *call.binding;
+  for (int at = 0; at < binding.constants.count; ++at) {
+    const Constant& constant = binding.constants[at];
+    void* memory = const_cast<void*>(constant.data);
+    if (call.device != kCpu && constant.bytes) {
+      memory = package.gpu->constant(constant.data, constant.bytes);
+      if (!memory) return last_status();
+    }
+    call.arrays[binding.arrays.count + at].data = memory;
+  }
+  for (int at = 0; at < binding.arrays.count; ++at) {
+    const int operand = binding.arrays[at].operand;
+    const Operand& array = call.operands[operand];
+    char* memory = array.packed_at < 0 ? array.data : workspace + array.packed_at;
+    call.arrays[at].data = memory;
+    if (array.packed_at < 0 || operand >= call.op->parameter_count) continue;
+    if (!copy_array(array, memory, true, stream)) return last_status();
+  }
+  Frame frame = frame_of(call);
+  frame.workspace = workspace + call.packed_bytes;
+  frame.stream = stream;
+  if (const uint32_t faults = call.code->run(frame)) return explain(faults);
+  for (const ArraySlot& slot : binding.arrays) {
+    const Operand& array = call.operands[slot.operand];
+    if (array.packed_at < 0 || !call.op->operands[slot.operand].written) continue;
+    if (!copy_array(array, workspace + array.packed_at, false, stream)) return last_status();
+  }
+  return AOT_OK;
+}
+
+aot_status run_with(Call& call, void* workspace, void* stream, Team team) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(workspace);
+  const uintptr_t aligned = (address + kWorkspaceAlignment - 1) & -kWorkspaceAlignment;
+  Launch data = {call, reinterpret_cast<char*>(aligned), stream};
+  const DefaultFloatingPoint floating_point;
+  if (call.device != kCpu) return package.gpu->within(call.device, launch, &data);
+  use_team(team);
+  return launch(&data);
+}
+
+aot_status named(const Call& call, aot_status status) {
+  return status ? fail(status, "%s: %s", call.op->name, last_error()) : AOT_OK;
+}
+
+aot_status load_everything(void*) {
+  if (!package.gpu->load_all()) return last_status();
+  for (const Op* op : package.ops) {
+    for (const Variant& variant : op->variants) {
+      if (!variant.code[kCuda]) continue;
+      for (const Constant& constant : variant.gpu->constants) {
+        if (constant.bytes && !package.gpu->constant(constant.data, constant.bytes)) {
+          return last_status();
+        }
+      }
+    }
+  }
+  return AOT_OK;
+}
+
+}  // namespace
+
+aot_status prepare(Call& call) {
+  aot_status status = check_operands(call);
+  if (!status) status = choose_variant(call);
+  if (!status) status = check_results(call);
+  if (!status) status = choose_code(call);
+  if (!status && !call.planning) status = check_overlaps(call);
+  if (!status) status = lay_out(call);
+  if (!status) status = size_workspace(call);
+  return named(call, status);
+}
+
+aot_status run(Call& call, const aot_call& options, Team team) {
+  const size_t needed = call.workspace_bytes;
+  if (!needed || (options.workspace && options.workspace_bytes >= needed)) {
+    return named(call, run_with(call, options.workspace, options.stream, team));
+  }
+  if (options.workspace || call.device != kCpu) {
+    return named(call, fail(AOT_VALUE_ERROR,
+                            "the workspace has %zu bytes, but this call needs %zu; ask _plan",
+                            options.workspace ? options.workspace_bytes : 0, needed));
+  }
+  void* workspace = malloc(needed);
+  const aot_status status =
+      workspace ? run_with(call, workspace, nullptr, team)
+                : fail(AOT_MEMORY_ERROR, "cannot allocate a workspace of %zu bytes", needed);
+  free(workspace);
+  return named(call, status);
+}
+
+int load(int device) {
+  if (!package.gpu) {
+    return fail(AOT_RUNTIME_ERROR, "the package has no GPU code; rebuild it with --cuda sm_80,sm_90");
+  }
+  if (device < 0) return fail(AOT_VALUE_ERROR, "%d is not the number of a CUDA device", device);
+  return package.gpu->within(device, load_everything, nullptr);
+}
+
+const Library library = {&package,    prepare,      run,      read_tensor,
+                         last_error,  load,         set_num_threads, num_threads,
+                         set_cpu_tier, cpu_tier,    usable_cpu_tier};
+
+}  // namespace aot

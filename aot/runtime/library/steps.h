@@ -1,0 +1,41 @@
+// The steps of a call, in order. Their errors lack the op's name, which the call adds.
+#pragma once
+
+#include "runtime/call.h"
+#include "runtime/error.h"
+#include "runtime/gpu.h"
+#include "runtime/library/text.h"
+
+namespace aot {
+
+// Checks an array by itself, and fills in its elements and span.
+aot_status measure(const Call&, int operand);
+// Finds the variant, and binds the call's integers.
+aot_status choose_variant(Call&);
+// Describes each fresh result, and checks each one that was passed.
+aot_status check_results(Call&);
+aot_status check_overlaps(const Call&);
+// Gives the frame its strides, and a place in the workspace to each array that needs repacking.
+aot_status lay_out(Call&);
+
+// Orders the dimensions by the target's strides, and merges those that both sides allow.
+void simplify(Copy&);
+void copy_on_cpu(const Copy&);
+
+// The CPU target in use, or -1 with the error set.
+int cpu_target();
+
+inline const char* name_of(const Call& call, int operand) {
+  return call.op->operands[operand].name;
+}
+
+// Where one of the shape's dimensions, other than its `...`, is in the array.
+inline int position(const Operand& array, const Shape& shape, int dim) {
+  return dim > shape.leading ? dim + array.rank - shape.rank : dim;
+}
+
+inline Text shape_text(const Operand& array) { return Text().add_shape(array.shape, array.rank); }
+
+inline int64_t magnitude(int64_t value) { return value < 0 ? -value : value; }
+
+}  // namespace aot

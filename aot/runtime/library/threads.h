@@ -1,0 +1,20 @@
+#pragma once
+
+#include "runtime/call.h"
+
+namespace aot {
+
+inline constexpr int kMaxThreads = 256;
+
+// The team that `parallel_for` uses on this thread.
+void use_team(Team);
+
+// Runs `body(data, 0)` here, and offers `body(data, n)`, for n in [1, threads), to the pool's
+// workers. An offer that is still open when ours returns is withdrawn, so each body must be able
+// to do all the work. Returns when no body is running.
+void run_on_pool(void (*body)(void* data, int thread), void* data, int threads);
+
+// In the child of a fork, which has none of the workers.
+void forget_pool();
+
+}  // namespace aot

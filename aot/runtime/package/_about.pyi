@@ -1,0 +1,3 @@
+NAME: str
+LIBRARY: str
+DECLARATIONS: str

@@ -1,0 +1,56 @@
+"""What the extension needs of torch. It is imported when the first tensor arrives."""
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+
+def hooks() -> tuple[object, ...]:
+    """In the order of the extension's `Hook`."""
+    return (
+        torch.Tensor,
+        torch.nn.Parameter,
+        getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+        torch.Tensor.requires_grad,
+        torch.Tensor.is_neg,
+        torch.Tensor.new_empty,
+        torch.is_grad_enabled,
+        torch.get_num_threads,
+        torch.autograd.graph.increment_version,
+        vars(forward_ad),
+        "_current_level",
+    )
+
+
+def dtype_keywords(name: str) -> dict[str, torch.dtype]:
+    return {"dtype": getattr(torch, name)}
+
+
+def export(op: str, name: str, tensor: torch.Tensor) -> Any:
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(
+            f"{op}: {name} is on the {tensor.device.type} device; "
+            "move it to the CPU or a CUDA device"
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        layout = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
+        raise TypeError(f"{op}: {name} is a {layout} tensor, but must be a dense one")
+    if tensor.is_neg():
+        raise ValueError(f"{op}: {name} is a lazily negated view; pass {name}.resolve_neg()")
+    try:
+        return torch.utils.dlpack.to_dlpack(tensor)
+    except (RuntimeError, BufferError) as error:
+        raise TypeError(
+            f"{op}: {name} is a {tensor.dtype} tensor whose data cannot be read "
+            f"({str(error).splitlines()[0]}); pass a plain one, outside torch.func's transforms"
+        ) from None
+
+
+def current_stream(device: int) -> int:
+    return int(torch.cuda.current_stream(device).cuda_stream)
+
+
+def refuse_dual(op: str, name: str, tensor: torch.Tensor) -> None:
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise RuntimeError(f"{op}: {name} has a tangent, but forward-mode gradients are not built")

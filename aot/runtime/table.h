@@ -1,0 +1,160 @@
+// What the host stage says about each op. The runtime does the rest from these tables.
+#pragma once
+
+#include "aot/abi.h"
+#include "runtime/frame.h"
+
+#define AOT_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace aot {
+
+// The host stage refuses an op that is past these.
+inline constexpr int kMaxOperands = 250;
+inline constexpr int kMaxIntegers = 64;
+
+template <class T>
+struct List {
+  const T* items;
+  int count;
+
+  const T* begin() const { return items; }
+  const T* end() const { return items + count; }
+  const T& operator[](int at) const { return items[at]; }
+};
+
+enum class DType : uint8_t {
+  bool_,
+  int8,
+  int16,
+  int32,
+  int64,
+  uint8,
+  uint16,
+  uint32,
+  float8_e4m3fn,
+  float8_e5m2,
+  float16,
+  bfloat16,
+  float32,
+  float64,
+  unsupported,
+};
+
+// A call's integers begin with the product of its `...` and that product's three parts.
+inline constexpr int kLeading = 0;
+inline constexpr int kLeadingParts = 3;
+
+// A function of the call's integers, which gives kOverflow if it cannot be computed.
+using Formula = int64_t (*)(const int64_t* integers);
+using Condition = bool (*)(const int64_t* integers);
+inline constexpr int64_t kOverflow = INT64_MIN;
+
+// How an extent such as `H*D` tells one size, once the others in it are known.
+struct Solution {
+  int size;
+  uint64_t needs;  // those others, as bits
+  Formula scale;
+  Formula offset;
+};
+
+// `scale * integers[size] + offset`, which can bind that size; or else a formula.
+struct Dimension {
+  const char* text;
+  int size;
+  int64_t scale;
+  int64_t offset;
+  Formula formula;
+  List<Solution> solutions;
+  bool may_broadcast;
+};
+
+struct Shape {
+  int rank;     // with a `...` as one
+  int leading;  // where the `...` stands, or -1
+  const Dimension* dimensions;
+  bool has_solutions;
+};
+
+enum class Kind : uint8_t { kArray, kReal, kInteger, kBool, kChoice };
+
+// An op's operands are its parameters, then its results.
+struct Parameter {
+  const char* name;
+  Kind kind;
+  bool optional;
+  bool written;
+  int integer;   // where an integer's value goes
+  bool is_size;  // for `int=W`
+  int choice_count;
+};
+
+// Part of a variant's key: an array's DType, the index of a bool or a choice, or else 0.
+inline constexpr uint8_t kAbsent = 255;
+
+struct ArraySlot {
+  int operand;
+  int dense_rank;
+};
+
+struct Constant {
+  const void* data;
+  size_t bytes;
+  Array layout;
+};
+
+struct Alias {
+  int written;
+  int argument;
+};
+
+// How to fill a Frame for one plan.
+struct Binding {
+  List<uint8_t> integers;  // positions among the call's integers
+  List<uint8_t> reals;     // operands
+  List<ArraySlot> arrays;
+  List<Constant> constants;
+  List<Alias> aliases;
+  Formula temporary_bytes;  // null if there are none; only to catch an overflow
+  bool calls_externs;
+};
+
+enum Target { kBaseline, kAvx2, kAvx512, kCuda, kTargetCount };
+
+struct Variant {
+  const uint8_t* key;          // for each operand
+  const Shape* const* shapes;  // for each operand that is a present array
+  Condition applies;           // null for always
+  const char* refusal;         // on the last variant of its key: what any of them needs
+  const Binding* cpu;
+  const Binding* gpu;
+  const Code* code[kTargetCount];
+};
+
+struct Requirement {
+  const char* text;
+  uint64_t integers;  // those that it mentions, as bits
+  Condition holds;
+};
+
+struct Op {
+  const char* name;
+  List<Parameter> operands;
+  int parameter_count;
+  bool returns_tuple;
+  List<const char*> integer_names;
+  List<Requirement> requirements;
+  List<Variant> variants;
+  int most_arrays;  // in any of its frames
+};
+
+struct Gpu;
+
+struct Package {
+  List<const Op*> ops;
+  uint32_t tiers;  // the CPU targets that were built, as bits
+  const Gpu* gpu;  // null without GPU code
+};
+
+extern const Package package;
+
+}  // namespace aot
