@@ -24,6 +24,7 @@ class Context {
   bool ok() const { return ok_; }
 
  private:
+  int device_ = 0;
   bool ok_ = false;
   bool pushed_ = false;
 };
@@ -32,10 +33,14 @@ class Context {
 void* constant(const void* host, size_t bytes);
 
 // Queues a copy between two layouts of one shape. Strides are in bytes and of any sign, and
-// neither pointer need be aligned. The rank is at most kMaxFrameRank.
+// neither pointer need be aligned. The rank is at most kMaxCopyRank.
+inline constexpr int kMaxCopyRank = 16;
 bool copy(void* target, const int64_t* target_strides, const void* source,
           const int64_t* source_strides, const int64_t* shape, int rank, int itemsize,
           void* stream);
+
+// Waits for all that is queued on the stream.
+bool synchronize(void* stream);
 
 // Loads every kernel of the package now.
 bool load_all();

@@ -1,0 +1,318 @@
+"""An addressed kernel and a schedule, as Triton source with the arguments that it takes."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from aot.cuda import layout
+from aot.cuda.arguments import Argument, Integer
+from aot.cuda.folds import Folds
+from aot.cuda.memory import Memory
+from aot.cuda.online import partial
+from aot.cuda.schedule import Schedule, Style
+from aot.cuda.source import Source, signature_type
+from aot.cuda.tile import Cover, Placement, Run, lane, lanes_of
+from aot.emit.writer import Writer
+from aot.ir.dtypes import DType
+from aot.ir.expr import FALSE, TRUE, Expr, at_least, index_value, select
+from aot.ir.index import (
+    ZERO,
+    Axis,
+    Index,
+    Indirect,
+    as_index,
+    axes_of,
+    ceil_divide,
+    product,
+    unravel,
+)
+from aot.ir.kernel import Kernel, Store
+from aot.ir.node import find, substitute
+from aot.ir.reduce import Reduce, Scan, Values
+from aot.ir.tensor import Buffer, Role
+
+
+@dataclass(frozen=True)
+class Launch:
+    source: Source
+    schedule: Schedule
+    arguments: tuple[Argument, ...]
+    blocks: Index
+    # What a call must prove: a condition on sizes, and what is a whole number of vectors.
+    condition: Expr
+    multiples: tuple[Index, ...]
+    aligned: tuple[Buffer, ...]
+
+
+def emit(kernel: Kernel, schedule: Schedule, in_place: bool) -> Launch:
+    """`in_place` says that the kernel may read memory that it writes."""
+    return _Block(kernel, schedule, in_place).launch()
+
+
+class _Block:
+    """The code that one block of threads runs."""
+
+    def __init__(self, kernel: Kernel, schedule: Schedule, in_place: bool) -> None:
+        self._kernel = kernel
+        self._schedule = schedule
+        self._in_place = in_place
+        self._out = Writer("    ")
+        self._memory = Memory(self._out, schedule)
+        self._folds = Folds(self._memory)
+        self._condition: Expr = TRUE
+        self._blocks = ZERO
+
+    def launch(self) -> Launch:
+        kernel, schedule, memory = self._kernel, self._schedule, self._memory
+        self._out.line("block = tl.program_id(0)")
+        if schedule.style is Style.FLAT:
+            self._flat()
+        elif schedule.style is Style.TILES:
+            self._tiles()
+        else:
+            self._passes()
+        if not schedule.wide:
+            self._condition &= layout.fits_32_bits(kernel, schedule.style is Style.ROWS)
+        parameters = tuple(
+            (name, signature_type(argument), self._alignment(argument))
+            for argument, name in memory.arguments.items()
+        )
+        source = Source(self._folds.functions(), parameters, self._out.text(), schedule.warps)
+        aligned = tuple(buffer for buffer in memory.aligned if buffer.role is not Role.TEMPORARY)
+        return Launch(
+            source,
+            schedule,
+            tuple(memory.arguments),
+            self._blocks,
+            self._condition,
+            tuple(memory.multiples),
+            aligned,
+        )
+
+    def _alignment(self, argument: Argument) -> int:
+        if isinstance(argument, Buffer) and argument in self._memory.aligned:
+            return argument.dtype.itemsize * self._schedule.vector
+        return 0
+
+    def _grid(self, axes: Sequence[Axis], *counts: Index) -> tuple[Cover, Sequence[Index]]:
+        """Gives each block one point of the axes, and one number below each count."""
+        shape = [*(axis.extent for axis in axes), *counts]
+        self._blocks = product(shape)
+        at = unravel(Axis("block", self._blocks), shape)
+        return Cover(dict(zip(axes, at[: len(axes)], strict=True))), at[len(axes) :]
+
+    def _outer_run(self, without: Sequence[Axis] = ()) -> Run:
+        fastest = layout.fastest_outer(self._kernel)
+        axes = [axis for axis in self._kernel.outer if axis not in without]
+        return Placement().run(sorted(axes, key=lambda axis: axis is fastest))
+
+    def _aligned(self, run: Run, at: Index, guard: Index) -> Cover:
+        vector = self._schedule.vector
+        if vector > 1 and not (run.axes and self._memory.require_multiple(run.extents[-1])):
+            self._condition = FALSE
+        return run.aligned(at, guard, vector)
+
+    def _flat(self) -> None:
+        schedule, run = self._schedule, self._outer_run()
+        _, (block,) = self._grid((), ceil_divide(run.length, schedule.fast * schedule.vector))
+        at = block * schedule.fast + lane("fast", schedule.fast)
+        if not schedule.peeled:
+            self._store(self._kernel.stores, [Placement(self._aligned(run, at, at))])
+            return
+        self._store(self._kernel.stores, [Placement(run.body(at, at, schedule.vector, ZERO))])
+        with self._memory.scope(f"if {self._memory(at_least(0, block))}:"):
+            self._store(self._kernel.stores, [Placement(run.edge(schedule.vector, ZERO))])
+
+    def _tiles(self) -> None:
+        kernel, schedule = self._kernel, self._schedule
+        slow, fast = layout.crossing_axis(kernel), layout.fastest_outer(kernel)
+        assert slow and fast
+        others, (down, across) = self._grid(
+            [axis for axis in kernel.outer if axis not in (slow, fast)],
+            ceil_divide(slow.extent, schedule.slow),
+            ceil_divide(fast.extent, schedule.fast * schedule.vector),
+        )
+        down = down * schedule.slow + lane("slow", schedule.slow)
+        across = across * schedule.fast + lane("fast", schedule.fast)
+        rows = Placement().run([slow]).aligned(down, down, 1)
+        columns = self._aligned(Placement().run([fast]), across, across)
+        self._store(kernel.stores, [Placement(others, rows, columns)])
+
+    def _passes(self) -> None:
+        kernel, schedule = self._kernel, self._schedule
+        parts = axes_of(*(axis.extent for axis in kernel.inner))
+        run = self._outer_run(without=parts)
+        if schedule.style is Style.ROWS:
+            grid, (block,) = self._grid(parts, ceil_divide(run.length, schedule.slow))
+            at = block * schedule.slow + lane("slow", schedule.slow)
+            outer = Placement(grid, run.aligned(at, at, 1))
+        else:
+            width = schedule.fast * schedule.vector
+            grid, (block,) = self._grid(parts, ceil_divide(run.length, width))
+            at = block * schedule.fast + lane("fast", schedule.fast)
+            outer = Placement(grid, self._aligned(run, at, at))
+        inner = outer.run(kernel.inner)
+        edge = [self._peel(outer, inner)] if schedule.peeled else []
+        if schedule.resident:
+            self._condition &= at_least(inner.length, 1) & at_least(schedule.step, inner.length)
+        for each in kernel.passes:
+            if each.reductions:
+                self._reduce(each.reductions, outer, inner, edge)
+            else:
+                self._barrier(len(kernel.passes) > 1)
+                self._store_row(each.stores, outer, inner, edge)
+        if kernel.outer_stores:
+            self._store(kernel.outer_stores, [outer], after_loads=True)
+
+    def _peel(self, outer: Placement, inner: Run) -> Placement:
+        """Settles where the row's vectors begin. Returns its edge."""
+        (axis,), vector, memory = inner.axes, self._schedule.vector, self._memory
+        lead = next(x for x in layout.accesses(self._kernel) if x.is_contiguous_along(axis))
+        start = outer(substitute(lead.offset, {axis: ZERO}))
+        if axes_of(start):
+            memory.row_start = start
+            gap = index_value(-start, DType.int32) & (vector - 1)
+            memory.head = as_index(Indirect(gap, as_index(vector)))
+        return outer.within(inner.edge(vector, memory.head))
+
+    @contextmanager
+    def _steps(self, outer: Placement, inner: Run) -> Iterator[tuple[Index, list[Placement]]]:
+        """The loop along the inner domain. Yields the step's number, and its tiles in order."""
+        schedule, memory = self._schedule, self._memory
+        if schedule.resident:
+            yield ZERO, self._tiles_at(ZERO, outer, inner)
+            return
+        count = ceil_divide(inner.length, schedule.step)
+        step = as_index(Axis("step", count))
+        zeros = ("zero", "guard_zero") if schedule.magic_zero else ()
+        for name in zeros:
+            self._out.line(f"{name} = {memory.argument(Integer(ZERO, memory.bits))}")
+        with memory.scope(f"for step in range({memory.index(count)}):"):
+            yield step, self._tiles_at(step, outer, inner)
+            for name in zeros:
+                self._out.line(f"{name} += {name}")  # so that nothing of it leaves the loop
+
+    def _tiles_at(self, step: Index, outer: Placement, inner: Run) -> list[Placement]:
+        schedule = self._schedule
+        down = schedule.style is Style.COLUMNS
+        name, width = ("slow", schedule.slow) if down else ("fast", schedule.fast)
+        magic = schedule.magic_zero and not schedule.resident
+        # The address and the predicate each get a zero of their own.
+        zero, guard_zero = (lane(zero, 2 if magic else 1) for zero in ("zero", "guard_zero"))
+        tiles = []
+        for copy in range(schedule.unroll):
+            first = (step * schedule.unroll + copy) * width + lane(name, width)
+            at, guard = first + zero * width, first + guard_zero * width
+            if down:
+                cover = inner.aligned(at, guard, 1)
+            elif schedule.peeled:
+                cover = inner.body(at, guard, schedule.vector, self._memory.head)
+            else:
+                cover = self._aligned(inner, at, guard)
+            tiles.append(outer.within(cover))
+        return tiles
+
+    @functools.cached_property
+    def _inner_lanes(self) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
+        """The inner domain's lanes: those across threads, and those within a vector."""
+        schedule = self._schedule
+        if schedule.style is Style.COLUMNS:
+            return lanes_of(lane("slow", schedule.slow)), ()
+        return lanes_of(lane("fast", schedule.fast)), lanes_of(lane("element", schedule.vector))
+
+    def _reduce(
+        self, reductions: Sequence[Reduce], outer: Placement, inner: Run, edge: list[Placement]
+    ) -> None:
+        schedule, folds = self._schedule, self._folds
+        across, within = self._inner_lanes
+
+        def partials(tiles: Sequence[Placement], within: Sequence[Axis]) -> list[Values]:
+            self._load_first([x for reduce in reductions for x in reduce.operands], tiles)
+            gather = functools.partial(folds.gather, lanes=within)
+            return [
+                partial(
+                    reduce,
+                    [(tuple(map(tile, reduce.operands)), tile.innermost) for tile in tiles],
+                    gather,
+                    schedule.wide,
+                )
+                for reduce in reductions
+            ]
+
+        ends = [partials([tile], ()) for tile in edge]
+        lanes = lanes_of(*outer.lanes, *across)
+        totals: Sequence[Values] = []
+        if not schedule.resident:
+            totals = [folds.variables(reduce.combiner.identity, lanes) for reduce in reductions]
+        with self._steps(outer, inner) as (_, tiles):
+            shares = partials(tiles, within)
+            for reduce, total, share in zip(reductions, totals, shares, strict=False):
+                folds.assign(total, reduce.combiner(total, share))
+        for at, (reduce, total) in enumerate(zip(reductions, totals or shares, strict=True)):
+            results = [folds.gather(reduce.combiner, [total], across)]
+            for tile, values in zip(edge, ends, strict=True):
+                edge_lanes = [axis for axis in tile.lanes if axis not in outer.lanes]
+                results.append(folds.gather(reduce.combiner, [values[at]], edge_lanes))
+            result = folds.held(functools.reduce(reduce.combiner, results))
+            outer.known.update(zip(reduce.components, result, strict=True))
+
+    def _store_row(
+        self, stores: Sequence[Store], outer: Placement, inner: Run, edge: list[Placement]
+    ) -> None:
+        folds, scans = self._folds, find(Scan, *stores)
+        lanes = lanes_of(*self._inner_lanes[0], *self._inner_lanes[1])
+        looped = not self._schedule.resident
+        carried = {x: folds.variables(x.combiner.identity, outer.lanes) for x in scans if looped}
+        with self._steps(outer, inner) as (step, tiles):
+            self._load_first([x for scan in scans for x in scan.operands], tiles)
+            for scan in scans:
+                before, later = carried.get(scan), at_least(step, 1)
+                for tile in tiles:
+                    values = folds.scan(scan.combiner, tuple(map(tile, scan.operands)), lanes)
+                    if before:
+                        joined = zip(scan.combiner(before, values), values, strict=True)
+                        values = tuple(select(later, both, own) for both, own in joined)
+                    tile.placed.update(zip(scan.components, values, strict=True))
+                    if looped or tile is not tiles[-1]:
+                        before, later = folds.last(values, lanes), TRUE
+                    # The carry changes next, so whatever reads it is written out first.
+                    for value in values:
+                        self._memory(value)
+                if before and looped:
+                    folds.assign(carried[scan], before)
+            self._store(stores, tiles)
+        if edge:
+            self._store(stores, edge)
+
+    def _load_first(self, values: Sequence[Expr], tiles: Sequence[Placement]) -> None:
+        """Triton keeps loads in order, so all are issued before the first is waited for."""
+        for load in layout.plain_loads(values):
+            for tile in tiles:
+                self._memory(tile(load))
+
+    def _barrier(self, needed: bool) -> None:
+        """Several threads may load an element that one of them stores."""
+        if needed and self._in_place:
+            self._out.line("tl.debug_barrier()")
+
+    def _store(
+        self, stores: Sequence[Store], tiles: Sequence[Placement], after_loads: bool = False
+    ) -> None:
+        memory = self._memory
+        self._load_first([store.value for store in stores], tiles)
+        work = [
+            (x, tile, tile(x.index[0]), tile(x.value), tile(x.mask) & tile.inside)
+            for tile in tiles
+            for x in stores
+        ]
+        for _, _, offset, value, mask in work:
+            for needed in (value, mask, *(x.value for x in find(Indirect, offset))):
+                assert isinstance(needed, Expr)
+                memory(needed)
+        self._barrier(after_loads or len(stores) > 1)
+        for store, tile, offset, value, mask in work:
+            if store.combine:
+                memory.merge(store.buffer, offset, value, mask, store.combine, tile.lanes)
+            else:
+                memory.store(store.buffer, offset, value, mask)

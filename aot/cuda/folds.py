@@ -1,0 +1,122 @@
+"""Reductions and scans across a tile's lanes."""
+
+import math
+from collections.abc import Sequence
+
+from aot.cuda.tile import LANE_DIMENSIONS, Held, lanes_of, shape_of
+from aot.cuda.values import Values as Printer
+from aot.emit.writer import Writer
+from aot.ir.dtypes import DType, signed
+from aot.ir.expr import Expr, at_least, bitcast, cast, const, select
+from aot.ir.index import Axis, total
+from aot.ir.ops import Op
+from aot.ir.reduce import Combiner, Values, combiner, elementary
+
+
+class Folds:
+    def __init__(self, printer: Printer) -> None:
+        self._print = printer
+        self._functions: dict[Combiner, str] = {}
+
+    def functions(self) -> str:
+        """The source of the combiners that were used."""
+        out = Writer("    ")
+        for how, name in self._functions.items():
+            out.line("@triton.jit")
+            with out.indented(f"def {name}({', '.join(x.name for x in how.left + how.right)}):"):
+                printer = Printer(out, 64, has_arguments=False)
+                out.line(f"return {', '.join([printer(result) for result in how.results])}")
+            out.line()
+            out.line()
+        return out.text() if self._functions else ""
+
+    def held(self, values: Sequence[Expr]) -> Values:
+        """The values, computed here."""
+        return tuple(Held(x.dtype, self._print(x), lanes_of(x)) for x in values)
+
+    def variables(self, values: Sequence[Expr], lanes: tuple[Axis, ...]) -> Values:
+        variables = tuple(Held(x.dtype, self._print.fresh("running"), lanes) for x in values)
+        self.assign(variables, values)
+        return variables
+
+    def assign(self, variables: Values, values: Sequence[Expr]) -> None:
+        pairs = zip(variables, values, strict=True)
+        texts = [self._print.over(value, lanes_of(variable)) for variable, value in pairs]
+        self._print.out.line(f"{', '.join(map(self._print, variables))} = {', '.join(texts)}")
+
+    def gather(self, how: Combiner, items: Sequence[Values], lanes: Sequence[Axis]) -> Values:
+        """Combines the items with each other, in pairs, and then across the lanes."""
+        while len(items) > 1:
+            pairs = zip(items[::2], items[1::2], strict=False)
+            items = [*(how(*pair) for pair in pairs), *items[len(items) // 2 * 2 :]]
+        if not lanes:
+            return items[0]
+        spanned = lanes_of(*items[0], *lanes)
+        kept = tuple(axis for axis in spanned if axis not in lanes)
+        dims = [LANE_DIMENSIONS[axis.name] for axis in lanes] if kept else [0, 1, 2]
+        names, function = self._operands(how, items[0], spanned)
+        for dim in sorted(dims, reverse=True):
+            names = self._call("tl.reduce", names, f"{dim}, {function}, keep_dims={bool(kept)}")
+        return self._results(how, names, kept)
+
+    def scan(self, how: Combiner, values: Values, lanes: Sequence[Axis]) -> Values:
+        if not lanes:
+            return values
+        spanned = lanes_of(*values, *lanes)
+        names, function = self._operands(how, values, spanned)
+        dim, shape = LANE_DIMENSIONS[lanes[0].name], shape_of(spanned)
+        if len(lanes) > 1:
+            dim, rows = 1, (shape[0], math.prod(shape[1:]))
+            names = [self._print.let(f"tl.reshape({name}, {rows})") for name in names]
+        names = self._call("tl.associative_scan", names, f"{dim}, {function}")
+        if len(lanes) > 1:
+            names = [self._print.let(f"tl.reshape({name}, {shape})") for name in names]
+        return self._results(how, names, spanned)
+
+    def last(self, values: Values, lanes: Sequence[Axis]) -> Values:
+        """The values of the last lane."""
+        is_last = at_least(total(axis + 1 - axis.extent for axis in lanes), 0)
+
+        def pick(value: Expr) -> Expr:
+            bits = bitcast(value, signed(value.dtype.itemsize)) if value.dtype.is_float else value
+            alone = (select(is_last, bits, 0),)
+            return bitcast(
+                self.gather(elementary(Op.OR, bits.dtype), [alone], lanes)[0], value.dtype
+            )
+
+        return tuple(map(pick, values))
+
+    def _operands(
+        self, how: Combiner, values: Values, lanes: Sequence[Axis]
+    ) -> tuple[list[str], str]:
+        """The operands and the combiner's name. Booleans travel between threads as bytes."""
+
+        def combine(left: Values, right: Values) -> Values:
+            return _as_bytes(how(_as_declared(how, left), _as_declared(how, right)))
+
+        identity = [
+            x if x.dtype is not DType.bool else const(x.value, DType.int8) for x in how.identity
+        ]
+        name = self._functions.setdefault(
+            combiner(identity, combine), f"combine{len(self._functions)}"
+        )
+        return [self._print.over(value, lanes) for value in _as_bytes(values)], name
+
+    def _call(self, function: str, names: Sequence[str], rest: str) -> list[str]:
+        if len(names) == 1:
+            return [self._print.let(f"{function}({names[0]}, {rest})")]
+        results = self._print.let(f"{function}(({', '.join(names)}), {rest})")
+        return [self._print.let(f"{results}[{at}]") for at in range(len(names))]
+
+    def _results(self, how: Combiner, names: Sequence[str], lanes: tuple[Axis, ...]) -> Values:
+        kinds = _as_bytes(how.left)
+        held = [Held(x.dtype, name, lanes) for x, name in zip(kinds, names, strict=True)]
+        return _as_declared(how, held)
+
+
+def _as_bytes(values: Sequence[Expr]) -> Values:
+    return tuple(cast(x, DType.int8) if x.dtype is DType.bool else x for x in values)
+
+
+def _as_declared(how: Combiner, values: Sequence[Expr]) -> Values:
+    return tuple(cast(x, like.dtype) for x, like in zip(values, how.identity, strict=True))

@@ -1,0 +1,126 @@
+"""What an addressed kernel's offsets say about its memory traffic and its index width."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from aot.cuda.arguments import coefficients, is_fixed
+from aot.cuda.tile import longest
+from aot.ir.expr import Expr, Load, all_of, at_least
+from aot.ir.index import (
+    ONE,
+    Atom,
+    Axis,
+    Index,
+    Indirect,
+    Minimum,
+    Quotient,
+    maximum,
+    product,
+    total,
+)
+from aot.ir.kernel import Kernel, Store
+from aot.ir.node import Node, postorder, walk
+from aot.ir.reduce import Fold
+
+VECTOR_BYTES = 16
+_EARLY_LOADS = 8
+# Leaves room for the lanes past a domain's end.
+_NARROW_LIMIT = 2**31 - 2**20
+
+
+@dataclass(frozen=True)
+class Access:
+    offset: Index
+    itemsize: int
+    is_store: bool
+
+    def is_contiguous_along(self, axis: Axis) -> bool:
+        return self.offset.stride(axis) is ONE
+
+
+def accesses(kernel: Kernel) -> list[Access]:
+    """Those that span the most axes come first, and among them the stores."""
+    found = [Access(x.index[0], x.value.dtype.itemsize, True) for x in kernel.stores]
+    found += [Access(x.index[0], x.dtype.itemsize, False) for x in kernel.loads]
+    axes = {*kernel.outer, *kernel.inner}
+    return sorted(found, key=lambda access: -len(access.offset.free & axes))
+
+
+def fastest_outer(kernel: Kernel) -> Axis | None:
+    """The outer axis that should lie along the fast lanes."""
+    for access in accesses(kernel):
+        for axis in reversed(kernel.outer):
+            if access.is_contiguous_along(axis):
+                return axis
+    return kernel.outer[-1] if kernel.outer else None
+
+
+def crossing_axis(kernel: Kernel) -> Axis | None:
+    """Another axis, along which an operand that strides across the fastest is contiguous."""
+    if (fastest := fastest_outer(kernel)) is None:
+        return None
+    for access in accesses(kernel):
+        if access.offset.stride(fastest) and not access.is_contiguous_along(fastest):
+            for axis in kernel.outer:
+                if fastest in access.offset.free and access.is_contiguous_along(axis):
+                    return axis
+    return None
+
+
+def runs_down_columns(kernel: Kernel) -> bool:
+    """Whether, of what the passes touch, no less is contiguous across rows than along them."""
+    if (fastest := fastest_outer(kernel)) is None:
+        return False
+    looped = [x for x in accesses(kernel) if not x.offset.free.isdisjoint(kernel.inner)]
+    across = sum(access.is_contiguous_along(fastest) for access in looped)
+    along = sum(any(map(access.is_contiguous_along, kernel.inner)) for access in looped)
+    return across >= max(along, 1)
+
+
+def vector_along(kernel: Kernel, axis: Axis | None) -> int:
+    """How many elements of the widest operand that is contiguous along the axis fill a vector."""
+    sizes = [x.itemsize for x in accesses(kernel) if axis and x.is_contiguous_along(axis)]
+    return VECTOR_BYTES // max(sizes, default=VECTOR_BYTES)
+
+
+def fits_32_bits(kernel: Kernel, starts_are_wide: bool) -> Expr:
+    """Whether every index does. A row's start in memory may be exempt."""
+    sizes = [product(map(longest, axes)) for axes in (kernel.outer, kernel.inner)]
+    for node in walk(kernel):
+        for index in node.children:
+            if not isinstance(index, Index) or isinstance(node, Axis):
+                continue
+            if starts_are_wide and isinstance(node, Load | Store):
+                terms = (Index((term,)) for term in index.terms)
+                index = 2 * total(x for x in terms if not x.free.isdisjoint(kernel.inner))
+            sizes.append(_magnitude(index))
+    return all_of(*(at_least(_NARROW_LIMIT, size) for size in dict.fromkeys(sizes)))
+
+
+def _magnitude(index: Index) -> Index:
+    return total(
+        maximum(factor, -factor) * product(map(_largest, atoms))
+        for atoms, factor in coefficients(index).items()
+    )
+
+
+def _largest(atom: Atom) -> Index:
+    match atom:
+        case Axis():
+            return longest(atom) - 1
+        case Indirect(_, limit):
+            return _magnitude(limit)
+        case Quotient(dividend, divisor):
+            return _magnitude(dividend) // (divisor if is_fixed(divisor) else 1) + 1
+        case Minimum(left, right):
+            return maximum(_magnitude(left), _magnitude(right))
+    raise TypeError(f"{atom!r} is fixed")
+
+
+def plain_loads(values: Sequence[Expr]) -> list[Load]:
+    """The first few loads that the values make outside their folds, and that wait for no other."""
+    nodes: list[Node] = postorder(
+        values, lambda node: () if isinstance(node, Fold) else node.children
+    )
+    loads = [node for node in nodes if isinstance(node, Load)][:_EARLY_LOADS]
+    return [x for x in loads if not any(isinstance(y, Load | Fold) for y in walk(*x.children))]

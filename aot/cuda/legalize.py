@@ -1,0 +1,130 @@
+"""Rewrites values into what the GPU has, and into cheaper forms where the numerics allow."""
+
+import math
+
+from aot.fuse.precision import coarse_values, smooth_values
+from aot.ir.dtypes import DType
+from aot.ir.expr import Apply, Cast, Const, Expr, Round, apply, bitcast, cast, const, load, select
+from aot.ir.index import axes_of
+from aot.ir.kernel import Kernel, Store
+from aot.ir.node import Node, walk
+from aot.ir.ops import Op
+
+LOG2_E = math.log2(math.e)
+
+
+class Instruction(Expr):
+    """One PTX instruction on float32 values."""
+
+    name: str
+    operands: tuple[Expr, ...]
+
+
+def instruction(name: str, *operands: Expr) -> Expr:
+    return Instruction(DType.float32, name, operands)
+
+
+def cheapened(kernel: Kernel) -> Kernel:
+    """The kernel with reciprocals and approximate instructions wherever they are allowed."""
+    coarse, smooth = coarse_values(kernel), smooth_values(kernel)
+    new: dict[Node, Node] = {}
+    for node in walk(kernel):
+        new[node] = result = node.with_children(new)
+        if isinstance(result, Apply) and result.dtype is DType.float32:
+            if result.op is Op.DIV and (node in smooth or node in coarse) and _is_shared(result):
+                new[node] = _by_reciprocal(*result.operands)
+            elif node in coarse:
+                new[node] = _approximate(result)
+        elif isinstance(result, Store) and result.combine and not result.may_collide:
+            merged = merge(
+                result.combine, load(result.buffer, result.index, result.mask), result.value
+            )
+            new[node] = Store(result.buffer, result.axes, result.index, merged, result.mask, None)
+    rewritten = new[kernel]
+    assert isinstance(rewritten, Kernel)
+    return rewritten
+
+
+def merge(op: Op, old: Expr, value: Expr) -> Expr:
+    """What a store that combines leaves in memory."""
+    wide = value.dtype.widened
+    return cast(apply(op, cast(old, wide), cast(value, wide)), value.dtype)
+
+
+def _is_shared(division: Apply) -> bool:
+    dividend, divisor = division.operands
+    return len(axes_of(divisor)) < len(axes_of(dividend, divisor))
+
+
+def _by_reciprocal(dividend: Expr, divisor: Expr) -> Expr:
+    """Both are scaled first where the reciprocal would overflow or be subnormal."""
+    if isinstance(divisor, Const) and 2**-126 <= abs(divisor.value) <= 2**126:
+        return dividend * (1 / divisor)
+    tiny, huge = abs(divisor) < 2**-126, abs(divisor) > 2**126
+    scale = select(tiny, 2**24, select(huge, 0.25, const(1, DType.float32)))
+    return dividend * scale * (1 / (divisor * scale))
+
+
+def _approximate(value: Apply) -> Expr:
+    match value.op, value.operands:
+        case Op.EXP, (x,):
+            return instruction("ex2.approx.f32", x * LOG2_E)
+        case Op.DIV, operands:
+            return instruction("div.full.f32", *operands)
+        case Op.SQRT, operands:
+            return instruction("sqrt.approx.f32", *operands)
+    return value
+
+
+def expansion(node: Node) -> Expr | None:
+    """The value in other terms, if Triton has no operation that means the same on every GPU."""
+    match node:
+        case Round(_, operand, precision):
+            return Cast(DType.float32, Cast(precision, operand))
+        case Cast(DType.float8_e4m3fn | DType.float8_e5m2 as narrow, operand):
+            return bitcast(_to_float8(operand, narrow), narrow)
+        case Cast(_, operand) if operand.dtype in _FLOAT8:
+            return _from_float8(bitcast(operand, DType.uint8), operand.dtype)
+        case Cast(dtype, operand) if operand.dtype.is_float and dtype.is_integer:
+            # The GPU saturates; by way of a wider integer the value wraps, as in eager.
+            if dtype.itemsize < 4 or dtype is DType.uint32:
+                return Cast(
+                    dtype, Cast(DType.int32 if dtype.itemsize < 4 else DType.int64, operand)
+                )
+        case Apply(dtype, Op.NEG, (operand,)) if dtype.is_float:
+            return operand * -1  # Triton's own is 0 - x, which loses the sign of zero
+        case Const(dtype, value) if dtype in _FLOAT8:
+            return bitcast(_to_float8(const(value, DType.float32), dtype), dtype)
+        case Const(dtype, _) if dtype.is_narrow_float:
+            return Cast(dtype, const(node.value, DType.float32))
+    return None
+
+
+# The bits of the mantissa, the exponent's bias, and the code of the least value that overflows.
+_FLOAT8 = {DType.float8_e4m3fn: (3, 7, 0x7F), DType.float8_e5m2: (2, 15, 0x7C)}
+_FLOAT8_NAN = 0x7F
+
+
+def _to_float8(value: Expr, dtype: DType) -> Expr:
+    mantissa, bias, overflow = _FLOAT8[dtype]
+    dropped = 23 - mantissa
+    magnitude = bitcast(abs(value), DType.int32)
+    rebiased = magnitude - ((127 - bias) << 23)
+    normal = (rebiased + ((1 << dropped - 1) - 1) + ((magnitude >> dropped) & 1)) >> dropped
+    subnormal = cast(apply(Op.RINT, abs(value) * 2.0 ** (bias - 1 + mantissa)), DType.int32)
+    code = select(abs(value) < 2.0 ** (1 - bias), subnormal, apply(Op.MIN, normal, overflow))
+    sign = (bitcast(value, DType.int32) >> 24) & 0x80
+    return cast(select(value.ne(value), _FLOAT8_NAN, code) | sign, DType.uint8)
+
+
+def _from_float8(byte: Expr, dtype: DType) -> Expr:
+    mantissa, bias, _ = _FLOAT8[dtype]
+    code = cast(byte, DType.int32)
+    # Laid into a float16, whose exponent is at least as wide, subnormals come out right too.
+    half = ((code & 0x80) << 8) | ((code & 0x7F) << 10 - mantissa)
+    value = cast(bitcast(cast(half, DType.int16), DType.float16), DType.float32) * 2.0 ** (
+        15 - bias
+    )
+    if dtype is DType.float8_e5m2:
+        return value
+    return select((code & 0x7F).eq(_FLOAT8_NAN), math.nan, value)

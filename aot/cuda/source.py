@@ -1,0 +1,51 @@
+"""A Triton kernel's text, apart from its name."""
+
+import linecache
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+from aot.cuda.arguments import Argument, Integer, Multiplier, Shift
+from aot.ir.dtypes import DType, Kind
+from aot.ir.tensor import Buffer
+
+_IMPORTS = (
+    "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    functions: str
+    # Each one's name, Triton type, and the bytes that it is aligned to, or 0.
+    parameters: tuple[tuple[str, str, int], ...]
+    body: str
+    warps: int
+
+    def text(self, name: str) -> str:
+        heading = f"def {name}({', '.join(parameter for parameter, _, _ in self.parameters)}):"
+        body = textwrap.indent(self.body, "    ")
+        return f"{_IMPORTS}\n\n{self.functions}@triton.jit\n{heading}\n{body}"
+
+    def define(self, name: str) -> dict[str, Any]:
+        """Runs the text as a module that has no file, so that no path gets into an image."""
+        text, file = self.text(name), f"<{name}>"
+        linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+        namespace: dict[str, Any] = {"__name__": name}
+        exec(compile(text, file, "exec"), namespace)
+        return namespace
+
+
+def signature_type(argument: Argument) -> str:
+    match argument:
+        case Integer(_, bits):
+            return f"i{bits}"
+        case Multiplier(_, bits) | Shift(_, bits):
+            return f"u{bits}"
+    return "*" * isinstance(argument, Buffer) + _element_type(argument.dtype)
+
+
+def _element_type(dtype: DType) -> str:
+    if dtype.is_float and dtype.itemsize > 1:
+        return "bf16" if dtype is DType.bfloat16 else f"fp{dtype.bits}"
+    return f"{'i' if dtype.kind is Kind.SIGNED else 'u'}{dtype.bits}"

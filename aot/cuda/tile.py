@@ -1,0 +1,165 @@
+"""A block's lanes, and where in a kernel's domain each of them stands."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar, cast
+
+from aot.ir.expr import TRUE, Checked, Expr, Load, all_of, at_least, checked, load
+from aot.ir.index import (
+    ZERO,
+    Axis,
+    Index,
+    IndexLike,
+    as_index,
+    axes_of,
+    maximum,
+    minimum,
+    product,
+    unravel,
+)
+from aot.ir.node import Node, postorder, substitute
+
+N = TypeVar("N", bound=Node)
+
+# A tile has three dimensions. The edge, a row's unaligned ends, takes the fast lanes' place.
+LANE_DIMENSIONS = {"slow": 0, "fast": 1, "edge": 1, "element": 2}
+
+
+class Held(Expr):
+    """A variable of the generated code, with a value for each point of its lanes."""
+
+    name: str
+    lanes: tuple[Axis, ...]
+
+
+def lane(name: str, count: int) -> Index:
+    return as_index(Axis(name, as_index(count))) if count > 1 else ZERO
+
+
+def lanes_of(*nodes: Node) -> tuple[Axis, ...]:
+    return tuple(axis for axis in axes_of(*nodes) if axis.name in LANE_DIMENSIONS)
+
+
+def shape_of(lanes: Sequence[Axis]) -> tuple[int, ...]:
+    """A value that spans no lanes is a scalar."""
+    counts = {LANE_DIMENSIONS[axis.name]: axis.extent.constant or 0 for axis in lanes}
+    return tuple(counts.get(dim, 1) for dim in range(3)) if lanes else ()
+
+
+def longest(axis: Axis) -> Index:
+    """The extent, or that of the first and longest part if the axis was split."""
+    return substitute(axis.extent, dict.fromkeys(axes_of(axis.extent), ZERO))
+
+
+@dataclass(frozen=True)
+class Cover:
+    """Positions along some axes, and the lanes for which those are inside the domain."""
+
+    positions: Mapping[Axis, Index]
+    inside: Expr = TRUE
+
+
+@dataclass(frozen=True)
+class Run:
+    """Some axes, walked in row-major order as one."""
+
+    axes: tuple[Axis, ...]
+    extents: tuple[Index, ...]
+
+    @property
+    def length(self) -> Index:
+        """How many places there are to walk. In a split run of several axes, some are outside."""
+        return product(self._strides_extents)
+
+    @property
+    def _strides_extents(self) -> Sequence[Index]:
+        return self.extents if len(self.axes) == 1 else [*map(longest, self.axes)]
+
+    def aligned(self, at: Index, guard: Index, vector: int) -> Cover:
+        """Vector number `at`, where the last extent is a whole number of vectors.
+
+        `guard` is the predicate's own copy of `at`.
+        """
+        if not self.axes:
+            return Cover({}, at_least(0, guard))
+        *extents, last = self._strides_extents
+        shape = (*extents, last // vector)
+
+        def starts(flat: Index) -> tuple[Index, ...]:
+            *leading, final = unravel(flat, shape)
+            return (*leading, final * vector)
+
+        inside = at_least(product(shape) - 1, guard)
+        for start, extent, most in zip(
+            starts(guard), self.extents, self._strides_extents, strict=True
+        ):
+            inside &= at_least(extent - 1, start) if extent is not most else TRUE
+        *leading, final = starts(at)
+        positions = (*leading, final + lane("element", vector))
+        return Cover(dict(zip(self.axes, positions, strict=True)), inside)
+
+    def body(self, at: Index, guard: Index, vector: int, head: Index) -> Cover:
+        """Vector number `at` of the whole ones that follow the first `head` places."""
+        place = head + at * vector + lane("element", vector)
+        return self._cover(place, at_least(self.length - head, (guard + 1) * vector))
+
+    def edge(self, vector: int, head: Index) -> Cover:
+        """The places before and after the body's."""
+        at = lane("edge", vector if head is ZERO else 2 * vector)
+        body = maximum(self.length - head, 0) // vector * vector
+        place = at + body * minimum(maximum(at - head + 1, 0), 1)
+        return self._cover(place, at_least(self.length - 1, place))
+
+    def _cover(self, place: IndexLike, inside: Expr) -> Cover:
+        return Cover(dict(zip(self.axes, unravel(place, self.extents), strict=True)), inside)
+
+
+class Placement:
+    """Turns a kernel's values into those of a block's lanes, masked outside the domain."""
+
+    def __init__(self, *covers: Cover, known: dict[Node, Node] | None = None) -> None:
+        self._covers = covers
+        # What stands for the results of reductions; shared by all of a block's placements.
+        self.known = {} if known is None else known
+        self.placed: dict[Node, Node] = {
+            axis: at for cover in covers for axis, at in cover.positions.items()
+        }
+
+    def within(self, cover: Cover) -> Placement:
+        return Placement(*self._covers, cover, known=self.known)
+
+    @property
+    def inside(self) -> Expr:
+        return all_of(*(cover.inside for cover in self._covers))
+
+    @property
+    def innermost(self) -> Expr:
+        return self._covers[-1].inside
+
+    @property
+    def lanes(self) -> tuple[Axis, ...]:
+        positions = (at for cover in self._covers for at in cover.positions.values())
+        return lanes_of(self.inside, *positions)
+
+    def run(self, axes: Sequence[Axis]) -> Run:
+        return Run(tuple(axes), tuple(self(axis.extent) for axis in axes))
+
+    def __call__(self, root: N) -> N:
+        placed = self.placed
+        placed.update(self.known)
+        for node in postorder([root], lambda node: () if node in placed else node.children):
+            if node not in placed:
+                placed[node] = self._masked(node, node.with_children(placed))
+        return cast(N, placed[root])
+
+    def _masked(self, original: Node, node: Node) -> Node:
+        if type(node) is not type(original) or not isinstance(node, Load | Checked):
+            return node
+        # Only on its own axes, so that it keeps its smaller shape.
+        spanned = (c for c in self._covers if not original.free.isdisjoint(c.positions))
+        inside = all_of(*(cover.inside for cover in spanned))
+        if isinstance(node, Load):
+            return load(node.tensor, node.index, node.mask & inside)
+        return checked(node.operand, node.ok | ~inside, node.fault)

@@ -1,0 +1,276 @@
+"""Writes values and indices as Triton statements, each of them once in a scope."""
+
+import math
+import struct
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+
+from aot.cuda.arguments import (
+    Argument,
+    Integer,
+    Multiplier,
+    Shift,
+    coefficients,
+    is_fixed,
+    is_host_value,
+)
+from aot.cuda.legalize import Instruction, expansion
+from aot.cuda.tile import LANE_DIMENSIONS, Held, lanes_of, shape_of
+from aot.emit.writer import Writer
+from aot.ir import expr
+from aot.ir.dtypes import DType, Kind, signed
+from aot.ir.expr import Expr
+from aot.ir.index import (
+    Atom,
+    Axis,
+    Index,
+    Indirect,
+    Minimum,
+    Quotient,
+    is_nonnegative,
+    total,
+)
+from aot.ir.node import Node, postorder
+from aot.ir.ops import Op
+from aot.ir.tensor import Buffer
+
+_FORMATS = {
+    Op.ADD: "{} + {}",
+    Op.SUB: "{} - {}",
+    Op.MUL: "{} * {}",
+    Op.NEG: "-{}",
+    Op.ABS: "tl.abs({})",
+    Op.AND: "{} & {}",
+    Op.OR: "{} | {}",
+    Op.XOR: "{} ^ {}",
+    Op.NOT: "~{}",
+    Op.SHL: "{} << {}",
+    Op.SHR: "{} >> {}",
+    Op.EQ: "{} == {}",
+    Op.NE: "{} != {}",
+    Op.LT: "{} < {}",
+    Op.LE: "{} <= {}",
+    Op.SELECT: "tl.where({}, {}, {})",
+}
+_INTEGER_FORMATS = _FORMATS | {
+    Op.DIV: "{} // {}",
+    Op.REM: "{} % {}",
+    Op.MIN: "tl.minimum({}, {})",
+    Op.MAX: "tl.maximum({}, {})",
+}
+# The others are libdevice's functions of the same names.
+_FLOAT_FORMATS = _FORMATS | {
+    Op.DIV: "libdevice.div_rn({}, {})",
+    Op.REM: "libdevice.fmod({}, {})",
+    Op.SQRT: "libdevice.sqrt_rn({})",
+    Op.MIN: "tl.minimum({}, {}, tl.PropagateNan.ALL)",
+    Op.MAX: "tl.maximum({}, {}, tl.PropagateNan.ALL)",
+}
+
+
+def type_name(dtype: DType) -> str:
+    """8-bit floats are held as their bits."""
+    if dtype.is_float and dtype.itemsize == 1:
+        return "tl.uint8"
+    return "tl.int1" if dtype is DType.bool else f"tl.{dtype}"
+
+
+class Values:
+    def __init__(self, out: Writer, bits: int, has_arguments: bool = True) -> None:
+        self.out = out
+        # The width of indices.
+        self.bits = bits
+        self.arguments: dict[Argument, str] = {}
+        self._has_arguments = has_arguments
+        self._names: dict[Hashable, str] = {}
+        self._count = 0
+
+    def fresh(self, prefix: str = "t") -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def let(self, text: str) -> str:
+        """A name for the result of code that has no effects."""
+        if text.isidentifier():
+            return text
+        if text not in self._names:
+            self._names[text] = self.fresh()
+            self.out.line(f"{self._names[text]} = {text}")
+        return self._names[text]
+
+    @contextmanager
+    def scope(self, heading: str) -> Iterator[None]:
+        outside = dict(self._names)
+        with self.out.indented(heading):
+            yield
+        self._names = outside
+
+    def argument(self, argument: Argument) -> str:
+        prefix = "array" if isinstance(argument, Buffer) else "fixed"
+        return self.arguments.setdefault(argument, f"{prefix}{len(self.arguments)}")
+
+    def spread(self, text: str, spans: Sequence[Axis], lanes: Sequence[Axis]) -> str:
+        """A value that spans some of the lanes, with the shape of them all."""
+        if shape_of(spans) == shape_of(lanes):
+            return text
+        return self.let(f"tl.broadcast_to({text}, {shape_of(lanes)})")
+
+    def over(self, value: Expr, lanes: Sequence[Axis]) -> str:
+        return self.spread(self(value), lanes_of(value), lanes)
+
+    def __call__(self, root: Expr) -> str:
+        for node in postorder([root], self._needs):
+            if isinstance(node, Expr) and node not in self._names:
+                self._names[node] = self.let(self._text(node))
+        return self._names[root]
+
+    def _needs(self, node: Node) -> Sequence[Node]:
+        if node in self._names or isinstance(node, Held | Axis) or self._is_argument(node):
+            return ()
+        return [other] if (other := expansion(node)) else node.children
+
+    def _is_argument(self, node: Node) -> bool:
+        if not self._has_arguments or not isinstance(node, Expr) or isinstance(node, expr.Const):
+            return False
+        return is_host_value(node)
+
+    def _text(self, value: Expr) -> str:
+        if self._is_argument(value):
+            return self.argument(value)
+        if other := expansion(value):
+            return self(other)
+        match value:
+            case Held(_, name) | expr.Parameter(_, name):
+                return name
+            case expr.Const(dtype, number):
+                return _constant(number, dtype)
+            case expr.IndexValue(dtype, index):
+                if is_fixed(index):
+                    return f"{self.index(index, 64)}.to({type_name(dtype)})"
+                return f"{self.index(index)}.to({type_name(dtype)})"
+            case expr.NonNegative(_, index):
+                # The lanes' own terms stay on one side, where they are constants.
+                by_lane = total(Index((t,)) for t in index.terms if lanes_of(*t[0]) and t[1] < 0)
+                return f"{self.index(-by_lane)} <= {self.index(index - by_lane)}"
+            case expr.Cast(dtype, operand):
+                return f"{self(operand)}.to({type_name(dtype)})"
+            case expr.Bitcast(dtype, operand):
+                if DType.bool in (dtype, operand.dtype):
+                    return f"{self(operand)}.to({type_name(dtype)})"
+                return f"{self(operand)}.to({type_name(dtype)}, bitcast=True)"
+            case expr.Apply(_, op, operands):
+                return self._applied(op, operands)
+            case Instruction(_, name, operands):
+                registers = ", ".join(f"${at}" for at in range(len(operands) + 1))
+                return (
+                    f'tl.inline_asm_elementwise("{name} {registers};", "=f{",f" * len(operands)}", '
+                    f"[{', '.join(self._alike(operands))}], tl.float32, True, 1)"
+                )
+            case expr.Checked(_, operand, ok, fault):
+                message = fault.name.lower().replace("_", " ")
+                self.out.line(f'tl.device_assert({self(ok)}, "{message}")')
+                return self(operand)
+            case expr.Load():
+                return self._load(value)
+        raise TypeError(f"{value!r} has no Triton form")
+
+    def _alike(self, operands: Sequence[Expr]) -> list[str]:
+        return [self.over(operand, lanes_of(*operands)) for operand in operands]
+
+    def _applied(self, op: Op, operands: Sequence[Expr]) -> str:
+        dtype = operands[-1].dtype
+        if op is Op.ABS and dtype.kind is Kind.UNSIGNED:
+            return self(operands[0])
+        if op is Op.FMA:
+            return f"tl.fma({', '.join(self._alike(operands))})"
+        formats = _FLOAT_FORMATS if dtype.is_float else _INTEGER_FORMATS
+        form = formats.get(op) or f"libdevice.{op}({', '.join(['{}'] * len(operands))})"
+        return form.format(*map(self, operands))
+
+    def _load(self, load: expr.Load) -> str:
+        assert isinstance(load.tensor, Buffer)
+        address = self.address(load.tensor, load.index[0], lanes_of(load))
+        name = self.fresh()
+        self.out.line(f"{name} = tl.load({address}{self.mask(load.mask)})")
+        return f"{name} != 0" if load.dtype is DType.bool else name
+
+    def mask(self, mask: Expr) -> str:
+        return "" if mask is expr.TRUE else f", mask={self(mask)}"
+
+    def address(self, buffer: Buffer, offset: Index, lanes: Sequence[Axis]) -> str:
+        raise TypeError("a combiner reads no memory")
+
+    def index(self, index: Index, bits: int | None = None) -> str:
+        """Narrow sums may wrap on the way, which leaves a result that fits as it is."""
+        bits = bits or self.bits
+        if (index, bits) not in self._names:
+            self._names[index, bits] = self._sum(index, bits)
+        return self._names[index, bits]
+
+    def _sum(self, index: Index, bits: int) -> str:
+        if index.constant is not None:
+            return self(expr.const(index.constant, signed(bits // 8)))
+        if is_fixed(index):
+            return self.argument(Integer(index, bits))
+        # Terms of one shape are added first, and the smallest shapes before the others.
+        groups: dict[tuple[int, ...], list[str]] = {}
+        for atoms, factor in coefficients(index).items():
+            factors = [self._widened(atom, bits) for atom in atoms]
+            factors += [self.index(factor, bits)] * (factor.constant != 1 or not atoms)
+            groups.setdefault(shape_of(lanes_of(*atoms)), []).append(" * ".join(factors))
+        sums = [self.let(" + ".join(groups[shape])) for shape in sorted(groups, key=math.prod)]
+        return self.let(" + ".join(sums))
+
+    def _widened(self, atom: Atom, bits: int) -> str:
+        if atom not in self._names:
+            self._names[atom] = self.let(self._atom(atom))
+        name = self._names[atom]
+        return name if bits == self.bits else self.let(f"{name}.to(tl.int{bits})")
+
+    def _atom(self, atom: Atom) -> str:
+        integer = f"tl.int{self.bits}"
+        match atom:
+            case Axis(name, extent) if name in LANE_DIMENSIONS:
+                picks = (":" if dim == LANE_DIMENSIONS[name] else "None" for dim in range(3))
+                widening = "" if self.bits == 32 else f".to({integer})"
+                return f"tl.arange(0, {extent.constant})[{', '.join(picks)}]{widening}"
+            case Axis(name):
+                return f"tl.cast({name}, {integer})"
+            case Indirect(value) if isinstance(value, Expr):
+                return f"{self(value)}.to({integer})"
+            case Minimum(left, right):
+                return f"tl.minimum({self.index(left)}, {self.index(right)})"
+            case Quotient(dividend, divisor):
+                top = self.index(dividend)
+                if is_nonnegative(dividend):
+                    return self._quotient(top, divisor)
+                # Flipping the bits of a negative dividend, and of its quotient, rounds down.
+                sign = self.let(f"{top} >> {self.bits - 1}")
+                return f"{self._quotient(self.let(f'{top} ^ {sign}'), divisor)} ^ {sign}"
+        raise TypeError(f"{atom!r} has no Triton form")
+
+    def _quotient(self, dividend: str, divisor: Index) -> str:
+        bits = self.bits
+        top = self.let(f"{dividend}.to(tl.uint{bits})")
+        if divisor.constant is not None:
+            quotient = f"{top} // {self(expr.const(divisor.constant, DType[f'uint{bits}']))}"
+        elif is_fixed(divisor):
+            multiplier = self.argument(Multiplier(divisor, bits))
+            shift = self.argument(Shift(divisor, bits))
+            quotient = f"tl.umulhi({top} + {top}, {multiplier}) >> {shift}"
+        else:
+            quotient = f"{top} // tl.maximum({self.index(divisor)}, 1).to(tl.uint{bits})"
+        return self.let(f"({quotient}).to(tl.int{bits})")
+
+
+def _constant(value: float, dtype: DType) -> str:
+    if dtype.is_float and (not math.isfinite(value) or str(value) == "-0.0"):
+        (pattern,) = struct.unpack(
+            *(
+                ("q", struct.pack("d", value))
+                if dtype.bits == 64
+                else ("i", struct.pack("f", value))
+            )
+        )
+        return f"tl.full((), {pattern}, tl.int{dtype.bits}).to({type_name(dtype)}, bitcast=True)"
+    return f"tl.full((), {value!r}, {type_name(dtype)})"

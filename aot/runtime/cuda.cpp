@@ -1,0 +1,283 @@
+// Contexts, the choice of image, and what is loaded into each context.
+#include "runtime/cuda.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/cuda_driver.h"
+#include "runtime/cuda_launch.h"
+#include "runtime/cuda_unpack.h"
+
+namespace aot::cuda {
+namespace {
+
+constexpr int kCapabilityMajor = 75, kCapabilityMinor = 76;
+constexpr int kMaxDynamicSharedBytes = 8;
+constexpr unsigned kPlainSharedBytes = 48 << 10;
+constexpr unsigned kNonBlockingStream = 1;
+constexpr int kRelaxedCapture = 2;
+constexpr int64_t kMaxBlocks = INT32_MAX;
+
+struct Constant {
+  const Constant* next;
+  const void* host;
+  void* device;
+};
+
+// What one context holds. Entries are added under `loading`, read without it, and never removed.
+struct Loaded {
+  Loaded* next;
+  unsigned long long id;  // unlike a context's address, never reused
+  int target;
+  const Constant* constants;
+  void** functions;
+};
+
+pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
+Loaded* all_loaded;
+thread_local Loaded* current;
+
+template <typename T>
+T acquire(const T& shared) {
+  return __atomic_load_n(&shared, __ATOMIC_ACQUIRE);
+}
+
+template <typename T>
+void publish(T*& shared, T* value) {
+  __atomic_store_n(&shared, value, __ATOMIC_RELEASE);
+}
+
+// Holds the lock, and lets the first call load and allocate even while a graph is being captured.
+class Loading {
+ public:
+  Loading() {
+    pthread_mutex_lock(&loading);
+    driver().exchange_capture_mode(&mode_);
+  }
+  ~Loading() {
+    driver().exchange_capture_mode(&mode_);
+    pthread_mutex_unlock(&loading);
+  }
+
+ private:
+  int mode_ = kRelaxedCapture;
+};
+
+void* allocate(size_t bytes) {
+  void* memory = calloc(1, bytes);
+  if (!memory) report_failure(Failure::kOutOfMemory, "out of memory while loading the GPU code");
+  return memory;
+}
+
+int capability_of(int device) {
+  int major = 0, minor = 0;
+  driver().device_attribute(&major, kCapabilityMajor, device);
+  driver().device_attribute(&minor, kCapabilityMinor, device);
+  return 10 * major + minor;
+}
+
+// A cubin serves the later minor versions of its major one, and PTX everything later.
+int choose_target(int capability, int driver_version) {
+  const char* forced = getenv("AOT_CUDA");
+  const bool only_ptx = forced && !strcmp(forced, "ptx");
+  for (int at = 0; at < kCatalog.target_count; ++at) {
+    const Target& target = kCatalog.targets[at];
+    const bool same_family = target.capability / 10 == capability / 10;
+    if (target.capability <= capability && target.driver_version <= driver_version &&
+        (target.is_ptx || (same_family && !only_ptx))) {
+      return at;
+    }
+  }
+  return -1;
+}
+
+bool fail_for_want_of_code(int capability) {
+  if (!kCatalog.target_count) {
+    return fail("this package has no GPU code. Rebuild it with architectures in `cuda`.");
+  }
+  if (const int at = choose_target(capability, INT32_MAX); at >= 0) {
+    return fail("the NVIDIA driver is too old for the %s code. Install driver %d or later.",
+                kCatalog.targets[at].name, kCatalog.targets[at].driver_release);
+  }
+  const int oldest = kCatalog.targets[kCatalog.target_count - 1].capability;
+  return fail(
+      "this GPU has compute capability %d.%d, and the kernels need %d.%d or later. Use a newer "
+      "GPU, or pass CPU arrays.",
+      capability / 10, capability % 10, oldest / 10, oldest % 10);
+}
+
+Loaded* find_loaded(unsigned long long id) {
+  Loaded* loaded = acquire(all_loaded);
+  while (loaded && loaded->id != id) loaded = loaded->next;
+  return loaded;
+}
+
+Loaded* add_loaded(unsigned long long id, int device, bool is_primary) {
+  const Loading lock;
+  if (Loaded* loaded = find_loaded(id)) return loaded;
+  const int capability = capability_of(device);
+  const int target = choose_target(capability, driver().version);
+  if (target < 0) return fail_for_want_of_code(capability), nullptr;
+  // A lasting reference, so that the context outlives the kernels that are queued in it.
+  if (void* primary; is_primary) driver().primary_retain(&primary, device);
+  void* memory = allocate(sizeof(Loaded) + kCatalog.kernel_count * sizeof(void*));
+  if (!memory) return nullptr;
+  auto* loaded = static_cast<Loaded*>(memory);
+  *loaded = {all_loaded, id, target, nullptr, reinterpret_cast<void**>(loaded + 1)};
+  publish(all_loaded, loaded);
+  return loaded;
+}
+
+// Keeps the last archive, as an op's kernels are neighbours. Needs the lock.
+const unsigned char* unpacked(const Archive& archive) {
+  static const Archive* kept;
+  static unsigned char* bytes;
+  if (kept == &archive) return bytes;
+  kept = nullptr;
+  free(bytes);
+  bytes = static_cast<unsigned char*>(allocate(archive.bytes));
+  if (!bytes) return nullptr;
+  if (!unpack(archive, bytes)) {
+    return fail("the package's GPU code is damaged. Install it again."), nullptr;
+  }
+  kept = &archive;
+  return bytes;
+}
+
+void* function_of(const Kernel& kernel) {
+  void*& slot = current->functions[kernel.position];
+  if (void* function = acquire(slot)) return function;
+  const Loading lock;
+  if (slot) return slot;
+  const Driver& d = driver();
+  const Image& image = kernel.images[current->target];
+  const unsigned char* bytes = unpacked(*image.archive);
+  void *module, *function;
+  if (!bytes || !check(d.module_load(&module, bytes + image.offset), "load", kernel.name) ||
+      !check(d.module_function(&function, module, kernel.name), "find", kernel.name)) {
+    return nullptr;
+  }
+  if (image.shared_bytes > kPlainSharedBytes &&
+      !check(d.function_set_attribute(function, kMaxDynamicSharedBytes, image.shared_bytes),
+             "reserve shared memory for", kernel.name)) {
+    return nullptr;
+  }
+  publish(slot, function);
+  return function;
+}
+
+void* find_constant(const void* host) {
+  for (const Constant* entry = acquire(current->constants); entry; entry = entry->next) {
+    if (entry->host == host) return entry->device;
+  }
+  return nullptr;
+}
+
+// On a stream of its own: the caller's may be capturing, and any other may use the copy next.
+bool upload(void* device, const void* host, size_t bytes) {
+  const Driver& d = driver();
+  void* stream;
+  if (!check(d.stream_create(&stream, kNonBlockingStream), "create a stream")) return false;
+  const bool ok = check(d.upload(device, host, bytes, stream), "upload a captured tensor") &&
+                  check(d.stream_synchronize(stream), "upload a captured tensor");
+  d.stream_destroy(stream);
+  return ok;
+}
+
+}  // namespace
+
+Context::Context(int ordinal) {
+  const Driver& d = driver();
+  if (*d.problem) {
+    fail("%s", d.problem);
+    return;
+  }
+  if (!check(d.device_get(&device_, ordinal), "use the arrays' GPU")) return;
+  int its_device = -1;
+  void* context = nullptr;
+  if (d.context_current(&context) == kSuccess && context) d.context_device(&its_device);
+  if (its_device != device_) {
+    if (!check(d.primary_retain(&context, device_), "open a context on the GPU")) return;
+    pushed_ = check(d.context_push(context), "enter the GPU's context");
+    if (!pushed_) {
+      d.primary_release(device_);
+      return;
+    }
+  }
+  unsigned long long id;
+  if (!check(d.context_id(context, &id), "use the GPU's context")) return;
+  current = find_loaded(id);
+  if (!current) current = add_loaded(id, device_, pushed_);
+  ok_ = current != nullptr;
+}
+
+Context::~Context() {
+  if (!pushed_) return;
+  void* context;
+  driver().context_pop(&context);
+  driver().primary_release(device_);
+}
+
+bool launch(const Kernel& kernel, int64_t blocks, uint64_t* arguments, int count, void* stream) {
+  if (blocks <= 0) return true;
+  if (blocks > kMaxBlocks) {
+    return fail("the arrays are too large for one launch of %s. Split the call.", kernel.name);
+  }
+  void* function = function_of(kernel);
+  if (!function) return false;
+  // Triton ends each kernel's parameters with two scratch pointers, which these do not use.
+  void *addresses[kMaxArguments + 2], *no_scratch = nullptr;
+  for (int at = 0; at < count; ++at) addresses[at] = arguments + at;
+  addresses[count] = addresses[count + 1] = &no_scratch;
+  const unsigned shared_bytes = kernel.images[current->target].shared_bytes;
+  return check(driver().launch(function, static_cast<unsigned>(blocks), 1, 1, kernel.threads, 1, 1,
+                               shared_bytes, stream, addresses, nullptr),
+               "launch", kernel.name);
+}
+
+bool runs_cubins_of(int capability) {
+  const Target& target = kCatalog.targets[current->target];
+  return !target.is_ptx && target.capability == capability;
+}
+
+void* constant(const void* host, size_t bytes) {
+  if (!bytes) return const_cast<void*>(host);  // nothing reads it
+  if (void* device = find_constant(host)) return device;
+  const Loading lock;
+  if (void* device = find_constant(host)) return device;
+  void* device;
+  if (!check(driver().allocate(&device, bytes), "allocate a captured tensor")) return nullptr;
+  void* memory = upload(device, host, bytes) ? allocate(sizeof(Constant)) : nullptr;
+  if (!memory) return driver().release(device), nullptr;
+  auto* entry = static_cast<Constant*>(memory);
+  *entry = {current->constants, host, device};
+  publish<const Constant>(current->constants, entry);
+  return device;
+}
+
+bool synchronize(void* stream) {
+  return check(driver().stream_synchronize(stream), "finish the GPU's work");
+}
+
+bool load_all() {
+  for (int at = 0; at < kCatalog.kernel_count; ++at) {
+    const Kernel& kernel = *kCatalog.kernels[at];
+    if (kernel.images[current->target].archive && !function_of(kernel)) return false;
+  }
+  return true;
+}
+
+int device_count() {
+  int count = 0;
+  return !*driver().problem && driver().device_count(&count) == kSuccess ? count : 0;
+}
+
+const char* target_name(int ordinal) {
+  int device;
+  if (*driver().problem || driver().device_get(&device, ordinal) != kSuccess) return nullptr;
+  const int at = choose_target(capability_of(device), driver().version);
+  return at < 0 ? nullptr : kCatalog.targets[at].name;
+}
+
+}  // namespace aot::cuda

@@ -1,0 +1,73 @@
+// What generated GPU code and the runtime share: the embedded images, and how to launch one.
+#pragma once
+
+#include "runtime/frame.h"
+
+namespace aot::cuda {
+
+// The images of several kernels, as one raw LZMA stream.
+struct Archive {
+  const char* packed;
+  size_t packed_bytes;
+  size_t bytes;
+};
+
+struct Image {
+  const Archive* archive;  // null if the kernel was not built for this target
+  size_t offset;
+  unsigned shared_bytes;
+};
+
+struct Kernel {
+  const char* name;
+  int position;  // in the catalog
+  unsigned threads;
+  const Image* images;  // one for each of the catalog's targets
+};
+
+struct Target {
+  const char* name;
+  int capability;  // 86 for 8.6
+  bool is_ptx;
+  int driver_version;  // the oldest that loads it, as cuDriverGetVersion counts
+  int driver_release;  // the same, as nvidia-smi does
+};
+
+// Everything that the package holds for the GPU.
+struct Catalog {
+  const Target* targets;  // the newest first, and the PTX last
+  int target_count;
+  const Kernel* const* kernels;
+  int kernel_count;
+  const Kernel* flat_copy;
+  const Kernel* tiled_copy;
+};
+
+extern const Catalog kCatalog;
+
+inline constexpr int kMaxArguments = 480;
+
+// Queues a kernel in the current `Context`. An argument narrower than 8 bytes is in the low ones.
+bool launch(const Kernel& kernel, int64_t blocks, uint64_t* arguments, int count, void* stream);
+
+// Whether the current `Context` runs the cubins of this capability.
+bool runs_cubins_of(int capability);
+
+inline uint64_t word(int64_t value) { return static_cast<uint64_t>(value); }
+inline uint64_t word(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+inline uint64_t word(double value) { return __builtin_bit_cast(uint64_t, value); }
+inline uint64_t word(float value) { return __builtin_bit_cast(uint32_t, value); }
+
+// For 0 <= n < 2^(bits - 1), n / divisor is the high half of 2n * multiplier, shifted right.
+inline uint64_t division_shift(int64_t divisor) {
+  return divisor > 1 ? 64 - __builtin_clzll(divisor - 1) : 0;
+}
+
+template <typename Double>
+uint64_t division_multiplier(int64_t divisor) {
+  if (divisor < 1) return 0;
+  const Double scale = Double{1} << (4 * sizeof(Double) - 1 + division_shift(divisor));
+  return static_cast<uint64_t>((scale + divisor - 1) / divisor);
+}
+
+}  // namespace aot::cuda
