@@ -18,10 +18,7 @@ const Gpu cuda_gpu = {
     },
     cuda::constant,
     [](const Copy& copy, void* stream) {
-      if (copy.rank > kMaxFrameRank) {
-        report("an array's layout has too many dimensions; pass a contiguous one");
-        return false;
-      }
+      static_assert(AOT_MAX_RANK <= cuda::kMaxCopyRank);
       return cuda::copy(copy.target, copy.target_strides, copy.source, copy.source_strides,
                         copy.shape, copy.rank, copy.itemsize, stream);
     },

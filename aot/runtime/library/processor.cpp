@@ -16,23 +16,22 @@ constexpr const char* kNames[] = {"baseline", "avx2", "avx512"};
 int chosen = -1;
 
 #if defined(__x86_64__)
-// The tiers may use all of x86-64-v3 and v4. The OS must also save the registers.
+// What each tier's compiler flags imply. The OS must also save the registers.
 int best_supported() {
   auto has = [](uint32_t bits, uint32_t wanted) { return (bits & wanted) == wanted; };
   uint32_t a, b, c, d;
   if (!__get_cpuid(1, &a, &b, &c, &d) ||
-      !has(c, bit_SSE3 | bit_SSSE3 | bit_SSE4_1 | bit_SSE4_2 | bit_POPCNT | bit_MOVBE | bit_AVX |
+      !has(c, bit_SSE3 | bit_SSSE3 | bit_SSE4_1 | bit_SSE4_2 | bit_POPCNT | bit_AVX |
                   bit_FMA | bit_F16C | bit_OSXSAVE)) {
     return kBaseline;
   }
   constexpr uint32_t kYmmState = 0x06, kZmmState = 0xe6;
   uint32_t saved;
   asm volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
-  if (!has(saved, kYmmState) || !__get_cpuid(0x80000001, &a, &b, &c, &d) || !has(c, bit_LZCNT) ||
-      !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2 | bit_BMI | bit_BMI2)) {
+  if (!has(saved, kYmmState) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2)) {
     return kBaseline;
   }
-  const uint32_t avx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL;
+  const uint32_t avx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
   return has(saved, kZmmState) && has(b, avx512) ? kAvx512 : kAvx2;
 }
 #else
