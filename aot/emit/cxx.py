@@ -1,11 +1,11 @@
 """C++ for what is fixed during a call: sizes, conditions on them, and the frame's contents."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from aot.emit.writer import Writer
-from aot.ir.expr import Apply, Const, Expr, NonNegative
+from aot.ir.expr import TRUE, Apply, Const, Expr, NonNegative, Parameter
 from aot.ir.index import Atom, Index, Minimum, Quotient, Symbol, ceil_divide, product
 from aot.ir.layout import stride_symbols
 from aot.ir.ops import Op
@@ -74,7 +74,15 @@ class FrameLayout:
     Only positions reach the generated code, never the author's names.
     """
 
-    def __init__(self, interface: Interface, slots: Sequence[Sequence[Buffer]]) -> None:
+    def __init__(
+        self,
+        interface: Interface,
+        slots: Sequence[Sequence[Buffer]],
+        needed_if: Mapping[Buffer, Expr] | None = None,
+    ) -> None:
+        """A temporary in `needed_if` takes no room in calls where its condition is false."""
+        self._needed_if = needed_if or {}
+        self._reals = {real: f"frame.reals[{at}]" for at, real in enumerate(interface.reals)}
         self._symbols = {
             symbol: f"frame.integers[{at}]" for at, symbol in enumerate(interface.integers)
         }
@@ -94,6 +102,9 @@ class FrameLayout:
     def condition(self, condition: Expr) -> str:
         return condition_text(condition, self._symbols.__getitem__)
 
+    def real(self, parameter: Parameter) -> str:
+        return self._reals[parameter]
+
     def pointer(self, buffer: Buffer) -> str:
         """A `void*`."""
         return self._pointers[buffer]
@@ -103,20 +114,21 @@ class FrameLayout:
         with out.block("inline size_t slot_start([[maybe_unused]] const Frame& frame, int slot)"):
             out.line("int64_t start = 0;")
             for at, slot in enumerate(self._slots):
-                out.line(f"if (slot > {at}) start += {self._largest(map(_padded_bytes, slot))};")
+                out.line(f"if (slot > {at}) start += {self._largest(slot)};")
             out.line("return start;")
         count = len(self._slots)
         out.line(
             f"size_t workspace_bytes(const Frame& frame) {{ return slot_start(frame, {count}); }}"
         )
 
-    def _largest(self, sizes: Iterable[Index]) -> str:
-        first, *others = map(self.index, dict.fromkeys(sizes))
+    def _largest(self, buffers: Iterable[Buffer]) -> str:
+        first, *others = dict.fromkeys(map(self._padded_bytes, buffers))
         for other in others:
             first = f"aot::maximum({first}, {other})"
         return first
 
-
-def _padded_bytes(buffer: Buffer) -> Index:
-    size = product(buffer.shape) * buffer.dtype.itemsize
-    return ceil_divide(size, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+    def _padded_bytes(self, buffer: Buffer) -> str:
+        size = product(buffer.shape) * buffer.dtype.itemsize
+        text = self.index(ceil_divide(size, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT)
+        condition = self._needed_if.get(buffer, TRUE)
+        return text if condition is TRUE else f"({self.condition(condition)} ? {text} : 0)"

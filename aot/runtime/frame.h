@@ -22,6 +22,7 @@ enum Fault : uint32_t {
   kIndexOutOfRange = 1,
   kDivisionByZero = 2,
   kValueOutOfDomain = 4,
+  kOutOfMemory = 8,
   kReported = 1u << 31,  // the thread's last error is already set
 };
 
@@ -47,15 +48,15 @@ struct Code {
 using Tasks = uint32_t (*)(const Frame&, int64_t begin, int64_t end);
 
 // Runs tasks [0, count) on as many threads as `work` repays, which is an estimate of the
-// nanoseconds that one thread would need. Each thread has at least 512 KiB of stack.
+// nanoseconds that one thread would need. A kernel uses under 128 KiB of stack.
 uint32_t parallel_for(Tasks tasks, const Frame& frame, int64_t count, int64_t work);
 
 // Rounds down, and gives 0 for a divisor of 0, which only an empty loop can have.
-inline int64_t floor_divide(int64_t dividend, int64_t divisor) {
+static inline int64_t floor_divide(int64_t dividend, int64_t divisor) {
   return divisor > 0 ? dividend / divisor - (dividend % divisor < 0) : 0;
 }
 
-inline int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
-inline int64_t maximum(int64_t a, int64_t b) { return a < b ? b : a; }
+static inline int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t maximum(int64_t a, int64_t b) { return a < b ? b : a; }
 
 }  // namespace aot

@@ -1,0 +1,213 @@
+"""Loops whose vectors run along an outer axis: pointwise work, tiles, and folds down columns."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from aot.cpu.body import element_type, vector_type
+from aot.cpu.folds import Names
+from aot.cpu.nest import Nest
+from aot.cpu.staging import TILE_COLUMN, TILE_ROW, TILE_WIDTH
+from aot.ir.expr import Load
+from aot.ir.index import ONE, ZERO, Axis, Index, Indirect, Variable
+from aot.ir.kernel import Kernel, Pass, Store
+from aot.ir.node import Node, find, substitute, walk
+from aot.ir.reduce import Fold, Reduce, Scan
+
+# The elements of one task, or of one strip of accumulators, along the vector axis.
+_POINTWISE_BLOCK = 4096
+_STRIP = 2048
+# Narrower where later passes read the strip again, so that it stays in cache.
+_REREAD_STRIP = 256
+# How many rows go into registers' accumulators before those go back to the strip.
+_ROWS_AT_ONCE = 8
+_TILE_ROWS, _TILE_COLUMNS = 64, 64
+_STACK_BYTES = 64 * 1024
+
+
+def strip_width(kernel: Kernel) -> int:
+    return _STRIP if len(kernel.passes) == 1 else _REREAD_STRIP
+
+
+class ColumnNest(Nest):
+    def grid(self) -> dict[Axis, int]:
+        vector, tile = self.axes.vector, self.axes.tile
+        blocks = {axis: 1 for axis in self.kernel.outer if axis not in (tile, vector)}
+        if tile in self.kernel.outer:
+            blocks[tile] = self._tile_rows
+        if vector:
+            blocks[vector] = self._columns
+        return {axis: block for axis, block in blocks.items() if self._is_independent(axis)}
+
+    def _is_independent(self, axis: Axis) -> bool:
+        """Whether two values of the axis never write one element, so that threads may share it."""
+        offsets = [store.index[0] for store in self.kernel.stores if store.may_collide]
+        return all(
+            axis in offset.atoms
+            and not any(
+                axis in atom.free
+                for atom in offset.atoms
+                if not isinstance(atom, Variable | Indirect)
+            )
+            for offset in offsets
+        )
+
+    @property
+    def _columns(self) -> int:
+        if not self.kernel.inner:
+            return _TILE_COLUMNS if self.tiles else _POINTWISE_BLOCK
+        state = sum(
+            max(x.dtype.itemsize, 4) for fold in find(Fold, self.kernel) for x in fold.operands
+        )
+        columns = _TILE_COLUMNS if self.tiles else strip_width(self.kernel)
+        while columns * state > _STACK_BYTES // 2 and columns > 128:
+            columns //= 2
+        return columns
+
+    @property
+    def _tile_rows(self) -> int:
+        rows, row_bytes = 4 * _TILE_ROWS, _TILE_COLUMNS * sum(x.dtype.itemsize for x in self.tiles)
+        while rows * row_bytes > _STACK_BYTES // 4 and rows > 16:
+            rows //= 2
+        return rows
+
+    def allocate(self) -> None:
+        for tile in self.tiles:
+            size = self._tile_rows * self._columns + 64
+            self.out.line(f"alignas(64) {element_type(tile.dtype)} {tile.name}[{size}];")
+            self.add_local(tile)
+        self._strips: dict[Fold, Names] = {}
+        for fold in find(Fold, self.kernel):
+            self._strips[fold] = [self.body.fresh("strip") for _ in fold.operands]
+            for name, operand in zip(self._strips[fold], fold.operands, strict=True):
+                self.out.line(
+                    f"{vector_type(operand.dtype)} {name}[{self._columns // self.width.lanes}];"
+                )
+
+    def task(self) -> None:
+        kernel, vector = self.kernel, self.axes.vector
+        if vector is None:
+            self.store(kernel.stores)
+            return
+        grid = self.grid()
+        with self.loops([x for x in kernel.outer if x not in grid and x is not vector]):
+            if vector not in grid:
+                self.declare_block(vector, "0", None)
+            for current in kernel.passes:
+                self._pass(current, vector)
+            if stores := kernel.outer_stores:
+                with self._tile_loop(stores, vector):
+                    self.hoist(stores, vector)
+                    self.vector_loop(lambda: self._store_outer(stores), 1 if kernel.inner else None)
+
+    def _store_outer(self, stores: Sequence[Store]) -> None:
+        self._bind_totals(stores)
+        self.store(stores)
+
+    @contextmanager
+    def _tile_loop(self, stores: Sequence[Store], vector: Axis) -> Iterator[None]:
+        tile = self.axes.tile
+        if tile is None or tile in self.kernel.inner:
+            yield
+            return
+        self._fill_tiles(stores, tile, vector)
+        if pitches := self._row_pitches(tile, vector):
+            # Short rows that follow one another in every array are one long row.
+            with self.out.block(f"if ({' && '.join(f'{x} == tile_width' for x in pitches)})"):
+                rows, columns = tile.name, vector.name
+                self.out.line(
+                    f"{columns}_end = {columns}_begin + ({rows}_end - {rows}_begin) * tile_width;"
+                )
+                self.out.line(f"{rows}_end = {rows}_begin + 1;")
+        with self.loop(tile):
+            yield
+
+    def _row_pitches(self, tile: Axis, vector: Axis) -> list[str]:
+        """Every offset's step from row to row, if the two axes are used for nothing else."""
+        offsets = {x.index[0] for x in (*self.kernel.loads, *self.kernel.stores)}
+        pitches: dict[str, None] = {}
+        for node in walk(*self.kernel.stores):
+            moves = [x for x in node.children if isinstance(x, Index) and {tile, vector} & x.free]
+            for index in moves:
+                pitch = index.stride(tile)
+                if not (isinstance(node, Load | Store) and index in offsets and pitch):
+                    return []
+                if index.stride(vector) is not ONE or pitch is ZERO:
+                    return []
+                pitches[self.body.scalar(pitch)] = None
+        return list(pitches)
+
+    def _fill_tiles(self, roots: Sequence[Node], tile: Axis, vector: Axis) -> None:
+        body, rows, columns = self.body, tile.name, vector.name
+        self.out.line(f"const int64_t tile_width = {columns}_end - {columns}_begin;")
+        body.bind(TILE_WIDTH, "tile_width")
+        body.bind(TILE_ROW, f"{rows}_begin")
+        body.bind(TILE_COLUMN, f"{columns}_begin")
+        for buffer in dict.fromkeys(x.tensor for x in find(Load, *roots) if x.tensor in self.tiles):
+            source = self.tiles[buffer]
+            corner = substitute(source.index[0], {tile: TILE_ROW + 0, vector: TILE_COLUMN + 0})
+            stride = source.index[0].stride(vector)
+            assert stride
+            start = f"{self.pointers[source.tensor]} + ({body.scalar(corner)})"
+            shape = f"{body.scalar(stride)}, {rows}_end - {rows}_begin, tile_width"
+            self.out.line(f"transpose_tile({self.pointers[buffer]}, {start}, {shape});")
+
+    def _slots(self, fold: Fold, copy: int) -> Names:
+        assert self.axes.vector
+        name = self.axes.vector.name
+        at = f"size_t({name} - {name}_begin) / {self.width.lanes} + {copy}"
+        return [f"{strip}[{at}]" for strip in self._strips[fold]]
+
+    def _bind_totals(self, roots: Sequence[Node]) -> None:
+        for reduce in find(Reduce, *(child for root in roots for child in root.children)):
+            copies = range(self.body.step.copies)
+            self.folds.bind(reduce, *(self._slots(reduce, copy) for copy in copies))
+
+    def _pass(self, current: Pass, vector: Axis) -> None:
+        roots: Sequence[Node] = current.reductions or current.stores
+        folds: Sequence[Fold] = current.reductions or find(Scan, *current.stores)
+        *others, last = current.axes
+        columns = f"{vector.name}_end - {vector.name}_begin"
+        with self.out.block(f"for (int at = 0; at * {self.width.lanes} < {columns}; ++at)"):
+            for fold in folds:
+                for strip, value in zip(self._strips[fold], self.folds.identity(fold), strict=True):
+                    self.out.line(f"{strip}[at] = {value};")
+        copies = self.width.copies
+        while (
+            copies > 1 and copies * sum(len(x.operands) for x in folds) > self.tier.registers // 2
+        ):
+            copies //= 2
+        rows = self._tile_rows if self.tiles else _ROWS_AT_ONCE
+        with self.if_inner_points(roots), self.loops(others), self.blocks(last, rows):
+            if self.tiles:
+                self._fill_tiles(roots, last, vector)
+            self.vector_loop(lambda: self._some_rows(current, roots, folds), copies)
+
+    def _some_rows(self, current: Pass, roots: Sequence[Node], folds: Sequence[Fold]) -> None:
+        copies, last = range(self.body.step.copies), current.axes[-1]
+        self._bind_totals(roots)
+        self.hoist(roots, last)
+        # A reduce starts afresh, which blocks its sum. A scan has to go on from where it was.
+        running = {
+            fold: [
+                self.folds.start(fold)
+                if current.reductions
+                else self.folds.variables(fold.operands, self._slots(fold, copy))
+                for copy in copies
+            ]
+            for fold in folds
+        }
+        with self.loop(last):
+            for fold in folds:
+                self.body.emit(*fold.operands)
+                for copy in copies:
+                    self.folds.combine(fold, running[fold][copy], self.folds.operands(fold, copy))
+                self.folds.bind(fold, *running[fold])
+            self.store(current.stores)
+        for fold in folds:
+            for copy in copies:
+                slots = self._slots(fold, copy)
+                if current.reductions:
+                    self.folds.combine(fold, slots, running[fold][copy])
+                else:
+                    for slot, value in zip(slots, running[fold][copy], strict=True):
+                        self.out.line(f"{slot} = {value};")

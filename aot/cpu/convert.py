@@ -1,0 +1,76 @@
+"""Conversions of narrow floats, as arithmetic on their bits."""
+
+from aot.cpu.nodes import Native
+from aot.cpu.tiers import Tier
+from aot.ir.dtypes import DType, unsigned
+from aot.ir.expr import Expr, bitcast, cast, const, select
+
+_BITS = DType.uint32
+_MAGNITUDE = 0x7FFFFFFF
+_INFINITY = 0x7F800000
+
+# Bits of exponent and of fraction.
+_FIELDS = {DType.float16: (5, 10), DType.float8_e5m2: (5, 2), DType.float8_e4m3fn: (4, 3)}
+
+
+def widen(narrow: Expr, tier: Tier) -> Expr:
+    dtype = narrow.dtype
+    if dtype is DType.float16 and tier.has_f16c:
+        return Native(DType.float32, "from_float16", (narrow,))
+    bits = cast(bitcast(narrow, unsigned(dtype.itemsize)), _BITS)
+    if dtype is DType.bfloat16:
+        return bitcast(bits << 16, DType.float32)
+    exponent_bits, fraction_bits = _FIELDS[dtype]
+    sign = 1 << dtype.bits - 1
+    magnitude = bits & sign - 1
+    moved = magnitude << 23 - fraction_bits
+    # Multiplying rebiases the exponent, and normalizes a subnormal.
+    finite = bitcast(moved, DType.float32) * 2.0 ** (128 - (1 << exponent_bits - 1))
+    wide = select(magnitude >= _first_special(dtype), moved | _INFINITY, bitcast(finite, _BITS))
+    return bitcast(wide | (bits & sign) << 32 - dtype.bits, DType.float32)
+
+
+def narrow(wide: Expr, dtype: DType, tier: Tier, plain_nans: bool) -> Expr:
+    """To nearest even. `plain_nans` promises that a NaN has no payload in its low half."""
+    if dtype is DType.float16 and tier.has_f16c:
+        return Native(dtype, "to_float16", (wide,))
+    bits = _bfloat16_bits(wide, plain_nans) >> 16 if dtype is DType.bfloat16 else _bits(wide, dtype)
+    return bitcast(cast(bits, unsigned(dtype.itemsize)), dtype)
+
+
+def round_like(wide: Expr, dtype: DType, tier: Tier, plain_nans: bool) -> Expr:
+    if dtype is DType.bfloat16:
+        return bitcast(_bfloat16_bits(wide, plain_nans) & 0xFFFF0000, DType.float32)
+    return widen(narrow(wide, dtype, tier, plain_nans), tier)
+
+
+def _first_special(dtype: DType) -> int:
+    """The bits of infinity, or of NaN in the format that has no infinity."""
+    exponent_bits, fraction_bits = _FIELDS[dtype]
+    return 0x7F if dtype is DType.float8_e4m3fn else (1 << exponent_bits) - 1 << fraction_bits
+
+
+def _rounded_off(bits: Expr, dropped: int) -> Expr:
+    return bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)
+
+
+def _bfloat16_bits(wide: Expr, plain_nans: bool) -> Expr:
+    rounded = _rounded_off(bitcast(wide, _BITS), 16)
+    return rounded if plain_nans else select(wide.ne(wide), 0x7FC00000, rounded)
+
+
+def _bits(wide: Expr, dtype: DType) -> Expr:
+    exponent_bits, fraction_bits = _FIELDS[dtype]
+    bias, dropped = (1 << exponent_bits - 1) - 1, 23 - fraction_bits
+    bits = bitcast(wide, _BITS)
+    size = bitcast(bits & _MAGNITUDE, DType.float32)
+    normal = _rounded_off(bitcast(size, _BITS), dropped) - (127 - bias << 23) >> dropped
+    # Adding a number whose last place is the smallest subnormal leaves the rounded count of those.
+    anchor = const(2.0 ** (24 - bias - fraction_bits), DType.float32)
+    subnormal = bitcast(size + anchor, _BITS) - bitcast(anchor, _BITS)
+    special = _first_special(dtype)
+    magnitude = select(
+        size < 2.0 ** (1 - bias), subnormal, select(normal > special, special, normal)
+    )
+    magnitude = select(wide.ne(wide), (1 << dtype.bits - 1) - 1, magnitude)
+    return magnitude | bits >> 31 << dtype.bits - 1

@@ -1,0 +1,87 @@
+"""Small pieces of floating-point arithmetic, in the operations that vector units have."""
+
+import math
+from collections.abc import Sequence
+
+from aot.cpu.tiers import Tier
+from aot.ir.dtypes import DType, signed, unsigned
+from aot.ir.expr import Const, Expr, ExprLike, apply, bitcast, const, select
+from aot.ir.ops import Op
+
+
+class Floats:
+    """Helpers for one of float32 and float64, on one tier."""
+
+    def __init__(self, dtype: DType, tier: Tier) -> None:
+        self.dtype = dtype
+        self.tier = tier
+        self.single = dtype is DType.float32
+        self.fraction_bits = 23 if self.single else 52
+        self.bias = 127 if self.single else 1023
+        self.sign = 1 << dtype.bits - 1
+        # Added to a small number, this rounds it and leaves it as an integer in the low bits.
+        self.shifter = 1.5 * 2.0**self.fraction_bits
+
+    def bits(self, x: ExprLike) -> Expr:
+        return bitcast(self.number(x), unsigned(self.dtype.itemsize))
+
+    def signed_bits(self, x: Expr) -> Expr:
+        return bitcast(x, signed(self.dtype.itemsize))
+
+    def of_bits(self, bits: Expr) -> Expr:
+        return bitcast(bits, self.dtype)
+
+    def number(self, x: ExprLike) -> Expr:
+        return x if isinstance(x, Expr) else const(x, self.dtype)
+
+    def fma(self, a: ExprLike, b: ExprLike, c: ExprLike) -> Expr:
+        return apply(Op.FMA, a, b, c) if self.tier.has_fma else self.number(a) * b + c
+
+    def polynomial(self, x: Expr, coefficients: Sequence[float]) -> Expr:
+        value = self.number(coefficients[-1])
+        for coefficient in reversed(coefficients[:-1]):
+            value = self.fma(value, x, coefficient)
+        return value
+
+    def abs(self, x: Expr) -> Expr:
+        return self.of_bits(self.bits(x) & self.sign - 1)
+
+    def signed_like(self, size: Expr, sign: Expr) -> Expr:
+        """`copysign`, for a size whose sign bit is clear."""
+        return self.of_bits(self.bits(size) | self.bits(sign) & self.sign)
+
+    def copysign(self, x: Expr, sign: Expr) -> Expr:
+        return self.signed_like(self.abs(x), sign)
+
+    def is_unusual(self, x: Expr, low: float, high: float) -> Expr:
+        """Whether x is NaN or outside [low, high), which are positive, in one comparison."""
+        start, end = (self._bits_of(bound) for bound in (low, high))
+        return (
+            self.signed_bits(self.of_bits(self.bits(x) + (self.sign - start)))
+            >= end - start - self.sign
+        )
+
+    def _bits_of(self, value: float) -> int:
+        if math.isinf(value):
+            return 2 * self.bias + 1 << self.fraction_bits
+        fraction, exponent = math.frexp(value)
+        return (exponent + self.bias - 2 << self.fraction_bits) + int(
+            fraction * 2 ** (self.fraction_bits + 1)
+        )
+
+
+def at_most(x: Expr, limit: ExprLike) -> Expr:
+    """One instruction; a NaN in x is kept, and one in the limit is not."""
+    return select(x > limit, limit, x)
+
+
+def no_less_than(x: Expr, limit: ExprLike) -> Expr:
+    return select(x < limit, limit, x)
+
+
+def extremum(op: Op, left: Expr, right: Expr) -> Expr:
+    """MIN or MAX, in which NaN wins."""
+    if isinstance(left, Const):
+        left, right = right, left
+    value = at_most(left, right) if op is Op.MIN else no_less_than(left, right)
+    return select(right.ne(right), right, value) if left.dtype.is_float else value

@@ -1,0 +1,89 @@
+"""A plan as one C++ unit: its kernels, and the function that chooses and runs them."""
+
+from collections.abc import Mapping
+
+from aot.cpu.columns import ColumnNest
+from aot.cpu.externs import write_extern_call
+from aot.cpu.nest import Nest
+from aot.cpu.rows import RowNest
+from aot.cpu.schedule import choose_axes
+from aot.cpu.tiers import Tier
+from aot.cpu.variants import Variant, variants_of
+from aot.emit.cxx import FrameLayout, Unit, make_unit
+from aot.emit.writer import Writer
+from aot.fuse.cost import total_cost
+from aot.fuse.plan import share_slots
+from aot.ir.expr import TRUE
+from aot.ir.index import ZERO, Index, product
+from aot.ir.kernel import ExternalCall, Kernel, Plan
+from aot.ir.node import substitute, walk
+from aot.ir.tensor import Buffer
+from aot.manifest.model import Extern
+
+
+def generate(plan: Plan, tier: Tier, externs: Mapping[str, Extern]) -> Unit:
+    steps = [
+        variants_of(step, plan, f"step{at}", tier.register_bytes > 16)
+        if isinstance(step, Kernel)
+        else step
+        for at, step in enumerate(plan.steps)
+    ]
+    frame = _frame_layout(plan, steps)
+    functions: dict[str, str] = {}
+    declarations, run = Writer(), Writer()
+
+    def launch(kernel: Kernel, thorough: bool) -> None:
+        nest = make_nest(kernel, tier, thorough)
+        name = functions.setdefault(nest.function_body(frame), f"kernel{len(functions)}")
+        sizes = f"{frame.index(nest.task_count)}, {frame.index(_nanoseconds(kernel, tier))}"
+        run.line(f"if (uint32_t faults = parallel_for({name}, frame, {sizes})) return faults;")
+
+    with run.block("uint32_t run([[maybe_unused]] const Frame& frame)"):
+        for step in steps:
+            if isinstance(step, ExternalCall):
+                write_extern_call(declarations, run, step, externs[step.callee], frame, tier)
+                continue
+            for at, variant in enumerate(step):
+                test = (
+                    ""
+                    if variant.condition is TRUE
+                    else f"if ({frame.condition(variant.condition)})"
+                )
+                with run.block(("else " * bool(at) + test).strip()):
+                    for kernel in variant.kernels:
+                        launch(kernel, variant.thorough)
+                if variant.condition is TRUE:
+                    break
+        run.line("return 0;")
+    frame.write_workspace(declarations)
+    kernels = [f"uint32_t {name}{body}" for body, name in functions.items()]
+    header = "cpu/extern.h" if any(isinstance(x, ExternalCall) for x in steps) else "cpu/kernel.h"
+    return make_unit(tier.name, header, "\n".join([declarations.text(), *kernels, run.text()]))
+
+
+def make_nest(kernel: Kernel, tier: Tier, thorough: bool) -> Nest:
+    axes = choose_axes(kernel)
+    return (RowNest if axes.vector in kernel.inner else ColumnNest)(kernel, axes, tier, thorough)
+
+
+def _frame_layout(plan: Plan, steps: list[list[Variant] | ExternalCall]) -> FrameLayout:
+    everything: list[Kernel | ExternalCall] = []
+    planned = {buffer for slot in plan.slots for buffer in slot}
+    needed_if = {}
+    for step in steps:
+        if isinstance(step, ExternalCall):
+            everything.append(step)
+            continue
+        for variant in step:
+            everything += variant.kernels
+            writes: list[Buffer] = [x for kernel in variant.kernels for x in kernel.writes]
+            needed_if |= {buffer: variant.condition for buffer in writes if buffer not in planned}
+    return FrameLayout(plan.interface, share_slots(everything), needed_if)
+
+
+def _nanoseconds(kernel: Kernel, tier: Tier) -> Index:
+    """Roughly how long one thread takes."""
+    # Where rows are split, the first part stands for them all.
+    first = dict.fromkeys(kernel.outer, ZERO)
+    points = product(substitute(axis.extent, first) for axis in (*kernel.outer, *kernel.inner))
+    return points * (total_cost(walk(kernel)) + 4) // (2 * tier.register_bytes)

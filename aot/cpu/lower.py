@@ -1,0 +1,166 @@
+"""Rewrites a kernel's values into the operations that the C++ headers have."""
+
+from collections.abc import Collection, Mapping
+from typing import TypeVar, cast
+
+from aot.cpu import convert
+from aot.cpu.floats import extremum
+from aot.cpu.functions import Functions, Range
+from aot.cpu.tiers import Tier
+from aot.fuse.contract import contractions, reciprocals
+from aot.fuse.precision import coarse_values
+from aot.ir import expr
+from aot.ir.dtypes import DType, Kind
+from aot.ir.expr import Apply, Cast, Const, Expr, Round, select
+from aot.ir.index import Axis, ravel
+from aot.ir.kernel import Kernel
+from aot.ir.node import Node, find, postorder, walk
+from aot.ir.ops import MATH_FUNCTIONS, Op
+from aot.ir.reduce import Component, Reduce, arg_extremum, elementary
+
+N = TypeVar("N", bound=Node)
+
+
+def lower_kernel(kernel: Kernel, vector: Axis | None, tier: Tier) -> Kernel:
+    if vector:
+        kernel = _expand(kernel, reciprocals(kernel, vector))
+    if tier.has_fma:
+        kernel = _expand(kernel, contractions(kernel))
+    return _Lowering(kernel, tier, coarse_values(kernel)).run(kernel)
+
+
+def lower_value(value: Expr, tier: Tier) -> Expr:
+    return _Lowering(value, tier, ()).run(value)
+
+
+def find_positions_separately(kernel: Kernel) -> Kernel:
+    """Turn an argmax into a max, and then a search for it in 32-bit lanes.
+
+    The inner domain must have fewer than 2 ** 31 points.
+    """
+    searches: dict[Node, Expr] = {}
+    local = ravel(kernel.inner, [axis.extent for axis in kernel.inner])
+    for reduce in find(Reduce, kernel):
+        value, position = reduce.operands[0], reduce.operands[-1]
+        for op in (Op.MAX, Op.MIN):
+            if not isinstance(position, expr.IndexValue) or value.dtype is DType.bool:
+                continue
+            start = position.index - local
+            if reduce.combiner is arg_extremum(op, value.dtype) and start.free.isdisjoint(
+                reduce.axes
+            ):
+                (best,) = Reduce(reduce.axes, (value,), elementary(op, value.dtype)).components
+                hit = value.eq(best) | value.ne(value) if value.dtype.is_float else value.eq(best)
+                at = select(hit, expr.index_value(local, DType.int32), DType.int32.highest)
+                (first,) = Reduce(reduce.axes, (at,), elementary(Op.MIN, DType.int32)).components
+                found = expr.cast(first, DType.int64) + expr.index_value(start)
+                searches |= zip(reduce.components, (best, found), strict=True)
+    return _expand(kernel, searches)
+
+
+def _expand(root: N, definitions: Mapping[Node, Expr]) -> N:
+    """Swap nodes for their definitions, whose own operands may be swapped in turn."""
+
+    def inputs(node: Node) -> tuple[Node, ...]:
+        return (definitions[node],) if node in definitions else node.children
+
+    new: dict[Node, Node] = {}
+    for node in postorder([root], inputs):
+        new[node] = new[definitions[node]] if node in definitions else node.with_children(new)
+    return cast(N, new[root])
+
+
+class _Lowering:
+    def __init__(self, root: Node, tier: Tier, coarse: Collection[Node]) -> None:
+        self._tier = tier
+        self._coarse = coarse
+        self._users: dict[Node, list[Node]] = {}
+        self._plain_nans: set[Node] = set()
+        for node in walk(root):
+            for child in node.children:
+                self._users.setdefault(child, []).append(node)
+            if self._has_plain_nans(node):
+                self._plain_nans.add(node)
+
+    def run(self, root: N) -> N:
+        new: dict[Node, Node] = {}
+        for node in walk(root):
+            operands = [cast(Expr, new[x]) for x in _operands(node)]
+            new[node] = self._lowered(node, operands) or node.with_children(new)
+        return cast(N, new[root])
+
+    def _has_plain_nans(self, node: Node) -> bool:
+        """Whether a NaN here is the processor's default or a widened bfloat16's."""
+        match node:
+            case Cast(_, operand) if not operand.dtype.is_float or operand.dtype is DType.bfloat16:
+                return True
+            case Const() | Round(_, _, DType.bfloat16):
+                return True
+            case Apply(_, Op.SELECT, (_, *operands)) | Apply(_, _, (*operands,)):
+                return self._plain_nans.issuperset(operands)
+            case Component(_, fold):
+                plain = (elementary(op, node.dtype) for op in (Op.ADD, Op.MUL, Op.MIN, Op.MAX))
+                return fold.combiner in plain and self._plain_nans.issuperset(fold.operands)
+        return False
+
+    def _lowered(self, node: Node, operands: list[Expr]) -> Expr | None:
+        match node:
+            case Const(dtype, value) if dtype.is_narrow_float:
+                wide = expr.const(value, DType.float32)
+                return convert.narrow(wide, dtype, self._tier, plain_nans=False)
+            case Round(_, source, precision):
+                return convert.round_like(
+                    operands[0], precision, self._tier, source in self._plain_nans
+                )
+            case Cast(dtype, source) if dtype.is_narrow_float:
+                return convert.narrow(operands[0], dtype, self._tier, source in self._plain_nans)
+            case Cast(_, source) if source.dtype.is_narrow_float:
+                return convert.widen(operands[0], self._tier)
+            case Cast(dtype, source) if dtype.is_integer and source.dtype.is_float:
+                # Through a signed type that is wide enough, so that the result wraps as eager's.
+                wide_type = (
+                    DType.int32 if dtype.itemsize < 4 or dtype is DType.int32 else DType.int64
+                )
+                return expr.cast(expr.cast(operands[0], wide_type), dtype)
+            case Cast(dtype, source) if dtype.is_float and source.dtype.itemsize < 4:
+                return expr.cast(expr.cast(operands[0], DType.int32), dtype)
+            case Apply(_, Op.MIN | Op.MAX as op):
+                return extremum(op, *operands)
+            case Apply(dtype, Op.ABS) if not dtype.is_float:
+                (x,) = operands
+                return select(x < 0, -x, x) if dtype.kind is Kind.SIGNED else x
+            case Apply(dtype, Op.EXP):
+                coarse = node in self._coarse and dtype is DType.float32
+                return Functions(dtype, self._tier).exp(
+                    operands[0], self._needed_range(node), coarse
+                )
+            case Apply(dtype, op) if dtype.is_float and op in _EXPANDED:
+                return Functions(dtype, self._tier).expand(op, *operands)
+        return None
+
+    def _needed_range(self, exponential: Apply) -> Range:
+        match exponential.operands[0]:
+            case Apply(_, Op.SUB, (x, Component(dtype, Reduce(_, (y,), combiner)))):
+                if x is y and combiner is elementary(Op.MAX, dtype):
+                    return Range.UP_TO_ONE
+            case Apply(_, Op.NEG, (Apply(_, Op.ABS),)):
+                return Range.UP_TO_ONE
+        users = self._users.get(exponential, ())
+        return Range.NORMAL if users and all(map(_adds_ordinary_constant, users)) else Range.WHOLE
+
+
+_EXPANDED = MATH_FUNCTIONS | {Op.ABS, Op.COPYSIGN, Op.FMA, Op.REM}
+
+
+def _operands(node: Node) -> tuple[Expr, ...]:
+    if isinstance(node, Cast | Round):
+        return (node.operand,)
+    return node.operands if isinstance(node, Apply) else ()
+
+
+def _adds_ordinary_constant(node: Node) -> bool:
+    return (
+        isinstance(node, Apply)
+        and node.op in (Op.ADD, Op.SUB)
+        and any(isinstance(x, Const) and abs(x.value) > 2.0**-60 for x in node.operands)
+    )

@@ -1,0 +1,196 @@
+// The few instructions that vector extensions cannot ask for.
+//
+// They are inline assembly, which names the right register at any width and reads the same to GCC
+// and Clang; <immintrin.h> would cost each file a second.
+#pragma once
+
+#include "cpu/vector.h"
+
+namespace aot {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr size_t kRegisterBytes = 64;
+#elif defined(__AVX2__)
+constexpr size_t kRegisterBytes = 32;
+#else
+constexpr size_t kRegisterBytes = 16;
+#endif
+
+template <class V>
+constexpr bool kIsSingle = sizeof(Lane<V>) == 4;
+template <class V>
+constexpr bool kFillsRegisters = sizeof(V) >= 16;
+
+template <class M>
+AOT_INLINE bool any(M mask) {
+#ifdef __clang__
+  return __builtin_reduce_or(mask) < 0;
+#else
+  if constexpr (sizeof(M) > 8) {
+    return any(half<0>(mask) | half<1>(mask));
+  } else {
+    uint64_t bits = 0;
+    __builtin_memcpy(&bits, &mask, sizeof mask);
+    return bits;
+  }
+#endif
+}
+
+#if defined(__clang__)
+#define AOT_UNARY(name, builtin, instruction) \
+  template <class V>                          \
+  AOT_INLINE V name(V x) {                    \
+    return __builtin_elementwise_##builtin(x); \
+  }
+#elif defined(__AVX2__)
+#define AOT_UNARY(name, builtin, instruction)                        \
+  template <class V>                                                 \
+  AOT_INLINE V name(V x) {                                           \
+    if constexpr (sizeof(V) > kRegisterBytes) {                      \
+      x = join(name(half<0>(x)), name(half<1>(x)));                  \
+    } else if constexpr (kIsSingle<V>) {                             \
+      asm(instruction("ps") : "=v"(x) : "v"(x));                     \
+    } else {                                                         \
+      asm(instruction("pd") : "=v"(x) : "v"(x));                     \
+    }                                                                \
+    return x;                                                        \
+  }
+#else
+#define AOT_UNARY(name, builtin, instruction)                             \
+  template <class V>                                                      \
+  AOT_INLINE V name(V x) {                                                \
+    return from_lanes<V>([&](int i) { return __builtin_##builtin(x[i]); }); \
+  }
+#endif
+
+#ifdef __AVX512F__
+#define AOT_ROUND(type, mode) "vrndscale" type " $" #mode ", %1, %0"
+#else
+#define AOT_ROUND(type, mode) "vround" type " $" #mode ", %1, %0"
+#endif
+#define AOT_RINT(type) AOT_ROUND(type, 8)
+#define AOT_FLOOR(type) AOT_ROUND(type, 9)
+#define AOT_CEIL(type) AOT_ROUND(type, 10)
+#define AOT_TRUNC(type) AOT_ROUND(type, 11)
+#define AOT_SQRT(type) "vsqrt" type " %1, %0"
+
+AOT_UNARY(rint, rint, AOT_RINT)
+AOT_UNARY(floor, floor, AOT_FLOOR)
+AOT_UNARY(ceil, ceil, AOT_CEIL)
+AOT_UNARY(trunc, trunc, AOT_TRUNC)
+AOT_UNARY(sqrt, sqrt, AOT_SQRT)
+
+#ifdef __FMA__
+template <class V>
+AOT_INLINE V fma(V a, V b, V c) {
+#ifdef __clang__
+  return __builtin_elementwise_fma(a, b, c);
+#else
+  if constexpr (sizeof(V) > kRegisterBytes) {
+    a = join(fma(half<0>(a), half<0>(b), half<0>(c)), fma(half<1>(a), half<1>(b), half<1>(c)));
+  } else if constexpr (kIsSingle<V>) {
+    asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
+  } else {
+    asm("vfmadd213pd %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
+  }
+  return a;
+#endif
+}
+#endif
+
+#ifdef __AVX512F__
+// x * 2 ** n, with overflow and gradual underflow.
+template <class V>
+AOT_INLINE V scale(V x, V n) {
+  if constexpr (sizeof(V) > kRegisterBytes) {
+    x = join(scale(half<0>(x), half<0>(n)), scale(half<1>(x), half<1>(n)));
+  } else if constexpr (kIsSingle<V>) {
+    asm("vscalefps %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
+  } else {
+    asm("vscalefpd %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
+  }
+  return x;
+}
+#endif
+
+#ifdef __F16C__
+template <class H>
+AOT_INLINE Vec<float, kLanes<H>> from_float16(H x) {
+  Vec<float, kLanes<H>> wide;
+  if constexpr (sizeof wide > kRegisterBytes) {
+    wide = join(from_float16(half<0>(x)), from_float16(half<1>(x)));
+  } else if constexpr (kFillsRegisters<H>) {
+    asm("vcvtph2ps %1, %0" : "=v"(wide) : "v"(x));
+  } else {
+    wide = half<0>(from_float16(join(x, x)));
+  }
+  return wide;
+}
+
+template <class V>
+AOT_INLINE Vec<uint16_t, kLanes<V>> to_float16(V x) {
+  Vec<uint16_t, kLanes<V>> narrow;
+  if constexpr (sizeof(V) > kRegisterBytes) {
+    narrow = join(to_float16(half<0>(x)), to_float16(half<1>(x)));
+  } else if constexpr (sizeof narrow >= 16) {
+    asm("vcvtps2ph $8, %1, %0" : "=v"(narrow) : "v"(x));
+  } else {
+    narrow = half<0>(to_float16(join(x, x)));
+  }
+  return narrow;
+}
+#endif
+
+// Loads and stores that touch only the lanes of a mask, where kHasMaskedMoves says so.
+#if defined(__AVX512F__)
+template <class V>
+constexpr bool kHasMaskedMoves = kFillsRegisters<V>;
+
+template <class V>
+AOT_INLINE uint64_t byte_mask(MaskOf<V> mask) {
+  uint64_t bits;
+  asm("vpmovb2m %1, %0" : "=k"(bits) : "v"(mask));
+  return bits;
+}
+template <class V>
+AOT_INLINE V masked_load(const char* from, MaskOf<V> mask) {
+  V x;
+  asm("vmovdqu8 %1, %0%{%2%}%{z%}"
+      : "=v"(x)
+      : "m"(*reinterpret_cast<const char(*)[sizeof(V)]>(from)), "Yk"(byte_mask<V>(mask)));
+  return x;
+}
+template <class V>
+AOT_INLINE void masked_store(char* to, V x, MaskOf<V> mask) {
+  asm("vmovdqu8 %1, %0%{%2%}"
+      : "+m"(*reinterpret_cast<char(*)[sizeof(V)]>(to))
+      : "v"(x), "Yk"(byte_mask<V>(mask)));
+}
+#else
+template <class V>
+constexpr bool kHasMaskedMoves = kRegisterBytes == 32 && kFillsRegisters<V> && sizeof(Lane<V>) >= 4;
+
+template <class V>
+V masked_load(const char* from, MaskOf<V> mask);
+template <class V>
+void masked_store(char* to, V x, MaskOf<V> mask);
+#endif
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+template <class V>
+AOT_INLINE V masked_load(const char* from, MaskOf<V> mask) {
+  V x;
+  asm("vmaskmovps %1, %2, %0"
+      : "=x"(x)
+      : "m"(*reinterpret_cast<const char(*)[sizeof(V)]>(from)), "x"(mask));
+  return x;
+}
+template <class V>
+AOT_INLINE void masked_store(char* to, V x, MaskOf<V> mask) {
+  asm("vmaskmovps %1, %2, %0" : "+m"(*reinterpret_cast<char(*)[sizeof(V)]>(to)) : "x"(x), "x"(mask));
+}
+#endif
+
+}  // namespace
+}  // namespace aot

@@ -1,0 +1,127 @@
+"""Loops whose vectors run along the rows: each task is one outer point and all its passes."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from aot.cpu.body import element_type
+from aot.cpu.folds import Names
+from aot.cpu.nest import Nest
+from aot.cpu.staging import KeptRow, rows_worth_keeping
+from aot.ir.dtypes import DType
+from aot.ir.expr import Apply, Const, IndexValue
+from aot.ir.index import Axis, ravel
+from aot.ir.kernel import Pass, Store
+from aot.ir.node import find
+from aot.ir.ops import Op
+from aot.ir.reduce import Fold, Reduce, Scan, elementary
+
+# Each accumulator takes this many values before it is emptied into the row's total.
+_BLOCK_STEPS = 32
+
+
+class RowNest(Nest):
+    def grid(self) -> dict[Axis, int]:
+        return dict.fromkeys(self.kernel.outer, 1)
+
+    @cached_property
+    def _kept(self) -> list[KeptRow]:
+        return rows_worth_keeping(self.kernel) if self.axes.vector is self.kernel.inner[-1] else []
+
+    def allocate(self) -> None:
+        for row in self._kept:
+            buffer = row.store.buffer
+            size = self.body.scalar(buffer.shape[0])
+            self.out.line(f"RowCache<{element_type(buffer.dtype)}> {buffer.name}_cache({size});")
+            self.out.line(f"auto* const {buffer.name} = {buffer.name}_cache.data();")
+            self.out.line(f"if (!{buffer.name}) return kOutOfMemory;")
+            self.add_local(buffer)
+
+    def task(self) -> None:
+        for number, current in enumerate(self.kernel.passes):
+            keeps = [row.store for row in self._kept if row.first_pass == number]
+            reuses = [row for row in self._kept if row.first_pass < number]
+            self.body.aliases = {row.store.value: row.load for row in reuses}
+            if current.reductions:
+                self._reducing_pass(current.reductions, keeps)
+            else:
+                self._storing_pass(current)
+        self.body.aliases = {}
+        self.store(self.kernel.outer_stores)
+
+    @property
+    def _vector(self) -> Axis:
+        assert self.axes.vector
+        return self.axes.vector
+
+    @property
+    def _others(self) -> list[Axis]:
+        return [axis for axis in self.kernel.inner if axis is not self._vector]
+
+    def _reducing_pass(self, reductions: Sequence[Reduce], keeps: Sequence[Store]) -> None:
+        folds = self.folds
+        totals = {reduce: folds.start(reduce) for reduce in reductions}
+        copies = self.width.copies
+        while copies > 1 and copies * sum(map(len, totals.values())) > self.tier.registers // 2:
+            copies //= 2
+
+        def step() -> None:
+            self.body.emit(*(x for reduce in reductions for x in reduce.operands))
+            for reduce in reductions:
+                for copy in range(self.body.step.copies):
+                    folds.combine(
+                        reduce, partials[reduce][copy], folds.active_operands(reduce, copy)
+                    )
+            self.store(keeps)
+
+        with self.if_inner_points(reductions), self.loops(self._others):
+            self.hoist(reductions, self._vector)
+            with self.blocks(self._vector, _BLOCK_STEPS * copies * self.width.lanes):
+                partials = {x: [folds.start(x) for _ in range(copies)] for x in reductions}
+                self.vector_loop(step, copies)
+                for reduce in reductions:
+                    self._add_up(reduce, [totals[reduce], *partials[reduce]])
+                if not keeps and all(map(self._is_search, reductions)):
+                    found = [f"any({totals[x][0]} != {folds.identity(x)[0]})" for x in reductions]
+                    self.out.line(f"if ({' && '.join(found)}) break;")
+        for reduce in reductions:
+            folds.reduce_lanes(reduce, totals[reduce])
+            folds.bind(reduce, totals[reduce])
+
+    def _add_up(self, fold: Fold, accumulators: Sequence[Names]) -> None:
+        """Combine them all into the first, as a tree."""
+        if len(accumulators) > 1:
+            middle = len(accumulators) // 2
+            self._add_up(fold, accumulators[:middle])
+            self._add_up(fold, accumulators[middle:])
+            self.folds.combine(fold, accumulators[0], accumulators[middle])
+
+    def _is_search(self, reduce: Reduce) -> bool:
+        """Whether it finds the first position where something holds, and so may stop there."""
+        position = ravel(reduce.axes, [axis.extent for axis in reduce.axes])
+        match reduce.operands:
+            case (Apply(DType.int32, Op.SELECT, (_, IndexValue(_, index), Const() as otherwise)),):
+                least = elementary(Op.MIN, DType.int32)
+                return (
+                    index is position
+                    and reduce.combiner is least
+                    and (otherwise,) == least.identity
+                )
+        return False
+
+    def _storing_pass(self, current: Pass) -> None:
+        scans = find(Scan, *current.stores)
+        carries = {scan: self.folds.start(scan) for scan in scans}
+
+        def step() -> None:
+            for scan in scans:
+                self.body.emit(*scan.operands)
+                copies = range(self.body.step.copies)
+                self.folds.bind(
+                    scan, *[self.folds.scan_lanes(scan, carries[scan], x) for x in copies]
+                )
+            self.store(current.stores)
+
+        with self.if_inner_points(current.stores), self.loops(self._others):
+            self.hoist(current.stores, self._vector)
+            self.declare_block(self._vector, "0", None)
+            self.vector_loop(step)

@@ -1,0 +1,135 @@
+"""How one addressed kernel runs: which axis fills the lanes, what is tiled, how wide a step is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from aot.cpu.tiers import Tier
+from aot.fuse.loops import unroll_axis
+from aot.ir.dtypes import DType
+from aot.ir.expr import TRUE, Expr, Load
+from aot.ir.index import ONE, ZERO, Axis, Indirect
+from aot.ir.kernel import Kernel, Store
+from aot.ir.node import find, walk
+from aot.ir.reduce import Scan
+
+# A constant stride up to this is loaded whole and shuffled.
+MOST_STRIDE = 8
+_MOST_UNROLLED_NODES = 1500
+
+
+@dataclass(frozen=True)
+class Axes:
+    """A vector axis among the inner ones runs along rows; among the outer ones, down columns."""
+
+    vector: Axis | None
+    # The loads that are contiguous along `tile` are transposed, a tile at a time.
+    tile: Axis | None = None
+
+
+def unroll_short_axes(kernel: Kernel) -> Kernel:
+    """Write out short axes that are contiguous in memory, so that a long one gets the lanes."""
+    for axis in reversed(kernel.outer):
+        extent = axis.extent.constant
+        if (
+            extent is not None
+            and extent <= MOST_STRIDE
+            and len(kernel.outer) > 1
+            and not kernel.inner
+            and extent * len(walk(kernel)) <= _MOST_UNROLLED_NODES
+            and not any(store.may_collide for store in kernel.stores)
+            and any(access.index[0].stride(axis) is ONE for access in _accesses(kernel))
+        ):
+            kernel = unroll_axis(kernel, axis)
+    return kernel
+
+
+def choose_axes(kernel: Kernel) -> Axes:
+    """The cheapest way through memory. Ties go to the last axis, and to no tile."""
+    every = (*kernel.outer, *kernel.inner)
+    # The lanes of a vector must all run the same number of inner steps.
+    uneven = {free for axis in every for free in axis.extent.free}
+    vectors = [axis for axis in reversed(every) if axis not in uneven]
+    choices = [Axes(axis) for axis in vectors]
+    if not any(store.may_collide for store in kernel.stores):
+        tiles = kernel.inner[-1:] or [axis for axis in vectors if axis in kernel.outer]
+        choices += [Axes(v, t) for v in vectors if v in kernel.outer for t in tiles if t is not v]
+    return min(choices, key=lambda axes: _memory_cost(kernel, axes), default=Axes(None))
+
+
+def transposed_loads(kernel: Kernel, axes: Axes) -> list[Load]:
+    return [load for load in kernel.loads if _is_transposed(load, axes)]
+
+
+def _accesses(kernel: Kernel) -> list[Load | Store]:
+    return [*kernel.loads, *kernel.stores]
+
+
+def _is_transposed(access: Load | Store, axes: Axes) -> bool:
+    if not (axes.vector and axes.tile and isinstance(access, Load) and access.mask is TRUE):
+        return False
+    (offset,) = access.index
+    across = offset.stride(axes.vector)
+    return (
+        offset.stride(axes.tile) is ONE
+        and across is not None
+        and not _is_shuffled(across.constant)
+        and not find(Indirect, offset)
+    )
+
+
+def _is_shuffled(stride: int | None) -> bool:
+    return stride is not None and -1 <= stride <= MOST_STRIDE
+
+
+def _memory_cost(kernel: Kernel, axes: Axes) -> float:
+    assert axes.vector
+    cost = 0.0
+    for access in _accesses(kernel):
+        stride = access.index[0].stride(axes.vector)
+        if stride is ZERO and isinstance(access, Load):
+            each = 0.5
+        elif stride is ZERO and not (isinstance(access, Store) and access.may_collide):
+            each = 1.0  # a reduction across the lanes
+        elif stride is ONE:
+            each = 1.0
+        elif stride and _is_shuffled(stride.constant):
+            each = 2.0
+        else:
+            each = 3.0 if _is_transposed(access, axes) else 10.0
+        # What stays the same through the passes is done once a row.
+        once = kernel.inner and access.free.isdisjoint(kernel.inner)
+        cost += each * (0.01 if once else 1.1 if isinstance(access, Store) else 1)
+    extent = axes.vector.extent.constant
+    if extent is not None and extent < 8:
+        cost *= 8 / max(extent, 1)
+    return cost + bool(axes.vector in kernel.inner and find(Scan, kernel))
+
+
+@dataclass(frozen=True)
+class Width:
+    lanes: int
+    # The size of the elements that fill one register at that many lanes.
+    lane_bytes: int
+    # How many vectors one trip of the main loop takes.
+    copies: int
+
+
+def choose_width(kernel: Kernel, vector: Axis | None, tier: Tier, thorough: bool) -> Width:
+    """For a lowered kernel. One that is not `thorough` saves compile time instead of cycles."""
+    values = [x for x in find(Expr, kernel) if vector in x.free and x.dtype is not DType.bool]
+    sizes: Sequence[int] = [value.dtype.itemsize for value in values] or [4]
+    lane_bytes = max(sizes)
+    if lane_bytes == 8 and 4 * sizes.count(8) < len(sizes):
+        lane_bytes = 4
+    lane_bytes = max(lane_bytes, tier.register_bytes // 32)
+    lanes = tier.register_bytes // lane_bytes
+    by_lane = vector and any(
+        not (stride := access.index[0].stride(vector)) or not _is_shuffled(stride.constant)
+        for access in _accesses(kernel)
+        if access.free.issuperset(kernel.inner[-1:])
+    )
+    extent = vector.extent.constant if vector else 1
+    copies = 1 if by_lane or len(values) > 600 else 2 if len(values) > 200 or not thorough else 4
+    while extent is not None and copies > 1 and copies * lanes > extent:
+        copies //= 2
+    return Width(lanes, lane_bytes, copies)
