@@ -1,0 +1,38 @@
+import os
+import signal
+
+from aot.driver.failures import InternalError
+from aot.driver.workers import for_each_op
+from aot.errors import AuthorError
+from aot.ir.dtypes import DType
+from aot.ir.expr import Parameter
+from aot.store.graphs import graph_digest
+
+
+def chain(length, last=1.5):
+    value = Parameter(DType.float32, "x")
+    for _ in range(length):
+        value = value * value
+    return value + last
+
+
+def task(op):
+    if op == "crashes":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if op == "refused":
+        raise AuthorError("no")
+    return chain(int(op))
+
+
+def test_each_op_fails_by_itself_and_long_chains_come_back():
+    results, failures = for_each_op(task, ["3000", "crashes", "refused", "bug", "1"], jobs=2)
+    assert results == {"3000": chain(3000), "1": chain(1)}
+    assert "died: Killed" in str(failures["crashes"])
+    assert str(failures["refused"]) == "no"
+    assert isinstance(failures["bug"], InternalError)
+
+
+def test_digests_follow_the_value():
+    assert graph_digest([chain(3000)]) == graph_digest([chain(3000)])
+    assert graph_digest([chain(3, 0.0)]) != graph_digest([chain(3, -0.0)])
+    assert graph_digest([chain(1), chain(2)]) != graph_digest([chain(2), chain(1)])
