@@ -61,7 +61,7 @@ def declarations(prefix: str, signatures: Sequence[Signature], comments: bool = 
             if parameter.kind is Kind.CHOICE:
                 comment(f"{parameter.name}: {', '.join(map(literal, parameter.choices))}")
                 enum = _enum(prefix, signature, parameter)
-                values = distinct([f"{enum}_{_word(value)}" for value in parameter.choices])
+                values = distinct([f"{enum[:-1]}{_word(value)}" for value in parameter.choices])
                 out.line(f"typedef enum {{ {', '.join(values)} }} {enum};")
         comment(documentation(signature))
         typed = [*zip(_types(prefix, signature), _names(signature), strict=True)]

@@ -27,7 +27,8 @@ bool match_out(const Op& op, PyObject* out, Held* results) {
     return true;
   }
   if (!PyTuple_Check(out) || PyTuple_Size(out) != count) {
-    return refuse(PyExc_ValueError, place, "must be a tuple of %d arrays, as the op returns", count);
+    return refuse(PyExc_ValueError, place, "must be a tuple of %d arrays, as the op returns",
+                  count);
   }
   for (int at = 0; at < count; ++at) results[at].object = PyTuple_GetItem(out, at);
   return true;

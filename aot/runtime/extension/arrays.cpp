@@ -39,24 +39,38 @@ bool read_memoryview(Place place, PyObject* view, Operand& array) {
   return true;
 }
 
+bool read_description(PyObject* description, Operand& array) {
+  unsigned long long address;
+  const char* dtype;
+  PyObject *shape, *strides;
+  if (!PyArg_ParseTuple(description, "KisO!O!", &address, &array.device, &dtype, &PyTuple_Type,
+                        &shape, &PyTuple_Type, &strides)) {
+    return false;
+  }
+  array.data = reinterpret_cast<char*>(address);
+  array.read_only = false;
+  array.rank = PyTuple_Size(shape);
+  array.dtype = dtype_named(dtype);
+  snprintf(array.unsupported_dtype, sizeof array.unsupported_dtype, "%s", dtype);
+  for (int dim = 0; dim < minimum(array.rank, AOT_MAX_RANK); ++dim) {
+    array.shape[dim] = PyLong_AsLongLong(PyTuple_GetItem(shape, dim));
+    array.strides[dim] = PyLong_AsLongLong(PyTuple_GetItem(strides, dim));
+  }
+  return !PyErr_Occurred();
+}
+
+bool read_export(Place place, Held& held, PyObject* exported, Operand& array) {
+  if (PyCapsule_CheckExact(exported)) return read_capsule(place, held, exported, array);
+  if (PyTuple_CheckExact(exported)) return read_description(exported, array);
+  held.export_ = Py_NewRef(exported);
+  if (PyMemoryView_Check(exported)) return read_memoryview(place, exported, array);
+  return read_numpy(place, exported, array);
+}
+
 bool read_other(Place place, Held& held, void* stream, Operand& array) {
-  Ref exported(PyObject_CallMethod(held.kind, "export", "ssON", place.op, place.name, held.object,
-                                   PyLong_FromVoidPtr(stream)));
-  if (!exported) return false;
-  if (PyMemoryView_Check(exported)) {
-    held.export_ = exported.release();
-    return read_memoryview(place, held.export_, array);
-  }
-  if (PyCapsule_CheckExact(exported)) {
-    if (!read_capsule(place, held, exported, array)) return false;
-  } else {
-    held.export_ = exported.release();
-    if (!start_numpy()) return false;
-    if (!is_numpy_array(held.export_)) {
-      return refuse(PyExc_TypeError, place, "has a __dlpack__ that did not return a capsule");
-    }
-    if (!read_numpy(place, held.export_, array)) return false;
-  }
+  const Ref exported(PyObject_CallMethod(held.kind, "export", "ssON", place.op, place.name,
+                                         held.object, PyLong_FromVoidPtr(stream)));
+  if (!exported || !read_export(place, held, exported, array)) return false;
   const Ref immutable(PyObject_GetAttrString(held.kind, "immutable"));
   array.read_only |= immutable == Py_True;
   return immutable;
@@ -79,8 +93,8 @@ bool is_laid_out_as(const Operand& array, const Operand& wanted) {
               (!wanted.elements ||
                (array.data && !(reinterpret_cast<uintptr_t>(array.data) % wanted.itemsize())));
   for (int dim = 0; same && dim < wanted.rank; ++dim) {
-    same = array.shape[dim] == wanted.shape[dim] &&
-           (!wanted.elements || wanted.shape[dim] == 1 || array.strides[dim] == wanted.strides[dim]);
+    same = array.shape[dim] == wanted.shape[dim] && (!wanted.elements || wanted.shape[dim] == 1 ||
+                                                     array.strides[dim] == wanted.strides[dim]);
   }
   return same;
 }
@@ -105,9 +119,12 @@ bool classify(Place place, Held& held) {
 
 bool read_array(Place place, Held& held, void* stream, Operand& array) {
   switch (held.family) {
-    case Family::kNumPy: return read_numpy(place, held.object, array);
-    case Family::kTorch: return read_torch(place, held, array);
-    default: return read_other(place, held, stream, array);
+    case Family::kNumPy:
+      return read_numpy(place, held.object, array);
+    case Family::kTorch:
+      return read_torch(place, held, array);
+    default:
+      return read_other(place, held, stream, array);
   }
 }
 

@@ -56,7 +56,8 @@ bool read_capsule(Place place, Held& held, PyObject* capsule, Operand& array) {
       consume<Versioned>(capsule, "dltensor_versioned", "used_dltensor_versioned", held);
   if (!versioned) return false;
   if (versioned->major != 1) {
-    return refuse(PyExc_TypeError, place, "uses DLPack %u, but must use DLPack 1", versioned->major);
+    return refuse(PyExc_TypeError, place, "uses DLPack %u, but must use DLPack 1",
+                  versioned->major);
   }
   if (!read_dlpack(place, versioned->tensor, array)) return false;
   // A write into a copy would be lost.

@@ -62,7 +62,8 @@ class Invocation {
     for (int at = torch_; at < op_.operands.count; ++at) {
       if (held_[at].family != Family::kTorch) continue;
       const int requires_grad = torch_requires_grad(held_[at].object);
-      if (const int enabled = requires_grad > 0 ? torch_grad_enabled() : requires_grad) return enabled;
+      if (const int enabled = requires_grad > 0 ? torch_grad_enabled() : requires_grad)
+        return enabled;
       if (requires_grad) break;
     }
     if (!torch_in_forward_mode()) return 0;
@@ -154,7 +155,8 @@ class Invocation {
       // Beforehand, since a kernel that meets a bad index may have written part of its output.
       for (int at = torch_; at < op_.operands.count; ++at) {
         const bool written = op_.operands[at].written && !operands_[at].fresh;
-        if (written && held_[at].family == Family::kTorch && !torch_mark_written(held_[at].object)) {
+        if (written && held_[at].family == Family::kTorch &&
+            !torch_mark_written(held_[at].object)) {
           return false;
         }
       }

@@ -29,9 +29,15 @@ PyObject* open_library(PyObject*, PyObject* arguments) {
 
 // A builtin whose `self` is a module prints and pickles as a plain function does. So each op's
 // state is kept in a module of its own.
-PyModuleDef function_state = {
-    PyModuleDef_HEAD_INIT, "aot.op", nullptr, sizeof(Function), nullptr, nullptr, nullptr, nullptr,
-    nullptr};
+PyModuleDef function_state = {PyModuleDef_HEAD_INIT,
+                              "aot.op",
+                              nullptr,
+                              sizeof(Function),
+                              nullptr,
+                              nullptr,
+                              nullptr,
+                              nullptr,
+                              nullptr};
 
 PyObject* make_function(PyObject*, PyObject* arguments) {
   int position, positional;
@@ -45,7 +51,8 @@ PyObject* make_function(PyObject*, PyObject* arguments) {
   const Ref names(PyTuple_New(op.parameter_count + 1));
   if (!self || !names) return nullptr;
   for (int at = 0; at <= op.parameter_count; ++at) {
-    PyObject* name = PyUnicode_InternFromString(at < op.parameter_count ? op.operands[at].name : "out");
+    PyObject* name =
+        PyUnicode_InternFromString(at < op.parameter_count ? op.operands[at].name : "out");
     if (!name || PyTuple_SetItem(names, at, name)) return nullptr;
   }
   const Ref owned(PyTuple_Pack(4, doc, names.get(), defaults, choices));

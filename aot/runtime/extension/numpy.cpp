@@ -57,8 +57,8 @@ constexpr size_t kAlignment = 64, kWorthAligning = 16 << 10, kWorthHugePages = 4
 void* allocate(void*, size_t bytes) {
   void* start = malloc(bytes + sizeof(Block) + kAlignment);
   if (!start) return nullptr;
-  const uintptr_t data = (reinterpret_cast<uintptr_t>(start) + sizeof(Block) + kAlignment - 1) &
-                         -kAlignment;
+  const uintptr_t data =
+      (reinterpret_cast<uintptr_t>(start) + sizeof(Block) + kAlignment - 1) & -kAlignment;
   reinterpret_cast<Block*>(data)[-1] = {start, bytes};
   if (bytes >= kWorthHugePages) {
     const uintptr_t page = (data + 4095) & -uintptr_t{4096};
@@ -142,7 +142,8 @@ bool start_numpy() {
   if (api) return true;
   const Ref find(helper("_kinds", "numpy_api"));
   const Ref capsule(find ? PyObject_CallNoArgs(find) : nullptr);
-  if (!capsule || !(api = static_cast<void**>(PyCapsule_GetPointer(capsule, nullptr)))) return false;
+  if (!capsule || !(api = static_cast<void**>(PyCapsule_GetPointer(capsule, nullptr))))
+    return false;
   if (entry<unsigned()>(kFeatureVersion)() < kFeaturesWithHandlers) return true;
   aligned_handler = PyCapsule_New(&handler, "mem_handler", nullptr);
   return aligned_handler;

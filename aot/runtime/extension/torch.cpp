@@ -75,11 +75,12 @@ bool start_torch() {
   if (!found) return false;
   for (int at = 0; at < kHookCount; ++at) hooks[at] = Py_NewRef(PyTuple_GetItem(found, at));
   if (PyCapsule_IsValid(hooks[kExchange], "dlpack_exchange_api")) {
-    exchange = static_cast<ExchangeApi*>(PyCapsule_GetPointer(hooks[kExchange], "dlpack_exchange_api"));
+    exchange =
+        static_cast<ExchangeApi*>(PyCapsule_GetPointer(hooks[kExchange], "dlpack_exchange_api"));
     if (exchange->major != 1 || !exchange->view) exchange = nullptr;
   }
-  get_requires_grad =
-      reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(hooks[kRequiresGrad]), Py_tp_descr_get));
+  get_requires_grad = reinterpret_cast<descrgetfunc>(
+      PyType_GetSlot(Py_TYPE(hooks[kRequiresGrad]), Py_tp_descr_get));
   find_openmp();
   return started = true;
 }
@@ -107,7 +108,8 @@ PyObject* make_torch(PyObject* model, DType model_dtype, const Operand& wanted) 
   const Ref shape(tuple_of(wanted.shape, wanted.rank));
   const Ref arguments(shape ? PyTuple_Pack(2, model, shape.get()) : nullptr);
   if (!arguments) return nullptr;
-  return PyObject_Call(hooks[kNewEmpty], arguments, wanted.dtype == model_dtype ? nullptr : keywords);
+  return PyObject_Call(hooks[kNewEmpty], arguments,
+                       wanted.dtype == model_dtype ? nullptr : keywords);
 }
 
 int torch_requires_grad(PyObject* tensor) {

@@ -35,10 +35,18 @@ aot_status read_operands(Call& call, const void* const* arguments, DLTensor* con
     operand.present = value && !(is_result && call.planning && !tensor->data);
     if (!operand.present) continue;
     switch (op.operands[at].kind) {
-      case Kind::kReal: operand.real = *static_cast<const double*>(value); break;
-      case Kind::kInteger: operand.integer = *static_cast<const int64_t*>(value); break;
-      case Kind::kBool: operand.integer = *static_cast<const bool*>(value); break;
-      case Kind::kChoice: operand.integer = *static_cast<const int*>(value); break;
+      case Kind::kReal:
+        operand.real = *static_cast<const double*>(value);
+        break;
+      case Kind::kInteger:
+        operand.integer = *static_cast<const int64_t*>(value);
+        break;
+      case Kind::kBool:
+        operand.integer = *static_cast<const bool*>(value);
+        break;
+      case Kind::kChoice:
+        operand.integer = *static_cast<const int*>(value);
+        break;
       case Kind::kArray:
         if (const char* problem = read_tensor(*tensor, operand)) {
           return fail(AOT_VALUE_ERROR, "%s: %s %s", op.name, name_of(call, at), problem);
@@ -77,13 +85,16 @@ aot_status with_call(const Op& op, const void* const* arguments, DLTensor* const
 const char* read_tensor(const DLTensor& tensor, Operand& array) {
   switch (tensor.device.device_type) {
     case kDLCPU:
-    case kDLCUDAHost: array.device = kCpu; break;
+    case kDLCUDAHost:
+      array.device = kCpu;
+      break;
     case kDLCUDA:
     case kDLCUDAManaged:
       array.device = tensor.device.device_id;
       if (array.device >= 0) break;
       [[fallthrough]];
-    default: return "is on an unsupported device; move it to the CPU or a CUDA device";
+    default:
+      return "is on an unsupported device; move it to the CPU or a CUDA device";
   }
   const uintptr_t address = reinterpret_cast<uintptr_t>(tensor.data);
   array.data = reinterpret_cast<char*>(address ? address + tensor.byte_offset : 0);

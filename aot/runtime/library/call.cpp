@@ -216,14 +216,15 @@ aot_status run(Call& call, const aot_call& options, Team team) {
 
 int load(int device) {
   if (!package.gpu) {
-    return fail(AOT_RUNTIME_ERROR, "the package has no GPU code; rebuild it with --cuda sm_80,sm_90");
+    return fail(AOT_RUNTIME_ERROR,
+                "the package has no GPU code; rebuild it with --cuda sm_80,sm_90");
   }
   if (device < 0) return fail(AOT_VALUE_ERROR, "%d is not the number of a CUDA device", device);
   return package.gpu->within(device, load_everything, nullptr);
 }
 
-const Library library = {&package,    prepare,      run,      read_tensor,
-                         last_error,  load,         set_num_threads, num_threads,
-                         set_cpu_tier, cpu_tier,    usable_cpu_tier};
+const Library library = {&package,       prepare,         run,         read_tensor,  last_error,
+                         load,           set_num_threads, num_threads, set_cpu_tier, cpu_tier,
+                         usable_cpu_tier};
 
 }  // namespace aot

@@ -62,7 +62,8 @@ class Sums {
 };
 
 bool overlap(const Operand& a, const Operand& b) {
-  const int64_t distance = reinterpret_cast<uintptr_t>(b.data) - reinterpret_cast<uintptr_t>(a.data);
+  const int64_t distance =
+      reinterpret_cast<uintptr_t>(b.data) - reinterpret_cast<uintptr_t>(a.data);
   if (distance >= a.high - b.low || distance <= a.low - b.high) return false;
   // Counting up from a's lowest element and down from b's highest, every step is positive.
   Sums sums;

@@ -31,7 +31,7 @@ struct alignas(128) Worker {
 struct Pool {
   bool taken;
   int started;
-  uint32_t alarm;  // sleepers wait for this to change
+  uint32_t alarm;               // sleepers wait for this to change
   Worker workers[kMaxThreads];  // by thread number, so the first is unused
 } pool;
 

@@ -21,8 +21,8 @@ int best_supported() {
   auto has = [](uint32_t bits, uint32_t wanted) { return (bits & wanted) == wanted; };
   uint32_t a, b, c, d;
   if (!__get_cpuid(1, &a, &b, &c, &d) ||
-      !has(c, bit_SSE3 | bit_SSSE3 | bit_SSE4_1 | bit_SSE4_2 | bit_POPCNT | bit_AVX |
-                  bit_FMA | bit_F16C | bit_OSXSAVE)) {
+      !has(c, bit_SSE3 | bit_SSSE3 | bit_SSE4_1 | bit_SSE4_2 | bit_POPCNT | bit_AVX | bit_FMA |
+                  bit_F16C | bit_OSXSAVE)) {
     return kBaseline;
   }
   constexpr uint32_t kYmmState = 0x06, kZmmState = 0xe6;

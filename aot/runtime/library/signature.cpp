@@ -135,8 +135,9 @@ class Binder {
     const int extra = array.rank - shape.rank;
     if (shape.leading < 0 ? extra != 0 : extra < -1) {
       const int least = shape.rank - (shape.leading >= 0);
-      return refuse(at, Text().add("which has %s%d dimension%s", shape.leading < 0 ? "" : "at least ",
-                                   least, least == 1 ? "" : "s"));
+      return refuse(
+          at, Text().add("which has %s%d dimension%s", shape.leading < 0 ? "" : "at least ", least,
+                         least == 1 ? "" : "s"));
     }
     for (int dim = 0; dim < shape.rank; ++dim) {
       if (dim == shape.leading) {
@@ -208,7 +209,8 @@ class Binder {
       if (dimension.size >= 0) {
         return refuse(at, Text().add("with %s", values_text(bit(dimension.size)).get()));
       }
-      return refuse(at, dimension.formula ? Text().add("with %s", values_text(~0ull).get()) : Text());
+      return refuse(at,
+                    dimension.formula ? Text().add("with %s", values_text(~0ull).get()) : Text());
     }
     return AOT_OK;
   }

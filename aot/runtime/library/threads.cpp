@@ -167,7 +167,8 @@ uint32_t parallel_for(Tasks tasks, const Frame& frame, int64_t count, int64_t wo
   const int64_t each = minimum(work / threads / kWorkPerChunk, kMostChunksPerThread);
   loop.chunks = minimum(count, threads * each);
   for (int thread = 0; thread < threads; ++thread) {
-    loop.shares[thread].assign(loop.chunks * thread / threads, loop.chunks * (thread + 1) / threads);
+    loop.shares[thread].assign(loop.chunks * thread / threads,
+                               loop.chunks * (thread + 1) / threads);
   }
   if (team.parallel && threads <= team.size && !forked) {
     // Always the whole team: OpenMP ends the threads that a smaller region leaves out.

@@ -36,7 +36,7 @@ class Kind:
         return None
 
     def export(self, op: str, name: str, source: Any, stream: int) -> Any:
-        """A DLPack capsule, a memoryview or a NumPy array."""
+        """A DLPack capsule, memoryview, NumPy array or (address, GPU, dtype, shape, strides)."""
         raise NotImplementedError
 
     def empty(self, model: Any, shape: tuple[int, ...], dtype: str) -> Any:
@@ -90,11 +90,14 @@ class DLPackProducer(Kind):
         options = {"stream": stream or _LEGACY_STREAM} if device in _CUDA_DEVICES else {}
         try:
             try:
-                return source.__dlpack__(max_version=(1, 1), **options)
+                capsule = source.__dlpack__(max_version=(1, 1), **options)
             except TypeError:  # it predates versioned capsules
-                return source.__dlpack__(**options)
+                capsule = source.__dlpack__(**options)
         except BufferError as error:
             raise TypeError(f"{op}: {name} cannot be shared through DLPack: {error}") from error
+        if type(capsule).__name__ != "PyCapsule":
+            raise TypeError(f"{op}: {name} has a __dlpack__ that does not return a capsule")
+        return capsule
 
     def empty(self, model: Any, shape: tuple[int, ...], dtype: str) -> Any:
         if hasattr(model, "__array_namespace__"):
@@ -110,14 +113,19 @@ class DLPackProducer(Kind):
         return super().empty(model, shape, dtype)
 
 
-class CuPy(DLPackProducer):
+class CuPy(Kind):
+    """Read from its attributes, which costs less than DLPack and serves every dtype."""
+
     def stream(self, source: Any) -> int:
         with source.device:
             return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
 
     def export(self, op: str, name: str, source: Any, stream: int) -> Any:
-        with source.device:
-            return super().export(op, name, source, stream)
+        if stream != self.stream(source):
+            with source.device:
+                sys.modules["cupy"].cuda.get_current_stream().synchronize()
+        dtype = source.dtype.name if source.dtype.isnative else source.dtype.str
+        return source.data.ptr, source.device.id, dtype, source.shape, source.strides
 
     def empty(self, model: Any, shape: tuple[int, ...], dtype: str) -> Any:
         with model.device:
@@ -141,7 +149,7 @@ class Jax(DLPackProducer):
 
     def empty(self, model: Any, shape: tuple[int, ...], dtype: str) -> Any:
         jax = sys.modules["jax"]
-        enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
+        enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
         (device,) = model.devices()
         with enable_x64(True), jax.ensure_compile_time_eval():
             made = jax.numpy.zeros(shape, numpy_dtype(dtype), device=device)
