@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aot.cuda import layout
 from aot.cuda.arguments import Argument, Integer
@@ -12,7 +12,7 @@ from aot.cuda.memory import Memory
 from aot.cuda.online import partial
 from aot.cuda.schedule import Schedule, Style
 from aot.cuda.source import Source, signature_type
-from aot.cuda.tile import Cover, Placement, Run, lane, lanes_of
+from aot.cuda.tile import Cover, Placement, Run, Vectors, lane, lanes_of
 from aot.emit.writer import Writer
 from aot.ir.dtypes import DType
 from aot.ir.expr import FALSE, TRUE, Expr, at_least, index_value, select
@@ -58,7 +58,12 @@ class _Block:
         self._schedule = schedule
         self._in_place = in_place
         self._out = Writer("    ")
-        self._memory = Memory(self._out, schedule)
+        self._slow = Vectors.along("slow", schedule.slow)
+        self._fast = Vectors.along("fast", schedule.fast, schedule.vector)
+        if schedule.style is Style.ROWS and find(Scan, kernel):
+            self._fast = Vectors.end_to_end(schedule.fast, schedule.vector)
+        self._along_inner = self._slow if schedule.style is Style.COLUMNS else self._fast
+        self._memory = Memory(self._out, schedule, self._fast)
         self._folds = Folds(self._memory)
         self._condition: Expr = TRUE
         self._blocks = ZERO
@@ -107,51 +112,44 @@ class _Block:
         axes = [axis for axis in self._kernel.outer if axis not in without]
         return Placement().run(sorted(axes, key=lambda axis: axis is fastest))
 
-    def _aligned(self, run: Run, at: Index, guard: Index) -> Cover:
-        vector = self._schedule.vector
-        if vector > 1 and not (run.axes and self._memory.require_multiple(run.extents[-1])):
+    def _aligned(
+        self, run: Run, vectors: Vectors, first: Index, guard: Index | None = None
+    ) -> Cover:
+        if vectors.size > 1 and not (run.axes and self._memory.require_multiple(run.extents[-1])):
             self._condition = FALSE
-        return run.aligned(at, guard, vector)
+        return run.aligned(vectors, first, guard)
 
     def _flat(self) -> None:
-        schedule, run = self._schedule, self._outer_run()
-        _, (block,) = self._grid((), ceil_divide(run.length, schedule.fast * schedule.vector))
-        at = block * schedule.fast + lane("fast", schedule.fast)
-        if not schedule.peeled:
-            self._store(self._kernel.stores, [Placement(self._aligned(run, at, at))])
+        stores, fast, run = self._kernel.stores, self._fast, self._outer_run()
+        _, (block,) = self._grid((), ceil_divide(run.length, fast.count * fast.size))
+        first = block * fast.count
+        if not self._schedule.peeled:
+            self._store(stores, [Placement(self._aligned(run, fast, first))])
             return
-        self._store(self._kernel.stores, [Placement(run.body(at, at, schedule.vector, ZERO))])
+        self._store(stores, [Placement(run.body(fast, first, first, ZERO))])
         with self._memory.scope(f"if {self._memory(at_least(0, block))}:"):
-            self._store(self._kernel.stores, [Placement(run.edge(schedule.vector, ZERO))])
+            self._store(stores, [Placement(run.edge(fast.size, ZERO))])
 
     def _tiles(self) -> None:
-        kernel, schedule = self._kernel, self._schedule
-        slow, fast = layout.crossing_axis(kernel), layout.fastest_outer(kernel)
-        assert slow and fast
-        others, (down, across) = self._grid(
-            [axis for axis in kernel.outer if axis not in (slow, fast)],
-            ceil_divide(slow.extent, schedule.slow),
-            ceil_divide(fast.extent, schedule.fast * schedule.vector),
+        kernel, slow, fast = self._kernel, self._slow, self._fast
+        down, across = layout.crossing_axis(kernel), layout.fastest_outer(kernel)
+        assert down and across
+        others, (row, column) = self._grid(
+            [axis for axis in kernel.outer if axis not in (down, across)],
+            ceil_divide(down.extent, slow.count),
+            ceil_divide(across.extent, fast.count * fast.size),
         )
-        down = down * schedule.slow + lane("slow", schedule.slow)
-        across = across * schedule.fast + lane("fast", schedule.fast)
-        rows = Placement().run([slow]).aligned(down, down, 1)
-        columns = self._aligned(Placement().run([fast]), across, across)
+        rows = self._aligned(Placement().run([down]), slow, row * slow.count)
+        columns = self._aligned(Placement().run([across]), fast, column * fast.count)
         self._store(kernel.stores, [Placement(others, rows, columns)])
 
     def _passes(self) -> None:
         kernel, schedule = self._kernel, self._schedule
         parts = axes_of(*(axis.extent for axis in kernel.inner))
         run = self._outer_run(without=parts)
-        if schedule.style is Style.ROWS:
-            grid, (block,) = self._grid(parts, ceil_divide(run.length, schedule.slow))
-            at = block * schedule.slow + lane("slow", schedule.slow)
-            outer = Placement(grid, run.aligned(at, at, 1))
-        else:
-            width = schedule.fast * schedule.vector
-            grid, (block,) = self._grid(parts, ceil_divide(run.length, width))
-            at = block * schedule.fast + lane("fast", schedule.fast)
-            outer = Placement(grid, self._aligned(run, at, at))
+        vectors = self._slow if schedule.style is Style.ROWS else self._fast
+        grid, (block,) = self._grid(parts, ceil_divide(run.length, vectors.count * vectors.size))
+        outer = Placement(grid, self._aligned(run, vectors, block * vectors.count))
         inner = outer.run(kernel.inner)
         edge = [self._peel(outer, inner)] if schedule.peeled else []
         if schedule.resident:
@@ -194,38 +192,26 @@ class _Block:
                 self._out.line(f"{name} += {name}")  # so that nothing of it leaves the loop
 
     def _tiles_at(self, step: Index, outer: Placement, inner: Run) -> list[Placement]:
-        schedule = self._schedule
-        down = schedule.style is Style.COLUMNS
-        name, width = ("slow", schedule.slow) if down else ("fast", schedule.fast)
+        schedule, vectors = self._schedule, self._along_inner
         magic = schedule.magic_zero and not schedule.resident
         # The address and the predicate each get a zero of their own.
-        zero, guard_zero = (lane(zero, 2 if magic else 1) for zero in ("zero", "guard_zero"))
+        zeros = [lane(name, 2 if magic else 1) for name in ("zero", "guard_zero")]
         tiles = []
         for copy in range(schedule.unroll):
-            first = (step * schedule.unroll + copy) * width + lane(name, width)
-            at, guard = first + zero * width, first + guard_zero * width
-            if down:
-                cover = inner.aligned(at, guard, 1)
-            elif schedule.peeled:
-                cover = inner.body(at, guard, schedule.vector, self._memory.head)
+            first, guard = ((step * schedule.unroll + copy + x) * vectors.count for x in zeros)
+            if schedule.peeled:
+                cover = inner.body(vectors, first, guard, self._memory.head)
             else:
-                cover = self._aligned(inner, at, guard)
-            tiles.append(outer.within(cover))
+                cover = self._aligned(inner, vectors, first, guard)
+            tiles.append(outer.within(replace(cover, fills_tile=schedule.style is Style.ROWS)))
         return tiles
-
-    @functools.cached_property
-    def _inner_lanes(self) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
-        """The inner domain's lanes: those across threads, and those within a vector."""
-        schedule = self._schedule
-        if schedule.style is Style.COLUMNS:
-            return lanes_of(lane("slow", schedule.slow)), ()
-        return lanes_of(lane("fast", schedule.fast)), lanes_of(lane("element", schedule.vector))
 
     def _reduce(
         self, reductions: Sequence[Reduce], outer: Placement, inner: Run, edge: list[Placement]
     ) -> None:
         schedule, folds = self._schedule, self._folds
-        across, within = self._inner_lanes
+        across = lanes_of(self._along_inner.number, self._along_inner.element)[-1:]
+        within = [x for x in lanes_of(self._along_inner.element) if x not in across]
 
         def partials(tiles: Sequence[Placement], within: Sequence[Axis]) -> list[Values]:
             self._load_first([x for reduce in reductions for x in reduce.operands], tiles)
@@ -261,7 +247,7 @@ class _Block:
         self, stores: Sequence[Store], outer: Placement, inner: Run, edge: list[Placement]
     ) -> None:
         folds, scans = self._folds, find(Scan, *stores)
-        lanes = lanes_of(*self._inner_lanes[0], *self._inner_lanes[1])
+        lanes = lanes_of(self._along_inner.number, self._along_inner.element)
         looped = not self._schedule.resident
         carried = {x: folds.variables(x.combiner.identity, outer.lanes) for x in scans if looped}
         with self._steps(outer, inner) as (step, tiles):

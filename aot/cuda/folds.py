@@ -1,9 +1,8 @@
 """Reductions and scans across a tile's lanes."""
 
-import math
 from collections.abc import Sequence
 
-from aot.cuda.tile import LANE_DIMENSIONS, Held, lanes_of, shape_of
+from aot.cuda.tile import LANE_DIMENSIONS, Held, lanes_of
 from aot.cuda.values import Values as Printer
 from aot.emit.writer import Writer
 from aot.ir.dtypes import DType, signed
@@ -64,13 +63,9 @@ class Folds:
             return values
         spanned = lanes_of(*values, *lanes)
         names, function = self._operands(how, values, spanned)
-        dim, shape = LANE_DIMENSIONS[lanes[0].name], shape_of(spanned)
-        if len(lanes) > 1:
-            dim, rows = 1, (shape[0], math.prod(shape[1:]))
-            names = [self._print.let(f"tl.reshape({name}, {rows})") for name in names]
+        (axis,) = lanes
+        dim = LANE_DIMENSIONS[axis.name]
         names = self._call("tl.associative_scan", names, f"{dim}, {function}")
-        if len(lanes) > 1:
-            names = [self._print.let(f"tl.reshape({name}, {shape})") for name in names]
         return self._results(how, names, spanned)
 
     def last(self, values: Values, lanes: Sequence[Axis]) -> Values:

@@ -18,11 +18,11 @@ from aot.cuda.emit import Launch
 from aot.cuda.launcher import launcher
 from aot.cuda.model import GpuCode, KernelReport, Request
 from aot.cuda.routes import Route, Step
-from aot.store.graphs import graph_digest
 from aot.emit.cxx import Unit
 from aot.ir.expr import FALSE
 from aot.ir.kernel import Kernel
 from aot.store.cache import Cache, digest
+from aot.store.graphs import graph_digest
 
 
 @dataclass(frozen=True)

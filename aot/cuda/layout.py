@@ -19,8 +19,8 @@ from aot.ir.index import (
     total,
 )
 from aot.ir.kernel import Kernel, Store
-from aot.ir.node import Node, postorder, walk
-from aot.ir.reduce import Fold
+from aot.ir.node import Node, find, postorder, walk
+from aot.ir.reduce import Fold, Scan
 
 VECTOR_BYTES = 16
 _EARLY_LOADS = 8
@@ -124,3 +124,10 @@ def plain_loads(values: Sequence[Expr]) -> list[Load]:
     )
     loads = [node for node in nodes if isinstance(node, Load)][:_EARLY_LOADS]
     return [x for x in loads if not any(isinstance(y, Load | Fold) for y in walk(*x.children))]
+
+
+def can_peel(kernel: Kernel) -> bool:
+    """A scan's order does not allow it."""
+    if len(kernel.inner) != 1 or find(Scan, kernel):
+        return False
+    return any(access.is_contiguous_along(kernel.inner[0]) for access in accesses(kernel))

@@ -11,6 +11,17 @@ from aot.ir.node import Node, walk
 from aot.ir.ops import Op
 
 LOG2_E = math.log2(math.e)
+# log2(erfc(x)) / x for x >= 0, highest power first. It gives erfc to within 1e-7.
+_LOG2_ERFC = (
+    -1.6555544789298438e-05,
+    0.0002034264471149072,
+    -0.0007034576847217977,
+    -0.002035137265920639,
+    0.0293112825602293,
+    -0.14893263578414917,
+    -0.9183299541473389,
+    -1.6279139518737793,
+)
 
 
 class Instruction(Expr):
@@ -30,11 +41,11 @@ def cheapened(kernel: Kernel) -> Kernel:
     new: dict[Node, Node] = {}
     for node in walk(kernel):
         new[node] = result = node.with_children(new)
-        if isinstance(result, Apply) and result.dtype is DType.float32:
-            if result.op is Op.DIV and (node in smooth or node in coarse) and _is_shared(result):
-                new[node] = _by_reciprocal(*result.operands)
-            elif node in coarse:
-                new[node] = _approximate(result)
+        if isinstance(result, Apply) and result.op is Op.DIV and _is_shared(result):
+            exact = node not in smooth and node not in coarse
+            new[node] = _by_reciprocal(result.operands[0], result.operands[1], exact)
+        elif isinstance(result, Apply) and result.dtype is DType.float32 and node in coarse:
+            new[node] = _approximate(result)
         elif isinstance(result, Store) and result.combine and not result.may_collide:
             merged = merge(
                 result.combine, load(result.buffer, result.index, result.mask), result.value
@@ -53,22 +64,34 @@ def merge(op: Op, old: Expr, value: Expr) -> Expr:
 
 def _is_shared(division: Apply) -> bool:
     dividend, divisor = division.operands
-    return len(axes_of(divisor)) < len(axes_of(dividend, divisor))
+    return division.dtype.is_float and len(axes_of(divisor)) < len(axes_of(dividend, divisor))
 
 
-def _by_reciprocal(dividend: Expr, divisor: Expr) -> Expr:
-    """Both are scaled first where the reciprocal would overflow or be subnormal."""
-    if isinstance(divisor, Const) and 2**-126 <= abs(divisor.value) <= 2**126:
-        return dividend * (1 / divisor)
-    tiny, huge = abs(divisor) < 2**-126, abs(divisor) > 2**126
-    scale = select(tiny, 2**24, select(huge, 0.25, const(1, DType.float32)))
-    return dividend * scale * (1 / (divisor * scale))
+def _by_reciprocal(dividend: Expr, divisor: Expr, exact: bool) -> Expr:
+    """Both are scaled first if the divisor is so far from 1 that a step could leave the range."""
+    far = 2.0 ** (50 if divisor.dtype is DType.float32 else 500)
+    tiny, huge = abs(divisor) < 1 / far, abs(divisor) > far
+    scale = select(tiny, far, select(huge, 1 / far, const(1, divisor.dtype)))
+    dividend, divisor = dividend * scale, divisor * scale
+    quotient = dividend * (1 / divisor)
+    if not exact:
+        return quotient
+    # One correction by the exact remainder rounds correctly, but loses infinities and -0.0.
+    remainder = apply(Op.FMA, -divisor, quotient, dividend)
+    corrected = apply(Op.FMA, remainder, 1 / divisor, quotient)
+    return select(abs(corrected) > 0, corrected, quotient)
 
 
 def _approximate(value: Apply) -> Expr:
     match value.op, value.operands:
         case Op.EXP, (x,):
             return instruction("ex2.approx.f32", x * LOG2_E)
+        case Op.ADD, (Apply(_, Op.ERF, (x,)), Const(_, 1)) | (Const(_, 1), Apply(_, Op.ERF, (x,))):
+            exponent = const(_LOG2_ERFC[0], DType.float32)
+            for coefficient in _LOG2_ERFC[1:]:
+                exponent = apply(Op.FMA, exponent, abs(x), coefficient)
+            tail = instruction("ex2.approx.ftz.f32", exponent * abs(x))
+            return select(x < 0, tail, 2 - tail)
         case Op.DIV, operands:
             return instruction("div.full.f32", *operands)
         case Op.SQRT, operands:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from aot.cuda.arguments import coefficients
 from aot.cuda.legalize import merge
 from aot.cuda.schedule import Schedule, Style
-from aot.cuda.tile import Held, lane, lanes_of
+from aot.cuda.tile import Held, Vectors, lanes_of
 from aot.cuda.values import Values, type_name
 from aot.emit.writer import Writer
 from aot.ir.dtypes import DType, unsigned
@@ -21,9 +21,10 @@ _INTEGER_ATOMICS = {Op.ADD: "add", Op.MIN: "min", Op.MAX: "max", Op.AND: "and", 
 class Memory(Values):
     """The values of a kernel, which may load and store."""
 
-    def __init__(self, out: Writer, schedule: Schedule) -> None:
+    def __init__(self, out: Writer, schedule: Schedule, vectors: Vectors) -> None:
         super().__init__(out, 64 if schedule.wide else 32)
         self._schedule = schedule
+        self._contiguous = vectors.contiguous
         # What the call must prove: these are multiples of the vector, and those aligned to one.
         self.multiples: dict[Index, None] = {}
         self.aligned: dict[Buffer, None] = {}
@@ -50,7 +51,7 @@ class Memory(Values):
         return factors
 
     def _is_vector(self, buffer: Buffer, offset: Index) -> bool:
-        element = lane("element", self._schedule.vector)
+        element = self._contiguous
         if not isinstance(element.atom, Axis) or offset.stride(element.atom) is not ONE:
             return False
         rest = offset - element
@@ -65,14 +66,15 @@ class Memory(Values):
 
     def address(self, buffer: Buffer, offset: Index, lanes: Sequence[Axis]) -> str:
         vector = self._schedule.vector if self._is_vector(buffer, offset) else 1
-        element = lane("element", vector)
+        element = self._contiguous if vector > 1 else ZERO
         # A row's start costs one sum for each row, so it is never the reason to be wide.
         start = _outer_part(offset) if self._schedule.style is Style.ROWS else ZERO
         terms = [self.argument(buffer)]
         for part, bits in ((start, 64), (offset - start - element, self.bits)):
             if part is not ZERO:
                 terms.append(self.index(part, bits))
-                if vector > 1 and self._factors(part):
+                factors = (factor.constant for factor in coefficients(part).values())
+                if vector > 1 and any(factor is None or factor % vector for factor in factors):
                     # The same value, in a form from which Triton sees that it is a multiple.
                     terms[-1] = self.let(f"({terms[-1]} >> {vector.bit_length() - 1}) * {vector}")
         terms += [self.index(element)] * (vector > 1)

@@ -59,6 +59,33 @@ class Cover:
 
     positions: Mapping[Axis, Index]
     inside: Expr = TRUE
+    # Whether a load along these axes spans the enclosing ones too, even if it is the same along
+    # them. Triton would otherwise lay it out differently, and move it through shared memory.
+    fills_tile: bool = False
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """Some lanes, in vectors of `size` elements."""
+
+    count: int
+    size: int
+    # Each lane's vector, and its place in that.
+    number: Index
+    element: Index
+    # The axis along which neighbouring lanes are neighbours in memory.
+    contiguous: Index
+
+    @staticmethod
+    def along(name: str, count: int, size: int = 1) -> Vectors:
+        element = lane("element", size)
+        return Vectors(count, size, lane(name, count), element, element)
+
+    @staticmethod
+    def end_to_end(count: int, size: int) -> Vectors:
+        """In one dimension of the tile, as a scan needs them."""
+        at = lane("fast", count * size)
+        return Vectors(count, size, at // size, at % size, at if size > 1 else ZERO)
 
 
 @dataclass(frozen=True)
@@ -71,39 +98,38 @@ class Run:
     @property
     def length(self) -> Index:
         """How many places there are to walk. In a split run of several axes, some are outside."""
-        return product(self._strides_extents)
+        return product(self._walked)
 
     @property
-    def _strides_extents(self) -> Sequence[Index]:
+    def _walked(self) -> Sequence[Index]:
         return self.extents if len(self.axes) == 1 else [*map(longest, self.axes)]
 
-    def aligned(self, at: Index, guard: Index, vector: int) -> Cover:
-        """Vector number `at`, where the last extent is a whole number of vectors.
+    def aligned(self, vectors: Vectors, first: Index, guard: Index | None = None) -> Cover:
+        """The vectors from number `first` on, where the last extent is a whole number of them.
 
-        `guard` is the predicate's own copy of `at`.
+        `guard` is the predicate's own copy of `first`.
         """
+        at, guard = first + vectors.number, (guard or first) + vectors.number
         if not self.axes:
             return Cover({}, at_least(0, guard))
-        *extents, last = self._strides_extents
-        shape = (*extents, last // vector)
+        *extents, last = self._walked
+        shape = (*extents, last // vectors.size)
 
         def starts(flat: Index) -> tuple[Index, ...]:
             *leading, final = unravel(flat, shape)
-            return (*leading, final * vector)
+            return (*leading, final * vectors.size)
 
         inside = at_least(product(shape) - 1, guard)
-        for start, extent, most in zip(
-            starts(guard), self.extents, self._strides_extents, strict=True
-        ):
+        for start, extent, most in zip(starts(guard), self.extents, self._walked, strict=True):
             inside &= at_least(extent - 1, start) if extent is not most else TRUE
         *leading, final = starts(at)
-        positions = (*leading, final + lane("element", vector))
-        return Cover(dict(zip(self.axes, positions, strict=True)), inside)
+        return Cover(dict(zip(self.axes, (*leading, final + vectors.element), strict=True)), inside)
 
-    def body(self, at: Index, guard: Index, vector: int, head: Index) -> Cover:
-        """Vector number `at` of the whole ones that follow the first `head` places."""
-        place = head + at * vector + lane("element", vector)
-        return self._cover(place, at_least(self.length - head, (guard + 1) * vector))
+    def body(self, vectors: Vectors, first: Index, guard: Index, head: Index) -> Cover:
+        """The same, of the whole vectors that follow the first `head` places."""
+        place = head + (first + vectors.number) * vectors.size + vectors.element
+        end = (guard + vectors.number + 1) * vectors.size
+        return self._cover(place, at_least(self.length - head, end))
 
     def edge(self, vector: int, head: Index) -> Cover:
         """The places before and after the body's."""
@@ -158,8 +184,9 @@ class Placement:
         if type(node) is not type(original) or not isinstance(node, Load | Checked):
             return node
         # Only on its own axes, so that it keeps its smaller shape.
-        spanned = (c for c in self._covers if not original.free.isdisjoint(c.positions))
-        inside = all_of(*(cover.inside for cover in spanned))
+        spanned = [c for c in self._covers if not original.free.isdisjoint(c.positions)]
+        fills_tile = any(cover.fills_tile for cover in spanned)
+        inside = self.inside if fills_tile else all_of(*(cover.inside for cover in spanned))
         if isinstance(node, Load):
             return load(node.tensor, node.index, node.mask & inside)
         return checked(node.operand, node.ok | ~inside, node.fault)

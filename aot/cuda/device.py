@@ -1,0 +1,63 @@
+"""Runs and times compiled kernels on this machine's GPU, in torch's context."""
+
+import ctypes
+import statistics
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from aot.cuda.compile import Compiled
+from aot.cuda.emit import Launch
+from aot.cuda.source import Source
+
+_MAX_DYNAMIC_SHARED_BYTES = 8
+_FLUSHED_BYTES = 256 << 20
+_PACKING = {"fp32": "f4x", "fp64": "d", "i32": "q", "i64": "q"}
+
+
+class Device:
+    def __init__(self, target: str) -> None:
+        self._target = target
+        self._flushed = torch.empty(_FLUSHED_BYTES // 4, dtype=torch.int32, device="cuda")
+        self._flushed.zero_()  # which also makes torch's context current
+        self._driver = ctypes.CDLL("libcuda.so.1")
+        self._functions: dict[Source, tuple[ctypes.c_void_p, Compiled]] = {}
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self._driver, name)(*arguments):
+            raise RuntimeError(f"{name} failed with CUDA error {status}")
+
+    def load(self, source: Source, kernel: Compiled) -> None:
+        module, function = ctypes.c_void_p(), ctypes.c_void_p()
+        self._call("cuModuleLoadData", ctypes.byref(module), kernel.images[self._target])
+        self._call("cuModuleGetFunction", ctypes.byref(function), module, kernel.name.encode())
+        self._call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, kernel.shared_bytes)
+        self._functions[source] = function, kernel
+
+    def start(self, launch: Launch, blocks: int, values: Sequence[Any]) -> None:
+        function, kernel = self._functions[launch.source]
+        formats = "".join(_PACKING.get(kind, "Q") for _, kind, _ in launch.source.parameters)
+        numbers = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in values]
+        words = ctypes.create_string_buffer(struct.pack(f"<{formats}QQ", *numbers, 0, 0))
+        count = len(values) + 2
+        addresses = (ctypes.c_void_p * count)(
+            *(ctypes.addressof(words) + 8 * at for at in range(count))
+        )
+        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+        shape = (blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
+        self._call("cuLaunchKernel", function, *shape, stream, addresses, None)
+
+    def time(self, run: Callable[[], object], repeats: int) -> float:
+        """The median microseconds, each run starting with nothing of its own in the L2 cache."""
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+        for _ in range(repeats // 2):
+            self._flushed.zero_()  # keeps the GPU behind the host, whose time then does not count
+        for begin, end in events:
+            self._flushed.zero_()
+            begin.record()
+            run()
+            end.record()
+        torch.cuda.synchronize()
+        return 1000 * statistics.median(float(begin.elapsed_time(end)) for begin, end in events)

@@ -1,0 +1,121 @@
+"""Does in Python what the generated launch code does, to try routes without building a library."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from aot.cuda.arguments import Argument, Integer, Multiplier, Shift
+from aot.cuda.emit import Launch
+from aot.cuda.routes import STEPS_PER_PART, Route
+from aot.ir import constants, expr
+from aot.ir.index import as_index, evaluate
+from aot.ir.kernel import Plan
+from aot.ir.layout import stride_symbols
+from aot.ir.node import substitute
+from aot.ir.ops import Op
+from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, Role
+
+# Starts a launch, given its number of blocks and its arguments' values.
+Start = Callable[[Launch, int, Sequence[Any]], None]
+
+
+class Call:
+    """One call's sizes and arrays. The arguments must be laid out as the plan asks."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        sizes: Mapping[str, int],
+        arguments: Mapping[str, Any],
+        captured: Mapping[Buffer, bytes],
+        device: str,
+    ) -> None:
+        self._device = device
+        self._arguments = arguments
+        self.sizes = {**sizes, **{x: n for x, n in arguments.items() if isinstance(n, int)}}
+        parts = (1, 1, sizes.get(LEADING.name, 1))
+        self.sizes |= {part.name: size for part, size in zip(LEADING_PARTS, parts, strict=True)}
+        self.arrays: dict[Buffer, torch.Tensor] = {}
+        for buffer in (*plan.interface.arrays, *(x for slot in plan.slots for x in slot)):
+            array = self._empty(buffer, self.sizes)
+            if buffer.role is Role.ARGUMENT:
+                array = arguments[buffer.name].expand(array.shape)
+            elif data := captured.get(buffer):
+                array.view(-1).copy_(torch.frombuffer(bytearray(data), dtype=array.dtype))
+            self.arrays[buffer] = array
+            self.sizes |= _strides(buffer, array)
+
+    def _empty(self, buffer: Buffer, sizes: Mapping[str, int]) -> torch.Tensor:
+        shape = [evaluate(extent, sizes) for extent in buffer.shape]
+        device = "meta" if buffer.role is Role.ARGUMENT else self._device
+        return torch.empty(shape, dtype=getattr(torch, buffer.dtype.name), device=device)
+
+    def _sizes_for(self, route: Route) -> dict[str, int]:
+        return self.sizes | {STEPS_PER_PART.name: evaluate(route.steps_per_part, self.sizes)}
+
+    def fits(self, route: Route) -> bool:
+        sizes = self._sizes_for(route)
+        values = {x: as_index(sizes[x.name]) for x in route.condition.free if hasattr(x, "name")}
+        offsets = [
+            offset % launch.schedule.vector
+            for launch in route.launches
+            for offset in (
+                *(evaluate(index, sizes) for index in launch.multiples),
+                *(self.arrays[x].data_ptr() // x.dtype.itemsize for x in launch.aligned),
+            )
+        ]
+        return substitute(route.condition, values) is expr.TRUE and not any(offsets)
+
+    def prepare(self, route: Route, start: Start) -> Callable[[], None]:
+        """A function that carries the route out."""
+        sizes = self._sizes_for(route)
+        arrays = self.arrays | {buffer: self._empty(buffer, sizes) for buffer in route.scratch}
+
+        def value(argument: Argument) -> Any:
+            match argument:
+                case Buffer():
+                    return arrays[argument]
+                case Integer(index, bits):
+                    return (evaluate(index, sizes) + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
+                case Multiplier(divisor, bits) | Shift(divisor, bits):
+                    by = max(evaluate(divisor, sizes), 1)
+                    shift = (by - 1).bit_length()
+                    return (
+                        shift if isinstance(argument, Shift) else -(-(1 << bits - 1 + shift) // by)
+                    )
+            return self._real(argument, sizes)
+
+        work = [(x, evaluate(x.blocks, sizes), [*map(value, x.arguments)]) for x in route.launches]
+
+        def run() -> None:
+            for launch, blocks, values in work:
+                if blocks > 0:
+                    start(launch, blocks, values)
+
+        return run
+
+    def _real(self, value: expr.Expr, sizes: Mapping[str, int]) -> float:
+        match value:
+            case expr.Const(_, number):
+                return number
+            case expr.Parameter(_, name):
+                number = self._arguments[name]
+            case expr.IndexValue(_, index):
+                number = evaluate(index, sizes)
+            case expr.Cast(_, operand):
+                number = self._real(operand, sizes)
+            case expr.Apply(_, op, operands):
+                left, right = (self._real(operand, sizes) for operand in operands)
+                folded = constants.fold(op, (left, right))
+                assert folded is not None or op is Op.DIV
+                number = left * math.copysign(math.inf, right) if folded is None else folded
+        return constants.convert(number, value.dtype)
+
+
+def _strides(buffer: Buffer, array: torch.Tensor) -> dict[str, int]:
+    strides = list(array.stride())
+    if (dim := buffer.leading) is not None:
+        strides[dim:dim] = [strides[dim] * array.shape[dim]] * 2
+    return {x.name: stride for x, stride in zip(stride_symbols(buffer), strides, strict=True)}

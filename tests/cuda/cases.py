@@ -1,0 +1,72 @@
+"""Traces functions and runs their plans, route by route, without building a library."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from aot.cuda.replay import Call
+from aot.cuda.routes import Step
+from aot.errors import Origin
+from aot.fuse.plan import make_plan
+from aot.ir.tensor import Role
+from aot.manifest.load import parse_op
+from aot.reference.check import Expected
+from aot.trace.model import Returns
+from aot.trace.ops import trace_op
+from aot.trace.samples import sample_arguments, variant_sizes
+
+
+@dataclass
+class Case:
+    function: object
+    args: dict
+    sizes: tuple = ()
+    samples: dict | None = None
+    # Changes the drawn arguments in place.
+    spoil: object = None
+
+    @functools.cached_property
+    def traced(self):
+        table = {"function": "cases:case", "args": self.args, "samples": self.samples or {}}
+        return trace_op(parse_op("case", table, Origin("pyproject.toml", 1)), self.function)
+
+    def at(self, wanted, device="cpu"):
+        for variant in self.traced.variants:
+            sizes = variant_sizes(self.traced, variant, wanted)
+            if sizes and wanted.items() <= sizes.items():
+                arguments = sample_arguments(self.traced, variant, sizes, device)
+                if self.spoil:
+                    self.spoil(**arguments)
+                return Trial(self, variant, sizes, arguments, device)
+        raise LookupError(wanted)
+
+
+class Trial:
+    def __init__(self, case, variant, sizes, arguments, device):
+        self.case, self.variant, self.sizes = case, variant, sizes
+        self.arguments, self.device = arguments, device
+        self.plan = make_plan(variant.program)
+        self.steps = [Step(kernel, self.plan) for kernel in self.plan.steps]
+
+    def call(self, arguments=None):
+        captured = self.variant.program.constants
+        return Call(self.plan, self.sizes, arguments or self.arguments, captured, self.device)
+
+    @functools.cached_property
+    def _expected(self):
+        return Expected(self.case.traced, self.case.function, self.arguments)
+
+    def run(self, routes, start, arguments=None):
+        call = self.call(arguments)
+        results = [x for buffer, x in call.arrays.items() if buffer.role is Role.RESULT]
+        for result in results:
+            result.view(-1).view(torch.uint8).fill_(0x7B)
+        for route in routes:
+            assert call.fits(route)
+            call.prepare(route, start)()
+        returns = self.case.traced.returns
+        return results[0] if returns is Returns.ARRAY else tuple(results) or None
+
+    def mismatch(self, routes, start):
+        return self._expected.mismatch(lambda **arguments: self.run(routes, start, arguments))
