@@ -1,1 +1,17 @@
 """aotwheel compiles plain PyTorch functions into a wheel of CPU and GPU kernels."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from aot.trace.folds import reduce, scan
+
+__all__ = ["reduce", "scan"]
+
+
+def __getattr__(name: str) -> object:
+    # Loaded on first use, since they import torch and most commands need not.
+    if name not in __all__:
+        raise AttributeError(f"module 'aot' has no attribute {name!r}")
+    from aot.trace import folds
+
+    return getattr(folds, name)

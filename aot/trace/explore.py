@@ -2,16 +2,16 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aot.errors import AuthorError
 from aot.ir.expr import Expr, all_of
-from aot.ir.tensor import LEADING, Program
+from aot.ir.tensor import LEADING
 from aot.trace.conditions import any_of, equalities, is_met, solve, weakest
-from aot.trace.model import Returns
+from aot.trace.model import Variant
 from aot.trace.path import Fork, Path
 from aot.trace.refusal import EagerError
-from aot.trace.run import Case, run, specialised
+from aot.trace.run import Case, Outcome, run, specialised
 from aot.trace.samples import example_sizes
 
 MAX_BRANCHES = 16
@@ -21,10 +21,12 @@ _MAX_RUNS = 8 * MAX_BRANCHES
 @dataclass
 class Branch:
     condition: Expr
-    program: Program
-    returns: Returns
+    outcome: Outcome
     # Sizes that meet the condition.
     sizes: Mapping[str, int]
+
+    def as_variant(self, case: Case) -> Variant:
+        return Variant(case.dtypes, case.choices, case.absent, self.condition, self.outcome.program)
 
 
 def explore(case: Case) -> list[Branch]:
@@ -83,23 +85,23 @@ def _alternatives(path: Path) -> Iterator[tuple[Fork, Mapping[str, int], bool]]:
 
 
 def _branch(case: Case, path: Path) -> Branch:
-    program, returns = run(case, path)
-    return Branch(all_of(*weakest(path.guards)), _simplified(program, path), returns, path.sizes)
+    outcome = _simplified(run(case, path), path)
+    return Branch(all_of(*weakest(path.guards)), outcome, path.sizes)
 
 
-def _simplified(program: Program, path: Path) -> Program:
-    ties = {}
+def _simplified(outcome: Outcome, path: Path) -> Outcome:
+    program, ties = outcome.program, {}
     for size, value in equalities([*path.given, *path.guards]):
         # `...` keeps its name, by which it is known in memory.
         if size is not LEADING and size not in ties and value.free.isdisjoint(ties):
             ties[size] = value
             program = specialised(program, size, value)
-    return program
+    return replace(outcome, program=program)
 
 
 def _add(branches: list[Branch], new: Branch, path: Path) -> None:
     for branch in branches:
-        if branch.returns is new.returns and _simplified(branch.program, path) == new.program:
+        if _simplified(branch.outcome, path) == new.outcome:
             branch.condition = any_of(branch.condition, new.condition)
             return
     branches.append(new)

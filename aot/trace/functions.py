@@ -102,10 +102,10 @@ def _default(declaration: OpDeclaration, name: str, default: object) -> object:
     return declared.kind(default) if declared.kind(default) == default else _Kind.empty
 
 
-def call_authors_function(
+def authors_arguments(
     declaration: OpDeclaration, function: Function, arguments: Mapping[str, object]
-) -> Any:
-    """Call it as the built op would be: constants that have one value are added."""
+) -> tuple[list[object], dict[str, object]]:
+    """The function's arguments, from a built op's: constants that have one value are added."""
     keywords = {name: values[0] for name, values in declaration.constants.items()} | dict(arguments)
     formals = _formals(function)
     if formals is None:
@@ -113,4 +113,11 @@ def call_authors_function(
     else:
         by_position = [x for x in formals.values() if x.kind is _Kind.POSITIONAL_ONLY]
         ordered = [keywords.pop(formal.name, formal.default) for formal in by_position]
+    return ordered, keywords
+
+
+def call_authors_function(
+    declaration: OpDeclaration, function: Function, arguments: Mapping[str, object]
+) -> Any:
+    ordered, keywords = authors_arguments(declaration, function, arguments)
     return function(*ordered, **keywords)

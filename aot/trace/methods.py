@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from aot.trace import folds
+from aot.trace.combiners import trace_reduce, trace_scan
 from aot.trace.refusal import is_asked_by_torch, refuse
 from aot.trace.tracer import Traced, Tracer
 from aot.trace.unsupported import reads_a_value
 
+_FOLDS: dict[object, Callable[..., Any]] = {folds.reduce: trace_reduce, folds.scan: trace_scan}
 _LAYOUT = {"stride", "storage_offset", "data_ptr", "untyped_storage", "storage"}
 _VALUES = {"tolist", "numpy", "__array__", "__dlpack__"}
 
@@ -18,11 +21,16 @@ class Methods(TorchFunctionMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self.tracer = tracer
+        self.saw_combiner = False
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if function in _FOLDS:
+            self.saw_combiner = True
+            with self:
+                return _FOLDS[function](self.tracer, *args)
         if args and isinstance(args[0], Traced):
             example = args[0].example
             if name in _VALUES:

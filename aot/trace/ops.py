@@ -2,18 +2,21 @@
 
 import inspect
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import torch
+
 from aot.errors import AuthorError
-from aot.ir.tensor import Role
 from aot.manifest.model import OpDeclaration, ScalarType
 from aot.trace.explore import Branch, explore
-from aot.trace.functions import Function, docstring, parameters_of
+from aot.trace.functions import Function, call_authors_function, docstring, parameters_of
+from aot.trace.gradient import with_gradient
+from aot.trace.laws import CheckingLaws
 from aot.trace.model import TracedOp, Variant
 from aot.trace.ranks import settle_ranks
-from aot.trace.run import Case
-from aot.trace.samples import example_reals
+from aot.trace.run import Case, results_of
+from aot.trace.samples import example_reals, fails_on_samples, sample_arguments, small_sizes
 
 
 def trace_op(
@@ -22,19 +25,18 @@ def trace_op(
     """`externs` has the names of the custom ops that are bound to C++."""
     parameters = parameters_of(declaration, function)
     defaults = {name: x for name, x in parameters.items() if x is not inspect.Parameter.empty}
-    cases = _cases(declaration, function, externs, example_reals(declaration, defaults))
+    cases = list(_cases(declaration, function, externs, example_reals(declaration, defaults)))
     explored = [(case, branch) for case in cases for branch in explore(case)]
-    _check_same_results(declaration, [branch for _, branch in explored])
-    variants = tuple(
-        Variant(case.dtypes, case.choices, case.absent, branch.condition, branch.program)
-        for case, branch in explored
-    )
-    returns = explored[0][1].returns
-    traced = TracedOp(
-        declaration, tuple(parameters), defaults, docstring(function), returns, variants
-    )
-    examples = [branch.sizes for _, branch in explored]
-    return replace(traced, variants=settle_ranks(traced, function, examples))
+    branches = [branch for _, branch in explored]
+    _check_same_results(declaration, branches)
+    variants = tuple(branch.as_variant(case) for case, branch in explored)
+    returns, doc = branches[0].outcome.returns, docstring(function)
+    traced = TracedOp(declaration, tuple(parameters), defaults, doc, returns, variants)
+    for variant, branch in zip(variants, branches, strict=True):
+        if branch.outcome.has_own_combiner:
+            _check_laws(traced, function, variant, branch.sizes)
+    traced = replace(traced, variants=settle_ranks(traced, function, [x.sizes for x in branches]))
+    return with_gradient(traced, cases) if declaration.backward else traced
 
 
 def _cases(
@@ -60,14 +62,23 @@ def _cases(
         yield Case(declaration, function, externs, dtypes, choices, absent, reals)
 
 
-def _check_same_results(declaration: OpDeclaration, branches: list[Branch]) -> None:
-    def form(branch: Branch) -> object:
-        arrays = branch.program.interface.arrays
-        return branch.returns, sum(array.role is Role.RESULT for array in arrays)
-
-    if len(set(map(form, branches))) > 1:
+def _check_same_results(declaration: OpDeclaration, branches: Sequence[Branch]) -> None:
+    if len({(x.outcome.returns, len(results_of(x.outcome.program))) for x in branches}) > 1:
         raise AuthorError(
             "the function returns different numbers of tensors for different arguments",
             "Make each form an op of its own, or rule some sizes out in `require`.",
             declaration.origin,
         )
+
+
+def _check_laws(
+    traced: TracedOp, function: Function, variant: Variant, example: Mapping[str, int]
+) -> None:
+    arguments = sample_arguments(traced, variant, small_sizes(traced, variant, example))
+    try:
+        with torch.no_grad(), CheckingLaws():
+            call_authors_function(traced.declaration, function, arguments)
+    except AuthorError:
+        raise
+    except Exception as error:
+        raise fails_on_samples(traced.declaration, error) from error

@@ -15,15 +15,12 @@ import torch
 from aot.errors import AuthorError
 from aot.ir.expr import same_index
 from aot.ir.index import evaluate
-from aot.ir.tensor import LEADING, Buffer, Role
+from aot.ir.tensor import LEADING
 from aot.manifest.model import ArrayType
-from aot.trace.conditions import is_met
 from aot.trace.functions import Function, call_authors_function
 from aot.trace.model import TracedOp, Variant
-from aot.trace.run import leading_dim, unpack, with_results
-from aot.trace.samples import fails_on_samples, fit_sizes, sample_arguments, shrunk
-
-_PROBED_ELEMENTS = 1 << 12
+from aot.trace.run import leading_dim, results_of, unpack, with_leading
+from aot.trace.samples import fails_on_samples, sample_arguments, small_sizes
 
 Arguments = Mapping[str, Any]
 
@@ -54,7 +51,7 @@ class _Probe:
             for name, declared in self.declaration.args.items()
             if isinstance(declared, ArrayType) and name not in variant.absent
         }
-        self.results = [x for x in variant.program.interface.arrays if x.role is Role.RESULT]
+        self.results = results_of(variant.program)
 
     def check_broadcasts(self) -> None:
         for name, declared in self.arrays.items():
@@ -101,11 +98,10 @@ class _Probe:
                     self.declaration.origin,
                 )
 
-        def marked(at: int, result: Buffer) -> Buffer:
-            leading = leading_dim(result.shape) if unfolds.get(at, True) else None
-            return Buffer(result.dtype, result.shape, result.name, result.role, leading)
-
-        return replace(self.variant, program=with_results(self.variant.program, marked))
+        marks = {
+            x: leading_dim(x.shape) for at, x in enumerate(self.results) if unfolds.get(at, True)
+        }
+        return replace(self.variant, program=with_leading(self.variant.program, marks))
 
     def _leading_shapes(self) -> list[list[int]]:
         count = self._sizes(6)[LEADING.name]
@@ -113,12 +109,8 @@ class _Probe:
         return [[factor, count // factor], [2, 3, 2], [1, count, 1], []]
 
     def _sizes(self, leading: int = 6) -> Mapping[str, int]:
-        small = shrunk(self.declaration, {**self.example, LEADING.name: 1}, _PROBED_ELEMENTS)
-        wanted = {**small, LEADING.name: leading}
-        condition = self.variant.condition
         pinned = [same_index(LEADING, leading)] if LEADING.name in self.example else []
-        sizes = fit_sizes(self.declaration, wanted, [condition, *pinned])
-        return sizes if sizes is not None and is_met(condition, sizes) else self.example
+        return small_sizes(self.traced, self.variant, self.example, pinned)
 
     def _unfolded(self, name: str, arguments: Arguments, leading: Sequence[int]) -> torch.Tensor:
         value: torch.Tensor = arguments[name]

@@ -1,8 +1,9 @@
 """One run of a function, at one choice of dtypes and example sizes, into a program."""
 
 import contextlib
+import itertools
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,7 +23,7 @@ from aot.trace.model import Returns
 from aot.trace.path import Path
 from aot.trace.refusal import EagerError, failing_line
 from aot.trace.tracer import Traced, Tracer
-from aot.trace.transform import Rewritten, substitute_sizes
+from aot.trace.transform import Rewritten, rewrite_tensors, substitute_sizes
 from aot.trace.view import View
 
 
@@ -38,6 +39,8 @@ class Case:
     absent: frozenset[str]
     # An example of each run-time float.
     reals: Mapping[str, float]
+    # If there are any, the run gives these arguments' gradients in place of the results.
+    differentiated: tuple[str, ...] = ()
 
     @property
     def present(self) -> dict[str, ArrayType | ScalarType]:
@@ -53,28 +56,84 @@ def leading_dim(shape: Sequence[Index]) -> int | None:
     return next((dim for dim, extent in enumerate(shape) if extent.atom is LEADING), None)
 
 
-def run(case: Case, path: Path) -> tuple[Program, Returns]:
+def results_of(program: Program) -> list[Buffer]:
+    return [array for array in program.interface.arrays if array.role is Role.RESULT]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    program: Program
+    returns: Returns
+    has_own_combiner: bool
+
+
+def run(case: Case, path: Path) -> Outcome:
     tracer = Tracer(path, case.externs)
-    traced = _run(case, tracer)
+    outcome = _run(case, tracer)
     if tracer.numbers.first_loan:
         # A float that torch held as a double has been followed only if no trace of it is left.
         others = {name: value * 0.9375 for name, value in case.reals.items()}
         again = Tracer(Path(path.sizes, path.given, path.optimistic), case.externs)
-        if _run(replace(case, reals=others), again) != traced:
+        if _run(replace(case, reals=others), again) != outcome:
             raise tracer.numbers.first_loan
-    return traced
+    return outcome
 
 
-def _run(case: Case, tracer: Tracer) -> tuple[Program, Returns]:
-    with _blaming_the_author(case.declaration), torch.inference_mode():
+def _run(case: Case, tracer: Tracer) -> Outcome:
+    methods = Methods(tracer)
+    with _blaming_the_author(case.declaration), _autograd(enabled=bool(case.differentiated)):
         arguments = _arguments(case, tracer)
-        with Methods(tracer), tracer:
+        with methods, tracer:
             given = arguments | dict(case.choices)
-            returned = call_authors_function(case.declaration, case.function, given)
-        returns, results = unpack(returned)
+            returns, results = unpack(call_authors_function(case.declaration, case.function, given))
+        arrays = [x.traced for x in arguments.values() if isinstance(x, Traced)]
+        if case.differentiated:
+            with methods, tracer, tracer.running_torch():
+                cotangents, results = _gradients(case, tracer, arguments, results)
+            returns, arrays = Returns.TUPLE, arrays + cotangents
         views = [tracer.adopt(result).traced for result in results]
-    arrays = [x.traced for x in arguments.values() if isinstance(x, Traced)]
-    return _program(case, tracer, arrays, views), returns
+    extents = [extent for view in views for extent in view.shape]
+    if tracer.selections.occur_in([*extents, *tracer.path.guards]):
+        raise tracer.selections.refusal()
+    program = _program(case, tracer, arrays, views)
+    for size, full in tracer.selections.full_sizes.items():
+        program = specialised(program, size, full)
+        del tracer.path.sizes[size.name]
+    return Outcome(program, returns, methods.saw_combiner)
+
+
+@contextlib.contextmanager
+def _autograd(enabled: bool) -> Iterator[None]:
+    """Without it, layers such as layer_norm reach the tracer whole."""
+    with torch.inference_mode(not enabled), torch.set_grad_enabled(enabled):
+        # Or the gradient of a write into a view would go through as_strided.
+        with torch.autograd._force_original_view_tracking(True):
+            yield
+
+
+def _gradients(
+    case: Case, tracer: Tracer, arguments: Mapping[str, Any], results: Sequence[torch.Tensor]
+) -> tuple[list[View], list[torch.Tensor]]:
+    floats = [tracer.adopt(x) for x in results if x.is_floating_point()]
+    cotangents = [
+        View.of(Buffer(x.traced.dtype, x.traced.shape, name, Role.ARGUMENT, None))
+        for x, name in zip(floats, cotangent_names(case.declaration), strict=False)
+    ]
+    live = [
+        (x, tracer.stand_in(v)) for x, v in zip(floats, cotangents, strict=True) if x.requires_grad
+    ]
+    inputs = [arguments[name] for name in case.differentiated if name not in case.absent]
+    found: Sequence[torch.Tensor | None] = [None] * len(inputs)
+    if live and inputs:
+        outputs, seeds = zip(*live, strict=True)
+        found = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True)
+    pairs = zip(inputs, found, strict=True)
+    return cotangents, [torch.zeros_like(x) if grad is None else grad for x, grad in pairs]
+
+
+def cotangent_names(declaration: OpDeclaration) -> Iterator[str]:
+    names = (f"cotangent{at}" for at in itertools.count())
+    return (name for name in names if name not in {**declaration.args, **declaration.constants})
 
 
 @contextlib.contextmanager
@@ -94,7 +153,9 @@ def _arguments(case: Case, tracer: Tracer) -> dict[str, object]:
     for name, declared in case.present.items():
         if isinstance(declared, ArrayType):
             buffer = case.buffer(name, declared)
-            arguments[name] = tracer.argument(buffer)
+            array = arguments[name] = tracer.stand_in(View.of(buffer))
+            if name in case.differentiated:
+                array.requires_grad_()
             if declared.written:
                 tracer.writable.add(buffer)
         elif declared.kind is float:
@@ -182,7 +243,16 @@ def specialised(program: Program, size: Size, value: Node) -> Program:
     return _rewritten(program, substitute_sizes(roots, {size: value}))
 
 
-def with_results(program: Program, change: Callable[[int, Buffer], Buffer]) -> Program:
-    results = [x for x in program.interface.arrays if x.role is Role.RESULT]
-    new: Rewritten = {tensor: tensor for tensor in (*program.origins, *program.outputs.values())}
-    return _rewritten(program, new | {x: change(at, x) for at, x in enumerate(results)})
+def with_leading(program: Program, leading: Mapping[Buffer, int | None]) -> Program:
+    """Say which dimension of some of the arrays is the signature's `...`."""
+
+    def marked(old: Tensor, new: Tensor) -> Tensor:
+        return (
+            Buffer(*old.fields[:-1], leading[old])
+            if isinstance(old, Buffer) and old in leading
+            else new
+        )
+
+    return _rewritten(
+        program, rewrite_tensors([*program.interface.arrays, *program.outputs.values()], marked)
+    )

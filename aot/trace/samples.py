@@ -20,6 +20,7 @@ from aot.trace.refusal import failing_line
 
 # The most elements that an argument has while tracing, where sizes are free to shrink.
 _TRACED_ELEMENTS = 1 << 18
+_PROBED_ELEMENTS = 1 << 14
 # All differ, so that no two sizes are equal by chance, and most divide in many ways.
 _SPREAD = (24, 36, 12, 60, 20, 28, 16, 44, 52, 40)
 
@@ -119,6 +120,14 @@ def example_reals(declaration: OpDeclaration, defaults: Mapping[str, object]) ->
 def variant_sizes(traced: TracedOp, variant: Variant, wanted: Mapping[str, int]) -> Sizes | None:
     """Sizes near those wanted that the variant serves, if any are found."""
     return fit_sizes(traced.declaration, wanted, [variant.condition])
+
+
+def small_sizes(
+    traced: TracedOp, variant: Variant, example: Mapping[str, int], conditions: Sequence[Expr] = ()
+) -> Mapping[str, int]:
+    """Sizes for a quick eager run of a variant, from those that it was traced at."""
+    wanted = shrunk(traced.declaration, example, _PROBED_ELEMENTS)
+    return fit_sizes(traced.declaration, wanted, [variant.condition, *conditions]) or example
 
 
 def sample_arguments(

@@ -47,7 +47,7 @@ def custom_name(op: OpOverload) -> str:
 
 def is_in_place(op: OpOverload) -> bool:
     name = plain_name(op)
-    return name.startswith("__i") and op._schema.is_mutable or name.rstrip("_") + "_" == name
+    return (name.startswith("__i") and op._schema.is_mutable) or name.rstrip("_") + "_" == name
 
 
 def _functional_name(op: OpOverload) -> str:
@@ -94,6 +94,12 @@ def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, 
         return []
     written = [value for formal, value in _bound(op, args, kwargs) if formal.is_write]
     return [value for value in tree_leaves(written) if value is not None]
+
+
+def index_masks(op: OpOverload, args: Sequence[Any]) -> list[Any]:
+    if plain_name(op).strip("_") not in ("index", "index_put", "index_put_impl"):
+        return []
+    return [x for x in args[1] if x is not None and x.dtype in (torch.bool, torch.uint8)]
 
 
 def out_names(op: OpOverload) -> list[str]:

@@ -19,17 +19,18 @@ from aot.errors import AuthorError, Origin
 from aot.ir.dtypes import DType
 from aot.ir.expr import Tensor
 from aot.ir.index import as_index, row_major_strides
-from aot.ir.node import postorder
+from aot.ir.node import Node, postorder
 from aot.ir.tensor import Buffer, Role, inputs_of
 from aot.trace import schema
 from aot.trace.dtypes import from_torch, to_torch
-from aot.trace.externs import call_extern
+from aot.trace.externs import call_extern, shape_function
 from aot.trace.numbers import SYMBOLIC, Numbers
 from aot.trace.path import Path
 from aot.trace.refusal import EagerError, current_line, refuse
 from aot.trace.rounding import Roundings
 from aot.trace.rules.build import broadcast
 from aot.trace.rules.table import Rule, Step
+from aot.trace.selections import ROWWISE, Selections
 from aot.trace.unsupported import refuse_early, unsupported
 from aot.trace.view import View
 
@@ -66,6 +67,7 @@ class Tracer(TorchDispatchMode):
         self.path = path
         self.numbers = Numbers(path)
         self.roundings = Roundings()
+        self.selections = Selections(path)
         self.externs = externs
         self.constants: dict[Buffer, bytes] = {}
         self.origins: dict[Tensor, Origin | None] = {}
@@ -90,9 +92,10 @@ class Tracer(TorchDispatchMode):
         tensor.traced, tensor.example, tensor.tracer = view, example, self
         return tensor
 
-    def argument(self, buffer: Buffer) -> Traced:
-        shape = [self.path.example(extent) for extent in buffer.shape]
-        return self.wrap(View.of(buffer), torch.zeros(shape, dtype=to_torch(buffer.dtype)))
+    def stand_in(self, view: View) -> Traced:
+        shape = [self.path.example(extent) for extent in view.shape]
+        with _disable_current_modes():
+            return self.wrap(view, torch.zeros(shape, dtype=to_torch(view.dtype)))
 
     def adopt(self, value: Any) -> Any:
         """A captured tensor becomes a constant; anything else stays as it is."""
@@ -134,6 +137,8 @@ class Tracer(TorchDispatchMode):
             result = self._mutate(op, args, kwargs, written)
         else:
             result = self._evaluate(op, args, kwargs)
+        if self.selections.full_sizes:
+            self._check_selected_rows(op, (args, kwargs), result)
         self.note_origin([x.traced for x in tree_leaves(result) if isinstance(x, Traced)])
         return result
 
@@ -150,7 +155,7 @@ class Tracer(TorchDispatchMode):
         if found := schema.find_rule(op):
             views = self._apply(found, op, args, kwargs, eager)
         elif schema.custom_name(op) in self.externs:
-            views = call_extern(self, op, args, kwargs)
+            views = self._call_extern(op, args, kwargs)
         if views is NotImplemented:
             views = tree_map(self._lowered, self._decompose(op, args, kwargs))
         inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Traced)]
@@ -168,7 +173,8 @@ class Tracer(TorchDispatchMode):
         def promoted() -> DType:
             return from_torch(torch.result_type(*map(self._example, args[:2])))
 
-        step = Step(schema.plain_name(op), self.path, self.roundings, dtype, promoted, self.assign)
+        name = schema.plain_name(op)
+        step = Step(name, self.path, self.roundings, self.selections, dtype, promoted, self.assign)
         operands = tree_map(self._lowered, schema.rule_arguments(op, args, kwargs))
         results = [x for x in tree_leaves(eager) if isinstance(x, torch.Tensor)]
         if rule.is_discrete or not all(x.is_floating_point() for x in results):
@@ -180,9 +186,39 @@ class Tracer(TorchDispatchMode):
         # Sums are left in float32, to be rounded like any other result.
         return target.typed(dtype.widened) if target is not operands[0] else target
 
+    def _call_extern(self, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
+        with self:
+            blanks = shape_function(op)(*args, **kwargs)
+        arguments = [self._lowered(x) for x in schema.all_arguments(op, args, kwargs)]
+        results = call_extern(
+            op, arguments, [x.traced for x in tree_leaves(blanks) if x is not None]
+        )
+        return results if isinstance(blanks, tuple | list) or not results else results[0]
+
+    def _check_selected_rows(self, op: OpOverload, inputs: Any, result: Any) -> None:
+        """Refuse an op that mixes, moves or counts the rows that a mask has picked."""
+
+        def picked(value: Any) -> list[Node]:
+            lowered = self._lowered(value)
+            sizes = lowered.shape if isinstance(lowered, View) else [lowered]
+            return [x for x in sizes if isinstance(x, Node) and self.selections.occur_in([x])]
+
+        leaves = tree_leaves(inputs)
+        if sizes := {size for x in leaves for size in picked(x)}:
+            name = schema.plain_name(op).strip("_")
+            if name.startswith("index"):
+                is_sound = name in ("index", "index_put", "index_put_impl") and not picked(
+                    leaves[0]
+                )
+            else:
+                is_rowwise = torch.Tag.pointwise in op.tags or name in ROWWISE
+                is_sound = is_rowwise and all(picked(x) == [*sizes] for x in tree_leaves(result))
+            if not is_sound or any(picked(x) for x in leaves if not isinstance(x, Traced)):
+                raise self.selections.refusal()
+
     def _finish(self, op: OpOverload, view: Any, eager: Any, inputs: Sequence[Traced]) -> Any:
         if not isinstance(eager, torch.Tensor):
-            return eager if view is None else view
+            return eager if eager is None or view is None else view
         if [self.path.example(extent) for extent in view.shape] != list(eager.shape):
             raise unsupported(op)
         view = self.roundings.cast(view, from_torch(eager.dtype), required=False)
@@ -203,9 +239,10 @@ class Tracer(TorchDispatchMode):
         if found and found.writes and schema.is_in_place(op):
             self._apply(found, op, args, kwargs, self._run_eagerly(op, args, kwargs))
         elif schema.custom_name(op) in self.externs:
-            eager = self._run_eagerly(op, args, kwargs)
-            views = call_extern(self, op, args, kwargs)
-            return tree_map(lambda view, x: self._finish(op, view, x, ()), views, eager)
+            raise refuse(
+                f"the extern {schema.custom_name(op)} writes into an argument",
+                "Have it return the new values, and copy them in with copy_.",
+            )
         elif twin is None:
             return self._decompose(op, args, kwargs)
         else:
@@ -273,6 +310,8 @@ class Tracer(TorchDispatchMode):
             for x in tree_leaves((args, kwargs)) if filler is not None else ():
                 if isinstance(x, Traced):
                     x.example.fill_(filler)
+            for mask in schema.index_masks(op, args):
+                mask.example.fill_(1)  # so that every row is picked
             try:
                 return op(*examples[0], **examples[1])
             except Exception as error:

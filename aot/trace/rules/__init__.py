@@ -5,6 +5,7 @@ from aot.trace.rules import (  # noqa: F401
     arithmetic,
     assembly,
     creation,
+    gradients,
     indexing,
     losses,
     norms,

@@ -179,7 +179,7 @@ def _remainder(step: Step, a: Operand, b: Operand) -> View:
     return elementwise(step, remainder, a, b, dtypes=[step.dtype] * 2)
 
 
-def _floor_divide(a: Expr, b: Expr) -> Expr:
+def floor_divide(a: Expr, b: Expr) -> Expr:
     rest = _fmod(a, b)
     borrow = cast(_has_wrong_sign(rest, b), a.dtype)
     if not a.dtype.is_float:
@@ -202,7 +202,7 @@ def _div(step: Step, a: Operand, b: Operand, mode: str | None = None) -> View:
         return apply(Op.TRUNC, a / b if is_scalar else convert(a / b, step.dtype))
 
     is_scalar = not (isinstance(b, View) and b.rank)
-    divide = truncated if mode == "trunc" else _floor_divide
+    divide = truncated if mode == "trunc" else floor_divide
     return elementwise(step, divide, a, b, dtypes=[step.dtype, *operand_dtypes(step, b)])
 
 

@@ -122,6 +122,13 @@ def fold(
     return [View.of(Computed(value.dtype, extent, outer, value)) for value in values]
 
 
+def for_dtype(op: Op, dtype: DType) -> Op:
+    """Booleans add and multiply by `or` and `and`."""
+    if dtype is not DType.bool:
+        return op
+    return Op.OR if op in (Op.ADD, Op.MAX, Op.OR) else Op.AND
+
+
 def fold_with(
     op: Op,
     dtype: DType,
@@ -129,9 +136,9 @@ def fold_with(
     extents: Sequence[IndexLike],
     at: Callable[[Position, Position], Expr],
 ) -> View:
-    if dtype is DType.bool:
-        op = Op.OR if op in (Op.ADD, Op.MAX, Op.OR) else Op.AND
-    return fold(elementary(op, dtype), shape, extents, lambda i, r: (at(i, r),))[0]
+    return fold(elementary(for_dtype(op, dtype), dtype), shape, extents, lambda i, r: (at(i, r),))[
+        0
+    ]
 
 
 def fold_dims(
@@ -150,9 +157,7 @@ def fold_dims(
 
 def reduce_dims(op: Op, x: View, dims: Sequence[int], dtype: DType | None = None) -> View:
     dtype = dtype or x.dtype
-    if dtype is DType.bool:
-        op = Op.OR if op in (Op.ADD, Op.MAX, Op.OR) else Op.AND
-    combiner = elementary(op, dtype.widened)
+    combiner = elementary(for_dtype(op, dtype), dtype.widened)
     return fold_dims(combiner, x.shape, dims, lambda index: (element(x, index, dtype),))[0]
 
 

@@ -23,14 +23,14 @@ from aot.trace.rules.table import Step, rule
 from aot.trace.rules.views import reshape
 from aot.trace.view import Position, View, generate, inserted, spliced
 
-_NONE, _MEAN, _SUM = range(3)
+NONE, MEAN, SUM = range(3)
 
 
 def _reduced(losses: View, reduction: int) -> View:
-    if reduction == _NONE:
+    if reduction == NONE:
         return losses
     dims = range(losses.rank)
-    whole = mean_over(losses, dims) if reduction == _MEAN else reduce_dims(Op.ADD, losses, dims)
+    whole = mean_over(losses, dims) if reduction == MEAN else reduce_dims(Op.ADD, losses, dims)
     return without_unit_dims(whole, dims)
 
 
@@ -70,7 +70,7 @@ def _binary_with_logits(
     return _reduced(elementwise(step, loss, x, target, weight or 1, positive or 1), reduction)
 
 
-class _Labels:
+class Labels:
     """Class labels, with the weight that each has in a loss over scores of some shape."""
 
     def __init__(
@@ -101,12 +101,12 @@ class _Labels:
 
     def total_weight(self) -> View:
         one = const(1, self.step.working)
-        return _reduced(generate(self.shape, lambda i: self.pick(i, lambda *_: one)), _SUM)
+        return _reduced(generate(self.shape, lambda i: self.pick(i, lambda *_: one)), SUM)
 
     def reduced(self, losses: View, reduction: int) -> View:
-        if reduction != _MEAN:
+        if reduction != MEAN:
             return _reduced(losses, reduction)
-        return elementwise(self.step, Expr.__truediv__, _reduced(losses, _SUM), self.total_weight())
+        return elementwise(self.step, Expr.__truediv__, _reduced(losses, SUM), self.total_weight())
 
     def losses(self, scores: View) -> View:
         def at(index: Position) -> Expr:
@@ -119,7 +119,7 @@ class _Labels:
 def _nll(
     step: Step, x: View, target: View, weight: View | None, reduction: int, ignored: IndexLike
 ) -> View:
-    labels = _Labels(step, x, target, weight, ignored)
+    labels = Labels(step, x, target, weight, ignored)
     return labels.reduced(labels.losses(x), reduction)
 
 
@@ -149,7 +149,7 @@ def _cross_entropy(
         if smoothing != 0:
             target = elementwise(step, lambda p: p * (1 - share) + share / classes, target)
         return _reduced(over_classes(target), reduction)
-    labels = _Labels(step, x, target, weight, ignored)
+    labels = Labels(step, x, target, weight, ignored)
     losses = labels.losses(scores)
     if smoothing != 0:
         sharp, spread = losses, mapped(over_classes(1), lambda total: total * (share / classes))

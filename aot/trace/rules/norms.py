@@ -15,31 +15,36 @@ from aot.trace.rules.views import reshape
 from aot.trace.view import View, spliced
 
 
-def _inverse_root(variance: View, eps: Scalar) -> View:
+def inverse_root(variance: View, eps: Scalar) -> View:
     return mapped(variance, lambda value: apply(Op.RSQRT, value + convert(eps, value.dtype)))
 
 
-def _standardized(step: Step, x: View, mean: View, variance: View, eps: Scalar) -> View:
-    scale = _inverse_root(variance, eps)
+def standardized(step: Step, x: View, mean: View, scale: View) -> View:
     return elementwise(step, lambda x, mean, scale: (x - mean) * scale, x, mean, scale)
 
 
-def _affine(step: Step, x: View, weight: View | None, bias: View | None) -> View:
+def affine(step: Step, x: View, weight: View | None, bias: View | None) -> View:
     x = x if weight is None else elementwise(step, Expr.__mul__, x, weight)
     return x if bias is None else elementwise(step, Expr.__add__, x, bias)
 
 
-def _trailing(step: Step, x: View, shape: Sequence[IndexLike], *others: View | None) -> list[int]:
+def trailing(step: Step, x: View, shape: Sequence[IndexLike], *others: View | None) -> list[int]:
     for given in (shape, *(other.shape for other in others if other)):
         step.path.require_equal(x.shape[x.rank - len(shape) :], given)
     return list(range(x.rank - len(shape), x.rank))
 
 
-def _per_channel(step: Step, x: View, values: View | None) -> View | None:
+def per_channel(step: Step, x: View, values: View | None) -> View | None:
     if values is None:
         return None
     step.path.require_equal([product(values.shape)], [x.shape[1]])
     return reshape(values, [x.shape[1], *[1] * (x.rank - 2)])
+
+
+def by_groups(step: Step, x: View, groups: IndexLike) -> View:
+    step.path.require(at_least(groups, 1))
+    step.path.require_equal([x.shape[1] % groups], [0])
+    return reshape(x, spliced(x.shape, 1, groups, x.shape[1] // groups))
 
 
 @rule("layer_norm")
@@ -52,30 +57,29 @@ def _layer_norm(
     eps: Scalar,
     _: bool,
 ) -> View:
-    mean, variance = moments(step, x, _trailing(step, x, shape, weight, bias))
-    return _affine(step, _standardized(step, x, mean, variance, eps), weight, bias)
+    mean, variance = moments(step, x, trailing(step, x, shape, weight, bias))
+    return affine(step, standardized(step, x, mean, inverse_root(variance, eps)), weight, bias)
 
 
 @rule("rms_norm")
 def _rms_norm(
     step: Step, x: View, shape: Sequence[IndexLike], weight: View | None, eps: Scalar | None
 ) -> View:
-    squares = mean_over(mapped(x, lambda value: value * value), _trailing(step, x, shape, weight))
-    scale = _inverse_root(
+    squares = mean_over(mapped(x, lambda value: value * value), trailing(step, x, shape, weight))
+    scale = inverse_root(
         squares, torch.finfo(to_torch(x.dtype.widened)).eps if eps is None else eps
     )
-    return _affine(step, elementwise(step, Expr.__mul__, x, scale), weight, None)
+    return affine(step, elementwise(step, Expr.__mul__, x, scale), weight, None)
 
 
 @rule("group_norm")
 def _group_norm(
     step: Step, x: View, groups: int, weight: View | None, bias: View | None, eps: Scalar, _: bool
 ) -> View:
-    step.path.require_equal([x.shape[1] % groups], [0])
-    grouped = reshape(x, spliced(x.shape, 1, groups, x.shape[1] // groups))
+    grouped = by_groups(step, x, groups)
     mean, variance = moments(step, grouped, range(2, grouped.rank))
-    result = reshape(_standardized(step, grouped, mean, variance, eps), x.shape)
-    return _affine(step, result, _per_channel(step, x, weight), _per_channel(step, x, bias))
+    result = reshape(standardized(step, grouped, mean, inverse_root(variance, eps)), x.shape)
+    return affine(step, result, per_channel(step, x, weight), per_channel(step, x, bias))
 
 
 @rule("batch_norm", "instance_norm")
@@ -91,7 +95,7 @@ def _batch_norm(
     eps: Scalar,
     _: bool,
 ) -> View:
-    mean, variance = _per_channel(step, x, running_mean), _per_channel(step, x, running_variance)
+    mean, variance = per_channel(step, x, running_mean), per_channel(step, x, running_variance)
     if uses_own_statistics:
         dims = [0] * (step.name == "batch_norm") + list(range(2, x.rank))
         mean, variance = moments(step, x, dims)
@@ -102,8 +106,8 @@ def _batch_norm(
             if running is not None and step.path.holds(at_least(product(x.shape), 1)):
                 _blend(step, running, reshape(mean_over(current, [0]), running.shape), momentum)
     assert mean is not None and variance is not None
-    result = _standardized(step, x, mean, variance, eps)
-    return _affine(step, result, _per_channel(step, x, weight), _per_channel(step, x, bias))
+    result = standardized(step, x, mean, inverse_root(variance, eps))
+    return affine(step, result, per_channel(step, x, weight), per_channel(step, x, bias))
 
 
 def _blend(step: Step, running: View, current: View, momentum: Scalar) -> None:

@@ -1,0 +1,121 @@
+"""Matrix products and their kin, as sums that fuse."""
+
+import functools
+from collections.abc import Hashable, Sequence
+
+from aot.ir.expr import Expr, select
+from aot.ir.index import ONE, Index
+from aot.ir.ops import Op
+from aot.trace.dtypes import Scalar
+from aot.trace.rules.arithmetic import plus, times
+from aot.trace.rules.build import (
+    broadcast,
+    broadcast_shapes,
+    element,
+    elementwise,
+    fold_with,
+    wrap_dim,
+)
+from aot.trace.rules.table import Step, rule
+from aot.trace.rules.views import transpose
+from aot.trace.view import Position, View, generate, spliced
+
+# A tensor, and a name for each of its dimensions. Dimensions of one name broadcast.
+Term = tuple[View, Sequence[Hashable]]
+
+
+def contract(step: Step, terms: Sequence[Term], kept: Sequence[Hashable]) -> View:
+    """The product of the terms, summed over the names that are not kept."""
+    if len(terms) > 2:  # pair by pair, so that a chain of matrices costs a sum, not a product
+        later = {name for _, names in terms[2:] for name in names} | set(kept)
+        names = [name for name in dict.fromkeys((*terms[0][1], *terms[1][1])) if name in later]
+        return contract(step, [(contract(step, terms[:2], names), names), *terms[2:]], kept)
+    extents: dict[Hashable, Index] = {}
+    for x, labels in terms:
+        for name, extent in zip(labels, x.shape, strict=True):
+            (extents[name],) = broadcast_shapes(step.path, (extents.get(name, ONE),), (extent,))
+    summed = [name for name in extents if name not in kept]
+    spread = [(broadcast(step.path, x, tuple(map(extents.__getitem__, n))), n) for x, n in terms]
+
+    def term(outer: Position, inner: Position) -> Expr:
+        at = dict(zip((*kept, *summed), outer + inner, strict=True))
+        factors = (element(x, tuple(at[n] for n in labels), step.working) for x, labels in spread)
+        return functools.reduce(times, factors)
+
+    return fold_with(
+        Op.ADD, step.working, [extents[n] for n in kept], [extents[n] for n in summed], term
+    )
+
+
+@rule("matmul", "mm", "bmm", "mv", "dot", "vdot")
+def matmul(step: Step, a: View, b: View) -> View:
+    step.path.require_equal([a.shape[-1]], [b.shape[max(b.rank - 2, 0)]])
+    if step.name.endswith("bmm"):
+        step.path.require_equal(a.shape[:1], b.shape[:1])
+    left: list[Hashable] = [*range(2 - a.rank, 0), *["row"] * (a.rank > 1), "inner"]
+    right: list[Hashable] = [*range(2 - b.rank, 0), "inner", *["column"] * (b.rank > 1)]
+    batch = range(2 - max(a.rank, b.rank), 0)
+    kept = [*batch, *(name for name in ("row", "column") if name in left + right)]
+    return contract(step, [(a, left), (b, right)], kept)
+
+
+@rule("addmm", "addmv", "baddbmm")
+def _add_product(step: Step, x: View, a: View, b: View, beta: Scalar, alpha: Scalar) -> View:
+    scaled = elementwise(step, times, matmul(step, a, b), alpha)
+    x = broadcast(step.path, x, scaled.shape)
+    if beta == 0:  # x is then not read, even for its NaNs
+        return scaled
+
+    def added(product: Expr, x: Expr, beta: Expr) -> Expr:
+        return plus(product, select(beta.eq(0), 0, times(x, beta)))
+
+    return elementwise(step, added, scaled, x, beta)
+
+
+@rule("linear")
+def _linear(step: Step, x: View, weight: View, bias: View | None) -> View:
+    result = matmul(step, x, transpose(step, weight))
+    return result if bias is None else elementwise(step, plus, result, bias)
+
+
+@rule("inner")
+def _inner(step: Step, a: View, b: View) -> View:
+    if not (a.rank and b.rank):
+        return elementwise(step, times, a, b)
+    step.path.require_equal(a.shape[-1:], b.shape[-1:])
+    left, right = range(a.rank - 1), range(a.rank, a.rank + b.rank - 1)
+    return contract(step, [(a, [*left, "inner"]), (b, [*right, "inner"])], [*left, *right])
+
+
+@rule("einsum")
+def _einsum(step: Step, equation: str, tensors: Sequence[View], _: object) -> View:
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+
+    def names(text: str, rank: int) -> list[Hashable]:
+        before, _, after = text.partition("...")
+        return [*before, *range(len(before + after) - rank, 0), *after]
+
+    terms = [(x, names(text, x.rank)) for x, text in zip(tensors, inputs.split(","), strict=True)]
+    for x, labels in terms:
+        step.path.require_equal(x.shape, [x.shape[labels.index(name)] for name in labels])
+    unnamed = max(sum(isinstance(name, int) for name in labels) for _, labels in terms)
+    if not arrow:
+        output = "..." + "".join(sorted(x for x in inputs if x.isalpha() and inputs.count(x) == 1))
+    rank = len(output.replace("...", "")) + unnamed * ("..." in output)
+    return contract(step, terms, names(output, rank))
+
+
+@rule("linalg_cross", "cross")
+def _cross(step: Step, a: View, b: View, dim: int | None) -> View:
+    if dim is None:
+        dim = next(at for at, extent in enumerate(a.shape) if step.path.is_equal(extent, 3))
+    along = wrap_dim(dim, a.rank)
+    step.path.require_equal([a.shape[along], b.shape[along]], [3, 3])
+    shape = broadcast_shapes(step.path, a.shape, b.shape)
+    a, b = broadcast(step.path, a, shape), broadcast(step.path, b, shape)
+
+    def at(index: Position) -> Expr:
+        second, third = (spliced(index, along, (index[along] + n) % 3) for n in (1, 2))
+        return a.load(second) * b.load(third) - a.load(third) * b.load(second)
+
+    return generate(shape, at)

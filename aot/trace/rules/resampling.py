@@ -1,0 +1,189 @@
+"""`F.interpolate`, one dimension after another. Coordinates are rounded as eager rounds them."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from aot.ir.dtypes import DType
+from aot.ir.expr import Expr, apply, at_least, cast, index_value, same_index, select
+from aot.ir.index import Index, IndexLike, Indirect, as_index, ceil_divide
+from aot.ir.ops import Op
+from aot.trace.dtypes import Scalar, convert
+from aot.trace.refusal import refuse
+from aot.trace.rules.arithmetic import clamp, larger
+from aot.trace.rules.build import fold_with
+from aot.trace.rules.table import Step, rule
+from aot.trace.view import Position, View, generate, spliced
+
+
+@dataclass(frozen=True)
+class _Axis:
+    dim: int
+    old: Index
+    new: Index
+    factor: Scalar | None
+    aligns_corners: bool
+
+    def ratio(self, dtype: DType) -> Expr:
+        """Input pixels for each output pixel."""
+        if self.aligns_corners:
+            spans = index_value(self.old - 1, dtype) / index_value(self.new - 1, dtype)
+            return select(at_least(self.new, 2), spans, 0)
+        if self.factor is not None:
+            return cast(1 / convert(self.factor, DType.float64), dtype)
+        return index_value(self.old, dtype) / index_value(self.new, dtype)
+
+    def centre(self, at: Index, dtype: DType) -> Expr:
+        if self.aligns_corners:
+            return self.ratio(dtype) * index_value(at, dtype)
+        return self.ratio(dtype) * (index_value(at, dtype) + 0.5) - 0.5
+
+    def read(self, x: View, index: Position, place: Expr) -> Expr:
+        """At a whole-numbered place, or the nearest edge."""
+        inside = clamp(cast(place, DType.int64), 0, index_value(self.old - 1))
+        return x.load(spliced(index, self.dim, Indirect(inside, self.old)))
+
+
+def _axes(
+    step: Step,
+    x: View,
+    sizes: Sequence[IndexLike] | None,
+    factors: Sequence[Scalar | None] | None,
+    aligns_corners: bool,
+) -> list[_Axis]:
+    axes = []
+    for at, old in enumerate(x.shape[2:]):
+        factor = factors[at] if factors else None
+        new = as_index(sizes[at]) if sizes else _scaled(step, old, factor)
+        step.path.require(at_least(old, 1), at_least(new, 1))
+        axes.append(_Axis(2 + at, old, new, factor, aligns_corners))
+    return axes
+
+
+def _scaled(step: Step, extent: Index, factor: Scalar | None) -> Index:
+    if not isinstance(factor, int | float):
+        raise refuse(
+            "a scale factor must be known at build time", "Give `size`, or use `constants`."
+        )
+    ratio = Fraction(factor)
+    if ratio.denominator <= 1 << 10:  # and so eager's product is exact
+        return extent * ratio.numerator // ratio.denominator
+    return as_index(math.floor(step.path.pin(extent) * factor))
+
+
+def _nearest(
+    step: Step, x: View, sizes: Sequence[IndexLike] | None, *factors: Scalar | None
+) -> View:
+    def resampled(x: View, axis: _Axis) -> View:
+        def at(index: Position) -> Expr:
+            place, times = index[axis.dim], (axis.new // axis.old).constant
+            if (
+                times in (1, 2, 4, 8)
+                and axis.old * times is axis.new
+                and axis.factor in (None, times)
+            ):
+                return x.load(spliced(index, axis.dim, place // times))
+            shift = 0.5 if "exact" in step.name else 0
+            source = (index_value(place, DType.float32) + shift) * axis.ratio(DType.float32)
+            if not shift:
+                source = select(
+                    same_index(axis.new, axis.old * 2),
+                    index_value(place // 2, source.dtype),
+                    source,
+                )
+                source = select(
+                    same_index(axis.new, axis.old), index_value(place, source.dtype), source
+                )
+            return axis.read(x, index, source)
+
+        return generate(spliced(x.shape, axis.dim, axis.new), at).typed(x.dtype)
+
+    return functools.reduce(resampled, _axes(step, x, sizes, _listed(factors), False), x)
+
+
+def _listed(factors: Sequence[object]) -> Sequence[Scalar | None] | None:
+    """Factors come as one list, or one by one."""
+    return factors[0] if len(factors) == 1 and isinstance(factors[0], list | None) else factors  # type: ignore[return-value]
+
+
+def _triangle(distance: Expr) -> Expr:
+    return larger(1 - abs(distance), 0)
+
+
+def _cubic(sharpness: float, distance: Expr) -> Expr:
+    x, a = abs(distance), sharpness
+    near, far = ((a + 2) * x - (a + 3)) * x * x + 1, ((a * x - 5 * a) * x + 8 * a) * x - 4 * a
+    return select(x < 1, near, select(x < 2, far, 0))
+
+
+def _interpolated(step: Step, x: View, axis: _Axis) -> View:
+    dtype, is_cubic = step.working, "cubic" in step.name
+
+    def at(index: Position) -> Expr:
+        centre = axis.centre(index[axis.dim], dtype)
+        if not is_cubic:
+            same = same_index(axis.new, axis.old)
+            centre = select(same, index_value(index[axis.dim], dtype), larger(centre, 0))
+        below = clamp(apply(Op.FLOOR, centre), None, index_value(axis.old - 1, dtype))
+        past = clamp(centre - below, 0, 1)
+        weights = {0: 1 - past, 1: past}
+        if is_cubic:
+            weights = {tap: _cubic(-0.75, past - tap) for tap in range(-1, 3)}
+        terms = (weight * axis.read(x, index, below + tap) for tap, weight in weights.items())
+        return functools.reduce(Expr.__add__, terms)
+
+    return generate(spliced(x.shape, axis.dim, axis.new), at)
+
+
+def _antialiased(step: Step, x: View, axis: _Axis) -> View:
+    """The filter widens with the ratio, and its weights are scaled to sum to 1."""
+    dtype, radius = step.working, 2 if "cubic" in step.name else 1
+    kernel: Callable[[Expr], Expr] = functools.partial(_cubic, -0.5) if radius == 2 else _triangle
+    ratio = axis.ratio(dtype)
+    width = larger(ratio, 1)
+    # The ratio is at most twice that of the sizes, whatever the corners and the factor.
+    taps = 2 * radius * (2 * ceil_divide(axis.old, axis.new)) + 1
+
+    def weighted(at: Index, tap: Index) -> tuple[Expr, Expr]:
+        centre = ratio * (index_value(at, dtype) + 0.5)
+        place = larger(apply(Op.TRUNC, centre - width * radius + 0.5), 0) + index_value(tap, dtype)
+        end = clamp(
+            apply(Op.TRUNC, centre + width * radius + 0.5), None, index_value(axis.old, dtype)
+        )
+        return select(place < end, kernel((place - centre + 0.5) / width), 0), place
+
+    def term(index: Position, inner: Position) -> Expr:
+        weight, place = weighted(index[axis.dim], inner[0])
+        return select(weight.eq(0), 0, weight * axis.read(x, index, place))
+
+    shape = spliced(x.shape, axis.dim, axis.new)
+    totals = fold_with(Op.ADD, dtype, [axis.new], [taps], lambda i, r: weighted(i[0], r[0])[0])
+    sums = fold_with(Op.ADD, dtype, shape, [taps], term)
+    return generate(shape, lambda index: sums.load(index) / totals.load([index[axis.dim]]))
+
+
+def _smooth(
+    step: Step,
+    x: View,
+    sizes: Sequence[IndexLike] | None,
+    aligns_corners: bool,
+    *factors: Scalar | None,
+) -> View:
+    if not x.dtype.is_float:
+        raise refuse(
+            f"eager interpolates {x.dtype} in a fixed point of its own",
+            "Cast to float, interpolate, then round and cast back.",
+        )
+    resample = _antialiased if step.name.endswith("_aa") else _interpolated
+    axes = _axes(step, x, sizes, _listed(factors), aligns_corners)
+    return functools.reduce(functools.partial(resample, step), reversed(axes), x)
+
+
+for _rank in (1, 2, 3):
+    rule(f"upsample_nearest{_rank}d", f"_upsample_nearest_exact{_rank}d")(_nearest)
+rule("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d")(
+    _smooth
+)
+rule("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")(_smooth)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from aot.ir.dtypes import DType
 from aot.trace.path import Path
 from aot.trace.rounding import Roundings
+from aot.trace.selections import Selections
 from aot.trace.view import View
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,6 +26,7 @@ class Step:
     name: str
     path: Path
     roundings: Roundings
+    selections: Selections
     # The dtype of eager's first result, and what its first two arguments promote to.
     dtype: DType
     promoted: Callable[[], DType]

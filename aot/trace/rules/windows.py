@@ -1,0 +1,277 @@
+"""Sliding windows: pooling, convolution and unfolding."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from aot.ir.dtypes import DType
+from aot.ir.expr import TRUE, Expr, all_of, at_least, const, index_value, select
+from aot.ir.index import (
+    ZERO,
+    Index,
+    IndexLike,
+    as_index,
+    ceil_divide,
+    maximum,
+    minimum,
+    product,
+    ravel,
+)
+from aot.ir.ops import Op
+from aot.ir.reduce import Values, combiner
+from aot.trace.rules.arithmetic import is_nan
+from aot.trace.rules.build import (
+    elementwise,
+    fold,
+    fold_with,
+    with_unit_dims,
+    without_unit_dims,
+)
+from aot.trace.rules.reductions import mean_over
+from aot.trace.rules.table import Step, rule
+from aot.trace.rules.views import reshape
+from aot.trace.view import Position, Shape, View, generate
+
+Setting = Sequence[IndexLike] | int
+
+
+@dataclass(frozen=True)
+class _Slide:
+    """A window's way along one dimension."""
+
+    extent: Index
+    size: Index
+    stride: Index
+    before: Index
+    after: Index
+    dilation: Index
+
+    def count(self, step: Step, ceil_mode: bool = False) -> Index:
+        room = self.extent + self.before + self.after - (self.size - 1) * self.dilation - 1
+        count = room // self.stride + 1
+        if ceil_mode:  # but the last window must start inside the input
+            starts = ceil_divide(self.extent + self.before, self.stride)
+            count = minimum(ceil_divide(room, self.stride) + 1, starts)
+        step.path.require(at_least(count, 1), at_least(self.size, 1), at_least(self.stride, 1))
+        return count
+
+    def start(self, window: Index) -> Index:
+        return window * self.stride - self.before
+
+
+def _slides(
+    extents: Shape, size: Setting, stride: Setting, padding: Setting, dilation: Setting = 1
+) -> list[_Slide]:
+    def each(setting: Setting) -> list[Index]:
+        values = [setting] if isinstance(setting, int) else list(setting)
+        return [*map(as_index, values * len(extents) if len(values) == 1 else values)]
+
+    settings = map(each, (size, stride or size, padding, padding, dilation))
+    return [_Slide(*fields) for fields in zip(extents, *settings, strict=True)]
+
+
+def _taps(
+    slides: Sequence[_Slide], windows: Position, taps: Position, may_overhang: bool = False
+) -> tuple[Position, Expr]:
+    """Where a tap of a window falls, and whether that is inside the input."""
+    places, inside = [], TRUE
+    for slide, window, tap in zip(slides, windows, taps, strict=True):
+        places.append(slide.start(window) + tap * slide.dilation)
+        if slide.before is not ZERO:
+            inside &= at_least(places[-1], 0)
+        if slide.after is not ZERO or may_overhang:
+            inside &= at_least(slide.extent - 1, places[-1])
+    return tuple(places), inside
+
+
+def _spatial_rank(step: Step) -> int:
+    return next(int(letter) for letter in step.name if letter.isdigit())
+
+
+def _pooled_shape(step: Step, x: View, slides: Sequence[_Slide], ceil_mode: bool) -> Shape:
+    step.path.require(*(at_least(slide.extent, 1) for slide in slides))
+    return (*x.shape[: -len(slides)], *(slide.count(step, ceil_mode) for slide in slides))
+
+
+@rule("avg_pool1d", "avg_pool2d", "avg_pool3d")
+def _average_pool(
+    step: Step,
+    x: View,
+    size: Setting,
+    stride: Setting,
+    padding: Setting,
+    ceil_mode: bool,
+    counts_padding: bool,
+    divisor: int | None = None,
+) -> View:
+    rank = _spatial_rank(step)
+    slides = _slides(x.shape[-rank:], size, stride, padding)
+    shape = _pooled_shape(step, x, slides, ceil_mode)
+
+    def term(index: Position, taps: Position) -> Expr:
+        places, inside = _taps(slides, index[-rank:], taps, ceil_mode)
+        return select(inside, x.load((*index[:-rank], *places), inside), 0)
+
+    def covered(slide: _Slide, window: Index) -> Index:
+        if not ceil_mode and (counts_padding or slide.before is ZERO):
+            return slide.size
+        start = slide.start(window)
+        if counts_padding:
+            return minimum(start + slide.size, slide.extent + slide.after) - start
+        return minimum(start + slide.size, slide.extent) - maximum(start, 0)
+
+    def mean(index: Position) -> Expr:
+        count = divisor or product(map(covered, slides, index[-rank:]))
+        return sums.load(index) / index_value(count, step.working)
+
+    sums = fold_with(Op.ADD, step.working, shape, [slide.size for slide in slides], term)
+    return generate(shape, mean)
+
+
+def _first_largest(dtype: DType) -> Callable[[Values, Values], Values]:
+    """Over (value, place): as eager pools, ties go to the first place, but NaNs to the last."""
+
+    def combine(left: Values, right: Values) -> Values:
+        (a, a_at), (b, b_at) = left, right
+        both_nan = is_nan(a) & is_nan(b)
+        keep = select(both_nan, a_at > b_at, is_nan(a) | (a > b) | (a.eq(b) & (a_at < b_at)))
+        return select(keep, a, b), select(keep, a_at, b_at)
+
+    return combine
+
+
+@rule(*(f"max_pool{rank}d{ending}" for rank in (1, 2, 3) for ending in ("", "_with_indices")))
+def _max_pool(
+    step: Step,
+    x: View,
+    size: Setting,
+    stride: Setting,
+    padding: Setting,
+    dilation: Setting,
+    ceil_mode: bool,
+) -> View | tuple[View, View]:
+    rank, dtype = _spatial_rank(step), step.working
+    slides = _slides(x.shape[-rank:], size, stride, padding, dilation)
+    shape, sizes = _pooled_shape(step, x, slides, ceil_mode), [slide.size for slide in slides]
+    nowhere = const(DType.int64.highest, DType.int64)
+
+    def term(index: Position, taps: Position) -> Values:
+        places, inside = _taps(slides, index[-rank:], taps, ceil_mode)
+        value = select(inside, x.load((*index[:-rank], *places), inside), dtype.lowest)
+        return value, select(inside, index_value(ravel(places, x.shape[-rank:])), nowhere)
+
+    largest = fold_with(Op.MAX, dtype, shape, sizes, lambda *at: term(*at)[0]).typed(x.dtype)
+    if not step.name.endswith("indices"):
+        return largest
+    how = combiner([const(dtype.lowest, dtype), nowhere], _first_largest(dtype))
+    return largest, fold(how, shape, sizes, term)[1]
+
+
+@rule(*(f"{start}adaptive_avg_pool{rank}d" for rank in (1, 2, 3) for start in ("", "_")))
+def _adaptive_average_pool(step: Step, x: View, counts: Sequence[IndexLike]) -> View:
+    rank = _spatial_rank(step)
+    extents, shape = x.shape[-rank:], (*x.shape[:-rank], *counts)
+    step.path.require(*(at_least(count, 0) for count in counts))
+    if all(count == 1 for count in counts):
+        return mean_over(x, range(x.rank - rank, x.rank))
+    step.path.require(*(at_least(extent, 1) for extent in extents))
+
+    def spans(index: Position) -> list[tuple[Index, Index]]:
+        each = zip(index[-rank:], extents, counts, strict=True)
+        return [(at * n // count, ceil_divide((at + 1) * n, count)) for at, n, count in each]
+
+    def term(index: Position, taps: Position) -> Expr:
+        pairs = list(zip(spans(index), taps, strict=True))
+        inside = all_of(*(at_least(end - 1, start + tap) for (start, end), tap in pairs))
+        places = [start + tap for (start, _), tap in pairs]
+        return select(inside, x.load((*index[:-rank], *places), inside), 0)
+
+    def mean(index: Position) -> Expr:
+        count = product(end - start for start, end in spans(index))
+        return sums.load(index) / index_value(count, step.working)
+
+    widest = [
+        ceil_divide(n, count) + (n % count is not ZERO)
+        for n, count in zip(extents, counts, strict=True)
+    ]
+    sums = fold_with(Op.ADD, step.working, shape, widest, term)
+    return generate(shape, mean)
+
+
+@rule("conv1d", "conv2d", "conv3d")
+def _convolve(
+    step: Step,
+    x: View,
+    weight: View,
+    bias: View | None,
+    stride: Setting,
+    padding: Setting | str,
+    dilation: Setting,
+    groups: IndexLike,
+) -> View:
+    if x.rank < weight.rank:
+        batched = _convolve(
+            step, with_unit_dims(x, [0]), weight, bias, stride, padding, dilation, groups
+        )
+        return without_unit_dims(batched, [0])
+    outputs, inputs, *size = weight.shape
+    slides = _slides(
+        x.shape[2:], size, stride, 0 if isinstance(padding, str) else padding, dilation
+    )
+    if padding == "same":
+        reaches = [(slide.size - 1) * slide.dilation for slide in slides]
+        slides = [
+            replace(s, before=n // 2, after=n - n // 2)
+            for s, n in zip(slides, reaches, strict=True)
+        ]
+    step.path.require(at_least(groups, 1))
+    step.path.require_equal([x.shape[1], outputs % groups], [inputs * groups, 0])
+    # With no input channels, eager's result has no channels either.
+    outputs = outputs if inputs is not ZERO else ZERO
+    step.path.require(at_least(inputs, 1) if inputs is not ZERO else TRUE)
+
+    def term(index: Position, inner: Position) -> Expr:
+        (batch, output, *windows), (channel, *taps) = index, inner
+        places, inside = _taps(slides, tuple(windows), tuple(taps))
+        source = output // (outputs // groups) * inputs + channel
+        value = select(inside, x.load((batch, source, *places), inside), 0)
+        return value * weight.load((output, *inner))
+
+    shape = (x.shape[0], outputs, *(slide.count(step) for slide in slides))
+    sums = fold_with(Op.ADD, step.working, shape, [inputs, *size], term)
+    if bias is None or outputs is ZERO:
+        return sums
+    step.path.require_equal(bias.shape, [outputs])
+    return elementwise(step, Expr.__add__, sums, reshape(bias, [outputs, *[1] * len(size)]))
+
+
+@rule("convolution")
+def _convolution(
+    step: Step,
+    x: View,
+    weight: View,
+    bias: View | None,
+    stride: Setting,
+    padding: Setting,
+    dilation: Setting,
+    is_transposed: bool,
+    _: Setting,
+    groups: IndexLike,
+) -> View:
+    if is_transposed:
+        return NotImplemented  # type: ignore[no-any-return]
+    return _convolve(step, x, weight, bias, stride, padding, dilation, groups)
+
+
+@rule("im2col")
+def _unfold(
+    step: Step, x: View, size: Setting, dilation: Setting, padding: Setting, stride: Setting
+) -> View:
+    slides = _slides(x.shape[-2:], size, stride, padding, dilation)
+    sizes, counts = [slide.size for slide in slides], [slide.count(step) for slide in slides]
+
+    def at(index: Position) -> Expr:
+        places, inside = _taps(slides, index[-2:], index[-4:-2])
+        return select(inside, x.load((*index[:-4], *places), inside), 0)
+
+    patches = generate((*x.shape[:-2], *sizes, *counts), at).typed(x.dtype)
+    return reshape(patches, (*x.shape[:-3], x.shape[-3] * product(sizes), product(counts)))

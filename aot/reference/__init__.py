@@ -1,0 +1,1 @@
+"""What a built op should give: eager's results, and the IR's by a plain interpreter."""

@@ -1,0 +1,89 @@
+"""Whether a result is as near the truth as eager's is."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+# A sum's error, in float32 ULPs of its typical size.
+_SLACK_ULPS = 128
+# The share of an integer result that may sit so near a tie that it falls the other way.
+_MOST_TIES = 0.05
+
+
+class InFloat64(TorchFunctionMode):
+    """Runs a function with float64 in place of every float that it names or captures."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(function, "__name__", "") in ("float", "half", "bfloat16"):
+            function = torch.Tensor.double
+        keywords = {name: widened(value) for name, value in (kwargs or {}).items()}
+        return widened(function(*map(widened, args), **keywords))
+
+
+def widened(value: Any) -> Any:
+    if isinstance(value, torch.dtype) and value.is_floating_point:
+        return torch.float64
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return value.double()
+    return type(value)(map(widened, value)) if type(value) in (list, tuple) else value
+
+
+def differs(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Where they are unequal, NaN being equal to itself."""
+    if not found.is_floating_point():
+        return found.long() != expected.long()
+    found, expected = found.double(), expected.double()
+    return (found != expected) & ~(found.isnan() & expected.isnan())
+
+
+def strays(
+    found: torch.Tensor,
+    eager: torch.Tensor,
+    exact: torch.Tensor,
+    scale: float,
+    neighbours: Callable[[], Sequence[torch.Tensor]],
+) -> torch.Tensor:
+    """Where a computed result is wrong.
+
+    `exact` was computed in float64, and `scale` is the size of the inputs. `neighbours` are
+    eager's results for inputs a few ULPs away, which show where a function jumps or is steep.
+    """
+    wrong = differs(found, eager)
+    if not wrong.any():
+        return wrong
+    if found.is_floating_point():
+        allowed = _allowed_error(eager, exact, scale)
+        found, eager, exact = found.double(), eager.double(), exact.double()
+        wrong &= ~((found - exact).abs() <= allowed) & ~((found - eager).abs() <= allowed)
+        wrong &= differs(found, exact)
+    elif wrong.sum() > 2 + _MOST_TIES * wrong.numel():
+        return wrong
+    else:
+        allowed = torch.zeros_like(found, dtype=torch.int64)
+    if not wrong.any():
+        return wrong
+    nearby = torch.stack([x.to(allowed.dtype) for x in (eager, exact, *neighbours())])
+    if found.is_floating_point():  # a neighbour that is not finite must not excuse everything
+        nearby = torch.where(nearby.isfinite(), nearby, eager)
+    found = found.to(allowed.dtype)
+    return wrong & ~((found >= nearby.amin(0) - allowed) & (found <= nearby.amax(0) + allowed))
+
+
+def _allowed_error(eager: torch.Tensor, exact: torch.Tensor, scale: float) -> torch.Tensor:
+    info = torch.finfo(eager.dtype)
+    ulps = {1: 1, 2: 2}.get(eager.itemsize, 16)
+    size = torch.where(exact.isfinite(), exact, eager.double()).nan_to_num(0, 0, 0).abs()
+    # With few elements, nothing tells the size of a sum that has cancelled but its inputs.
+    typical = max(float(size.median()), scale if size.numel() < 64 else 0.0)
+    slack = 2 * _SLACK_ULPS * min(info.eps, 2**-23) * typical + info.smallest_normal * info.eps
+    eagers = (eager.double() - exact).nan_to_num(0, 0, 0).abs()
+    # Where eager cancels, its error elsewhere says what luck it had here.
+    elsewhere = min(
+        8 * float((eagers - ulps / 4 * info.eps * size).max()), 8 * info.eps * max(typical, scale)
+    )
+    own = torch.minimum(2 * eagers, 64 * info.eps * size.clamp(min=max(typical, scale)))
+    return ulps * info.eps * size + slack + own + max(elsewhere, 0.0)

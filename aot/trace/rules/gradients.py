@@ -1,0 +1,178 @@
+"""The ops that autograd records in place of the layers, and their backward passes."""
+
+from collections.abc import Sequence
+
+from aot.ir.expr import Expr, const, index_value, select
+from aot.ir.index import IndexLike, product, unravel
+from aot.ir.ops import Op
+from aot.trace.dtypes import Scalar
+from aot.trace.rules.activations import log_sigmoid
+from aot.trace.rules.arithmetic import larger
+from aot.trace.rules.build import broadcast, checked_index, elementwise, reduce_dims
+from aot.trace.rules.creation import full
+from aot.trace.rules.losses import MEAN, Labels
+from aot.trace.rules.norms import (
+    affine,
+    by_groups,
+    inverse_root,
+    per_channel,
+    standardized,
+    trailing,
+)
+from aot.trace.rules.reductions import mapped, mean_over, moments
+from aot.trace.rules.special import sigmoid
+from aot.trace.rules.table import Step, rule
+from aot.trace.rules.views import reshape
+from aot.trace.view import Position, View, generate, spliced
+
+Gradients = Sequence[View | None]
+
+
+def _through_standardizing(
+    step: Step, grad: View, normal: View, scale: View, dims: Sequence[int]
+) -> View:
+    """From the gradient of `normal`, which is `(x - mean) * scale`, to that of x."""
+    along = mean_over(elementwise(step, Expr.__mul__, grad, normal), dims)
+    operands = grad, mean_over(grad, dims), normal, along, scale
+    return elementwise(
+        step, lambda g, mean, x, along, scale: (g - mean - x * along) * scale, *operands
+    )
+
+
+def _of_affine(step: Step, grad: View, normal: View, dims: Sequence[int]) -> list[View]:
+    """The weight's and the bias's gradients, summed over the dimensions that they lack."""
+    shape = [extent for dim, extent in enumerate(grad.shape) if dim not in dims]
+    terms = elementwise(step, Expr.__mul__, grad, normal), grad
+    return [reshape(reduce_dims(Op.ADD, x, dims), shape) for x in terms]
+
+
+@rule("native_layer_norm")
+def _layer_norm(
+    step: Step,
+    x: View,
+    shape: Sequence[IndexLike],
+    weight: View | None,
+    bias: View | None,
+    eps: Scalar,
+) -> list[View]:
+    mean, variance = moments(step, x, trailing(step, x, shape, weight, bias))
+    scale = inverse_root(variance, eps)
+    return [affine(step, standardized(step, x, mean, scale), weight, bias), mean, scale]
+
+
+@rule("native_layer_norm_backward")
+def _layer_norm_backward(
+    step: Step,
+    grad: View,
+    x: View,
+    shape: Sequence[IndexLike],
+    mean: View,
+    scale: View,
+    weight: View | None,
+    *_: object,
+) -> Gradients:
+    dims, normal = trailing(step, x, shape), standardized(step, x, mean, scale)
+    of_x = _through_standardizing(step, affine(step, grad, weight, None), normal, scale, dims)
+    return [of_x, *_of_affine(step, grad, normal, range(dims[0]))]
+
+
+@rule("native_group_norm")
+def _group_norm(
+    step: Step, x: View, weight: View | None, bias: View | None, *rest: int
+) -> list[View]:
+    *_, groups, eps = rest
+    grouped = by_groups(step, x, groups)
+    mean, variance = moments(step, grouped, range(2, grouped.rank))
+    scale = inverse_root(variance, eps)
+    normal = reshape(standardized(step, grouped, mean, scale), x.shape)
+    result = affine(step, normal, per_channel(step, x, weight), per_channel(step, x, bias))
+    return [result, *(reshape(statistic, grouped.shape[:2]) for statistic in (mean, scale))]
+
+
+@rule("native_group_norm_backward")
+def _group_norm_backward(
+    step: Step, grad: View, x: View, mean: View, scale: View, weight: View | None, *rest: int
+) -> Gradients:
+    grouped = by_groups(step, x, rest[3])
+    dims = range(2, grouped.rank)
+    mean, scale = (reshape(s, (*grouped.shape[:2], *[1] * len(dims))) for s in (mean, scale))
+    normal = standardized(step, grouped, mean, scale)
+    weighted = reshape(affine(step, grad, per_channel(step, x, weight), None), grouped.shape)
+    of_x = reshape(_through_standardizing(step, weighted, normal, scale, dims), x.shape)
+    return [of_x, *_of_affine(step, grad, reshape(normal, x.shape), [0, *range(2, x.rank)])]
+
+
+@rule("nll_loss_forward", "nll_loss2d_forward")
+def _nll(
+    step: Step, x: View, target: View, weight: View | None, reduction: int, ignored: IndexLike
+) -> list[View]:
+    labels = Labels(step, x, target, weight, ignored)
+    return [labels.reduced(labels.losses(x), reduction), labels.total_weight()]
+
+
+@rule("nll_loss_backward", "nll_loss2d_backward")
+def _nll_backward(
+    step: Step,
+    grad: View,
+    x: View,
+    target: View,
+    weight: View | None,
+    reduction: int,
+    ignored: IndexLike,
+    total_weight: View,
+) -> View:
+    labels = Labels(step, x, target, weight, ignored)
+    if reduction == MEAN:
+        grad = elementwise(step, Expr.__truediv__, grad, total_weight)
+    grad = broadcast(step.path, grad, labels.shape)
+    amounts = generate(labels.shape, lambda index: labels.pick(index, lambda *_: -grad.load(index)))
+
+    def at(index: Position) -> Expr:
+        row = spliced(index, labels.dim)
+        return select(
+            labels.target.load(row).eq(index_value(index[labels.dim], labels.target.dtype)),
+            amounts.load(row),
+            0,
+        )
+
+    return generate(x.shape, at)
+
+
+@rule("log_sigmoid_forward")
+def _log_sigmoid(step: Step, x: View) -> list[View]:
+    return [mapped(x, log_sigmoid), full(step, x.shape, 0)]
+
+
+@rule("log_sigmoid_backward")
+def _log_sigmoid_backward(step: Step, grad: View, x: View, _: View) -> View:
+    return elementwise(step, lambda grad, x: grad * sigmoid(-x), grad, x)
+
+
+@rule("_prelu_kernel_backward")
+def _prelu_backward(step: Step, grad: View, x: View, slope: View) -> Gradients:
+    of_x = elementwise(step, lambda g, x, slope: select(x > 0, g, g * slope), grad, x, slope)
+    return [of_x, elementwise(step, lambda g, x: select(x > 0, 0, g * x), grad, x)]
+
+
+@rule("binary_cross_entropy_backward")
+def _binary_backward(
+    step: Step, grad: View, x: View, target: View, weight: View | None, reduction: int
+) -> View:
+    def slope(grad: Expr, p: Expr, target: Expr, weight: Expr, count: Expr) -> Expr:
+        return grad * (p - target) / larger((1 - p) * p, 1e-12) * weight / count
+
+    count = product(x.shape) if reduction == MEAN else 1
+    return elementwise(step, slope, grad, x, target, weight or 1, count)
+
+
+@rule("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")
+def _max_pool_backward(step: Step, grad: View, x: View, *rest: View) -> View:
+    rank, places = 2 if "2d" in step.name else 3, rest[-1]
+    result = generate(x.shape, lambda _: const(0, step.working))
+
+    def at(index: Position) -> tuple[Position, Expr, Expr]:
+        flat, ok = checked_index(places.load(index), product(x.shape[-rank:]))
+        return (*index[:-rank], *unravel(flat, x.shape[-rank:])), grad.load(index), ok
+
+    result.scatter(grad.shape, at, Op.ADD)
+    return result

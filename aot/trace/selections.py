@@ -1,0 +1,91 @@
+"""Boolean indexing, as far as it needs no shape that depends on data.
+
+`x[keep]` gets a size of its own, which stands for the mask's: every row stays in its place, and
+those that are not kept hold nothing. Such a tensor may only go through ops that treat its rows
+one by one, and end in an indexed write, which is then masked.
+"""
+
+from collections.abc import Iterable
+
+from aot.errors import AuthorError, Origin
+from aot.ir.expr import Expr, Tensor, all_of, index_value
+from aot.ir.index import Index, Size, as_index, product, unravel
+from aot.ir.node import Node
+from aot.trace.path import Path
+from aot.trace.refusal import current_line
+from aot.trace.view import Position, Shape, Storage, View, generate
+
+# With torch's pointwise ops, those that treat rows one by one as long as their result keeps them.
+ROWWISE = {
+    "to",
+    "to_copy",
+    "type_as",
+    "where",
+    "clone",
+    "contiguous",
+    "detach",
+    "copy",
+    "floor_divide",
+}
+ROWWISE |= {
+    "unsqueeze",
+    "select",
+    "slice",
+    "sum",
+    "mean",
+    "amax",
+    "amin",
+    "zeros_like",
+    "ones_like",
+}
+
+
+class Selections:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._origin: Origin | None = None
+        self._sizes: dict[Tensor, Size] = {}
+        self._masks: dict[Index, View] = {}
+        # The tensors that `places` made: for each, its size and its dimension of the mask.
+        self._places: dict[Storage, tuple[Index, int]] = {}
+
+    @property
+    def full_sizes(self) -> dict[Size, Index]:
+        return {size: product(self._masks[as_index(size)].shape) for size in self._sizes.values()}
+
+    def occur_in(self, nodes: Iterable[Node]) -> bool:
+        return any(not node.free.isdisjoint(self._sizes.values()) for node in nodes)
+
+    def refusal(self) -> AuthorError:
+        return AuthorError(
+            "indexing by a mask gives a shape that depends on the data",
+            "Keep the shape, and mask with torch.where. Masked rows may only go through "
+            "elementwise ops into a masked write, as in y[keep] = 2 * x[keep].",
+            self._origin,
+        )
+
+    def places(self, mask: View) -> list[View]:
+        """What `nonzero` would give: one tensor of positions for each dimension."""
+        self._origin = current_line()
+        contents = mask.as_tensor()
+        size = self._sizes.setdefault(contents, Size(f"kept {len(self._sizes)}"))
+        self._masks[as_index(size)] = View.of(contents)
+        self._path.sizes[size.name] = self._path.example(product(mask.shape))
+
+        def along(dim: int) -> View:
+            places = generate([size], lambda index: index_value(unravel(index[0], mask.shape)[dim]))
+            self._places[places.storage] = as_index(size), dim
+            return places
+
+        return [along(dim) for dim in range(mask.rank)]
+
+    def is_kept(self, shape: Shape, index: Position) -> Expr:
+        masks = [(self._masks.get(extent), at) for extent, at in zip(shape, index, strict=True)]
+        return all_of(*(mask.load(unravel(at, mask.shape)).ne(0) for mask, at in masks if mask))
+
+    def known_place(self, labels: View, index: Position, needed: Expr) -> tuple[Index, Expr] | None:
+        """A position from `places` is a plain index, which needs no check."""
+        if labels.storage not in self._places:
+            return None
+        size, dim = self._places[labels.storage]
+        return unravel(index[-1], self._masks[size].shape)[dim], needed
