@@ -101,7 +101,11 @@ def _run(distribution: Any, command: str, scratch: Path, folder: Path) -> Path:
 
 @contextlib.contextmanager
 def _distribution(project: Project, partial: bool = False) -> Iterator[tuple[Any, Path]]:
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(project.root), _reproducibly():
+    # Setuptools takes a `$` or a brace in its scratch folder's path for a variable.
+    temporary = tempfile.TemporaryDirectory(
+        dir="/tmp" if {*"${}"} & {*tempfile.gettempdir()} else None
+    )
+    with temporary as scratch, contextlib.chdir(project.root), _reproducibly():
         distribution = Distribution({"script_name": "setup.py", "script_args": []})
         with _blaming(project, ValueError, BaseError):
             distribution.parse_config_files()

@@ -1,0 +1,69 @@
+import importlib.metadata
+import tarfile
+
+import pytest
+
+from aot import build_backend
+from tests.commands.projects import HEAD, python, unpack, write
+
+MANIFEST = HEAD.format(name="mylib").replace('"1.0"', '"1.0"\ndependencies = ["numpy"]')
+FILES = {
+    "pyproject.toml": MANIFEST
+    + """
+module = "mylib._kernels"
+path = "src"
+ops.twice = { function = "mylib.functions:twice", args = { x = "int32[N]" } }
+""",
+    "src/mylib/__init__.py": "from ._kernels import twice\n",
+    "src/mylib/functions.py": "def twice(x):\n    return x * 2\n",
+    ".venv/lib/stray.py": "",
+}
+CALL = "import mylib, numpy; print(mylib.twice(numpy.arange(3, dtype='int32')))"
+
+
+@pytest.fixture
+def project(tmp_path):
+    return write(tmp_path / "project", FILES)
+
+
+def test_a_wheel_from_the_sdist_holds_the_author_s_package(project, tmp_path):
+    python("-m", "build", "-n", "-x", "-Ccpu=avx2", "-o", tmp_path / "dist", project)
+    with tarfile.open(tmp_path / "dist/mylib-1.0.tar.gz") as archive:
+        names = {entry.name.removeprefix("mylib-1.0/") for entry in archive if entry.isfile()}
+    assert names == {"PKG-INFO", *FILES} - {".venv/lib/stray.py"}
+    (wheel,) = tmp_path.glob("dist/*.whl")
+    site = unpack(wheel, tmp_path / "site")
+    assert python("-c", CALL, path=[site]).stdout == "[0 2 4]\n"
+    assert '"cpu":["baseline","avx2"]' in (site / "mylib/_kernels/aot-build.json").read_text()
+
+
+def test_an_editable_install_keeps_python_files_live(project, tmp_path):
+    flags = ["--no-build-isolation", "--no-deps", "--target", tmp_path / "site"]
+    python("-m", "pip", "install", *flags, "-e", project)
+    write(project, {"src/mylib/__init__.py": "from ._kernels import twice\nprint('edited')\n"})
+    script = f"import site; site.addsitedir({str(tmp_path / 'site')!r}); {CALL}"
+    assert python("-c", script).stdout == "edited\n[0 2 4]\n"
+
+
+def test_metadata_needs_no_compiler_and_no_functions(project, tmp_path, monkeypatch):
+    write(project, {"src/mylib/functions.py": "raise SystemExit"})
+    monkeypatch.chdir(project)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    name = build_backend.prepare_metadata_for_build_wheel(str(tmp_path))
+    assert importlib.metadata.Distribution.at(tmp_path / name).requires == ["numpy", "cffi"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "settings", "message"),
+    [
+        (("", ""), {"cdua": "none"}, "Did you mean `cuda`"),
+        (('"1.0"', '"one"'), {}, "`project.version` must be pep440"),
+        (("mylib._", "other._"), {}, "there is no package other"),
+    ],
+)
+def test_mistakes_get_a_message(project, monkeypatch, capsys, edit, settings, message):
+    write(project, {"pyproject.toml": FILES["pyproject.toml"].replace(*edit)})
+    monkeypatch.chdir(project)
+    with pytest.raises(SystemExit):
+        build_backend.build_wheel("dist", settings)
+    assert message in capsys.readouterr().err
