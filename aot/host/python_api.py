@@ -20,8 +20,8 @@ def defaults_of(signature: Signature) -> dict[str, str]:
             continue
         value = signature.traced.defaults[parameter.name]
         if parameter.kind is Kind.CHOICE:
-            built = (c for c in parameter.choices if c == value or literal(c) == literal(value))
-            defaults.update({parameter.name: literal(choice) for choice in built})
+            if literal(value) in map(literal, parameter.choices) or value in parameter.choices:
+                defaults[parameter.name] = literal(value)
         elif parameter.optional if value is None else isinstance(value, int | float):
             defaults[parameter.name] = literal(value)
     return defaults
@@ -83,9 +83,13 @@ def functions_module(signatures: Sequence[Signature]) -> str:
             choices = {p.name: literal(p.choices) for p in signature.parameters if p.choices}
             with out.indented(f"{signature.name!r}: _native.make_function(", "),"):
                 out.line(f"{position}, {_positional_count(signature)}, {doc!a},")
-                out.line(f"{_table(defaults)}, {_table(choices)},")
+                out.line(f"{table(defaults)}, {table(choices)},")
     out.line("# The parameters, those that are written, those with gradients, and the cotangents.")
-    cotangents = {s.forward.name: s.parameters[len(s.forward.parameters) :] for s in signatures if s.forward}  # fmt: skip
+    cotangents = {
+        gradient.forward.name: gradient.parameters[len(gradient.forward.parameters) :]
+        for gradient in signatures
+        if gradient.forward
+    }
     with out.indented("ROLES = {", "}"):
         for signature in signatures:
             roles = (
@@ -116,13 +120,10 @@ def stub(signatures: Sequence[Signature]) -> str:
         if signature.forward:
             continue
         types = {parameter.name: _annotation(parameter) for parameter in signature.parameters}
-        counts = {sum(map(bool, signature.operands(v)[len(types) :])) for v in signature.traced.variants}  # fmt: skip
         returned = {
             Returns.NOTHING: "None",
             Returns.ARRAY: "_t.Any",
-            Returns.TUPLE: " | ".join(
-                f"_b.tuple[{', '.join(['_t.Any'] * count) or '()'}]" for count in sorted(counts)
-            ),
+            Returns.TUPLE: f"_b.tuple[{', '.join(['_t.Any'] * signature.result_count) or '()'}]",
         }[signature.traced.returns]
         types["out"] = f"{returned} | None"
         listed = _parameter_list(signature, types, defaults_of(signature), " = ")
@@ -176,5 +177,5 @@ def _parameter_list(
     return ", ".join(listed)
 
 
-def _table(literals: Mapping[str, str]) -> str:
+def table(literals: Mapping[str, str]) -> str:
     return "{" + ", ".join(f"{name!a}: {value}" for name, value in literals.items()) + "}"

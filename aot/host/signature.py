@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
 
 from aot.host.model import CompiledOp
@@ -61,18 +61,16 @@ class Signature:
     def result_count(self) -> int:
         if self.forward:
             return len(self.forward.traced.differentiable)
-        return max(len(results_of(variant)) for variant in self.traced.variants)
+        return len(results_of(self.traced.variants[0]))
 
     def operands(self, variant: Variant) -> list[Buffer | None]:
         """The variant's array for each parameter and then each result, where it has one."""
         arrays = variant.program.interface.arrays
         arguments = {array.name: array for array in arrays if array.role is Role.ARGUMENT}
-        given = iter(results_of(variant))
+        results: Sequence[Buffer | None] = results_of(variant)
         if self.forward:
-            names = self.forward.traced.differentiable
+            names, given = self.forward.traced.differentiable, iter(results)
             results = [None if name in variant.absent else next(given) for name in names]
-        else:
-            results = [next(given, None) for _ in range(self.result_count)]
         return [*(arguments.get(parameter.name) for parameter in self.parameters), *results]
 
     def shape(self, array: Buffer) -> Shape:
@@ -104,8 +102,8 @@ def signatures(ops: Sequence[CompiledOp]) -> Iterator[Signature]:
         if op.gradient:
             gradient = op.gradient.traced
             cotangents = [p for p in _parameters(gradient) if p.name not in op.traced.parameters]
-            shared = [replace(p, written=False) for p in forward.parameters]
-            yield Signature(f"{name}_backward", op.gradient, (*shared, *cotangents), forward)
+            parameters = (*forward.parameters, *cotangents)
+            yield Signature(f"{name}_backward", op.gradient, parameters, forward)
 
 
 def results_of(variant: Variant) -> list[Buffer]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from aot.emit.writer import Writer
 from aot.host.conditions import condition_text
-from aot.host.python_api import defaults_of
+from aot.host.python_api import defaults_of, table
 from aot.host.signature import Kind, Parameter, Signature, distinct, literal, results_of
 from aot.ir.index import Atom, Index, Minimum, Quotient, Size, Symbol
 from aot.ir.printer import polynomial_text
@@ -28,18 +28,14 @@ def torch_module(prefix: str, signatures: Sequence[Signature]) -> str:
         out.line("\n")
         _write_results(out, f"_results{position}", signature)
         out.line("\n")
-        defaults = "".join(f"{value}, " for value in _trailing_defaults(signature).values())
         spelled = {
-            p.name: {str(choice): choice for choice in p.choices}
+            p.name: table({str(choice): literal(choice) for choice in p.choices})
             for p in signature.parameters
             if p.choices and _choice_type(p) is None
         }
-        tables = ", ".join(
-            f"{name!a}: dict({literal(list(table.items()))})" for name, table in spelled.items()
-        )
         with out.indented("register(", ")"):
             out.line(f"{signature.name!r}, {_schema(signature)!a},")
-            out.line(f"({defaults}), {{{tables}}}, _results{position},")
+            out.line(f"{table(defaults_of(signature))}, {table(spelled)}, _results{position},")
     return out.text()
 
 
@@ -73,7 +69,8 @@ def _schema(signature: Signature) -> str:
     kept = _trailing_defaults(signature)
     names = [re.sub(r"[^A-Za-z0-9_]", "x", parameter.name) for parameter in signature.parameters]
     listed = []
-    for at, (parameter, name) in enumerate(zip(signature.parameters, distinct(names, _RESERVED), strict=True)):  # fmt: skip
+    named = zip(signature.parameters, distinct(names, _RESERVED), strict=True)
+    for at, (parameter, name) in enumerate(named):
         text = _TYPES.get(parameter.kind) or _choice_type(parameter) or "str"
         text += f"(a{at}!)" * parameter.written + "?" * parameter.optional + f" {name}"
         if parameter.name in kept:
@@ -82,6 +79,7 @@ def _schema(signature: Signature) -> str:
             value = convert(value) if convert and isinstance(value, int | float) else value
             text += f"={json.dumps(value) if isinstance(value, str | list | tuple) else value}"
         listed.append(text)
+    # A gradient has no result for an absent argument.
     counts = {len(results_of(variant)) for variant in signature.traced.variants}
     if signature.traced.returns is Returns.ARRAY:
         returned = "Tensor"

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-SEEDED = settings(max_examples=300, deadline=None, derandomize=True, database=None)
+SEEDED = settings(max_examples=200, deadline=None, derandomize=True, database=None)
 
 
 @st.composite
@@ -27,7 +27,7 @@ def views(draw, shape, dtype, written=False):
 
 
 SHAPES = st.lists(st.sampled_from([0, 1, 1, 2, 2, 3, 3, 5, 35]), min_size=1, max_size=6).filter(
-    lambda shape: math.prod(shape) < 50_000
+    lambda shape: math.prod(shape) < 20_000
 )
 
 

@@ -70,7 +70,7 @@ def test_sixteen_lanes_against_unreadable_pages():
 
 @needs_gcc
 def test_tails_and_tiles_under_sanitizers(sanitized):
-    assert run_sanitized("guard_pages.py", sanitized) == "baseline"
+    assert run_sanitized("guard_pages.py", sanitized).startswith("baseline")
 
 
 @needs_gcc

@@ -20,7 +20,8 @@ PRELUDE = """
 import os, pathlib, sys, numpy as np, calls
 x = np.ones((500, 2000), np.float32)
 def workers():
-    return [t.read_text() for t in pathlib.Path("/proc/self/task").glob("*/comm")].count("aot-worker\\n")
+    names = pathlib.Path("/proc/self/task").glob("*/comm")
+    return sum("aot-worker" in name.read_text() for name in names)
 """
 
 
@@ -214,7 +215,8 @@ def test_a_million_calls_leak_nothing():
             gc.collect()
             watched = (a, t, producer, raw, alpha, kind, a.dtype, np.ndarray, torch.float32)
             resident = int(open("/proc/self/statm").read().split()[1]) * 4096
-            return [*map(sys.getrefcount, watched)], sys.getrefcount(None), sys.getallocatedblocks(), resident
+            counts = [*map(sys.getrefcount, watched)]
+            return counts, sys.getrefcount(None), sys.getallocatedblocks(), resident
         before, after = measure(2000), measure(1_000_000 // len(good + bad))
         assert before[0] == after[0], (before, after)
         assert abs(after[1] - before[1]) < 5000, (before, after)

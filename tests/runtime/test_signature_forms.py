@@ -69,7 +69,7 @@ def test_constants_are_picked_by_keyword(pkg):
     x = torch.randn(3, 4)
     agrees(pkg, "activate", x)
     agrees(pkg, "activate", x, kind="neg", dims=[1])
-    with pytest.raises(ValueError, match="kind is 'gelu', but must be one of .*'relu', 'neg'"):
+    with pytest.raises(ValueError, match=r"kind is 'gelu', but must be one of .*'relu', 'neg'"):
         pkg.activate(x, kind="gelu")
 
 

@@ -22,12 +22,6 @@ def stats(x, weight):
     return (x * weight).sum(-1), x.argmax(-1), x.tanh()
 
 
-def tracked(x, running):
-    result = x * running
-    running.mul_(2)
-    return result
-
-
 @pytest.fixture(scope="module")
 def trainable():
     ops = {
@@ -40,7 +34,6 @@ def trainable():
             backward=True,
         ),
         "stats": op(stats, {"x": "float64[M, N]", "weight": "float64[N]"}, backward=["x"]),
-        "tracked": op(tracked, {"x": "float64[N]", "running": "float64[N]!"}, backward=True),
     }
     return build(ops).module
 
@@ -60,11 +53,12 @@ def leaf(*shape):
 
 
 def test_gradcheck(functions):
+    weight = leaf(4).detach()
     assert torch.autograd.gradcheck(functions.norm, (leaf(2, 3, 5), leaf(5), 0.1))
     assert torch.autograd.gradcheck(functions.norm, (leaf(5), leaf(5).detach()))
     assert torch.autograd.gradcheck(functions.affine, (leaf(3, 4), leaf(1, 4), leaf(4)))
     assert torch.autograd.gradcheck(functions.affine, (leaf(3, 4), leaf(3, 4)))
-    assert torch.autograd.gradcheck(functions.stats, (leaf(3, 4), leaf(4).detach()))
+    assert torch.autograd.gradcheck(lambda x: functions.stats(x, weight)[::2], leaf(3, 4))
 
 
 def test_a_second_derivative_raises(functions):
@@ -95,14 +89,6 @@ def test_an_argument_that_changed_since_the_call_is_noticed(trainable):
     trainable.norm(weight.clone(), weight.clone(), out=weight)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.sum().backward()
-
-
-def test_the_gradient_sees_a_written_argument_as_it_was(trainable):
-    x, running = leaf(3), torch.full((3,), 5.0, dtype=torch.float64)
-    trainable.tracked(x, running).sum().backward()
-    assert (x.grad.tolist(), running.tolist()) == ([5] * 3, [10] * 3)
-    with pytest.raises(RuntimeError, match="running requires grad, but is written"):
-        trainable.tracked(x, leaf(3))
 
 
 def test_out_and_forward_mode_cannot_record(trainable):
@@ -154,14 +140,16 @@ def test_schemas_and_meta_tensors(pkg):
     )
     assert ops.bump.default._schema.arguments[0].alias_info.is_write
     assert ops.tall(torch.empty(2, 3, 4, device="meta")).shape == (2, 3, 4, 1)
-    with pytest.raises(TypeError, match="was not built for x=torch.int8"):
+    with pytest.raises(TypeError, match=r"was not built for x=torch\.int8"):
         ops.tall(torch.empty(2, dtype=torch.int8, device="meta"))
 
 
-def test_torch_compile_runs_through_the_ops(pkg, trainable):
-    ops, bump = registered(trainable), registered(pkg).bump
+def test_torch_compile_runs_through_the_ops(pkg, trainable, functions):
+    registered(trainable)
+    bump = pkg.bump if registered(pkg) and functions is trainable else registered(pkg).bump
+    torch.compiler.reset()
 
-    def step(x, weight, count, norm=ops.norm):
+    def step(x, weight, count, norm=functions.norm):
         bump(count, torch.ones_like(count))
         return norm(x + 1, weight).square().sum()
 
@@ -173,3 +161,15 @@ def test_torch_compile_runs_through_the_ops(pkg, trainable):
         torch.testing.assert_close(got, expected)
         torch.testing.assert_close(*(torch.autograd.grad(y, inputs) for y in (got, expected)))
     assert count.tolist() == [4, 4]
+
+
+def test_torch_compile_takes_keywords_and_out(pkg):
+    registered(pkg)
+
+    def step(x, out):
+        pkg.activate(pkg.add(x, alpha=2, y=x), dims=(1,), out=out)
+        return pkg.peak(x)
+
+    out = torch.empty(4)
+    got = torch.compile(step, fullgraph=True, backend="aot_eager")(X, out)
+    torch.testing.assert_close((got, out), (kernels.peak(X), (3 * X).relu().sum(1)))

@@ -24,7 +24,7 @@ def check_gradients(op: str, given: Mapping[str, Any]) -> None:
         )
 
 
-def save(op: str, context: Any, arguments: Sequence[Any], results: Any) -> None:
+def save(context: Any, arguments: Sequence[Any], results: Any) -> None:
     tensors = [value if isinstance(value, torch.Tensor) else None for value in arguments]
     context.save_for_backward(*tensors)
     context.others = [None if isinstance(value, torch.Tensor) else value for value in arguments]
@@ -43,10 +43,7 @@ def gradients(
     saved = zip(parameters, context.saved_tensors, context.others, strict=True)
     given = {name: other if tensor is None else tensor for name, tensor, other in saved}
     floating = (c for c, wanted in zip(cotangents, context.floating, strict=True) if wanted)
-    seeds = dict.fromkeys(cotangent_names) | {
-        name: cotangent.resolve_neg()
-        for name, cotangent in zip(cotangent_names, floating, strict=False)
-    }
+    seeds = {name: c.resolve_neg() for name, c in zip(cotangent_names, floating, strict=True)}
     present = [name for name in differentiable if given[name] is not None]
     found = dict(zip(present, call(given | seeds), strict=True))
     # The gradient of an argument that was broadcast has the full shape.
@@ -66,7 +63,7 @@ def record(op: str, arguments: tuple[Any, ...], out: Any) -> Any:
     if out is not None:
         raise RuntimeError(
             f"{op}: out= cannot record gradients, but a tensor requires grad; "
-            "leave out= away, or call under torch.no_grad()"
+            "drop out=, or call under torch.no_grad()"
         )
     parameters = ROLES[op][0]
     check_gradients(op, dict(zip(parameters, arguments, strict=True)))
@@ -84,13 +81,9 @@ class Kernel(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, *inputs: Any) -> Any:
         *arguments, op = inputs
-        parameters, written, _, _ = ROLES[op]
-        given = dict(zip(parameters, arguments, strict=True))
-        # The gradient recomputes the op, from the values that it started with.
-        before = {name: given[name].clone() for name in written if given[name] is not None}
-        results = FUNCTIONS[op](**given)
+        results = FUNCTIONS[op](**dict(zip(ROLES[op][0], arguments, strict=True)))
         context.op = op
-        save(op, context, list((given | before).values()), results)
+        save(context, arguments, results)
         return results
 
     @staticmethod

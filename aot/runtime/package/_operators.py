@@ -1,7 +1,7 @@
 """Registers the ops with `torch.library`."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -52,24 +52,23 @@ class Sizes(dict[str, Any]):
 def register(
     op: str,
     schema: str,
-    defaults: tuple[object, ...],
+    defaults: Mapping[str, object],
     spelled: Mapping[str, Mapping[str, object]],
     results: Callable[[dict[str, Any]], Any],
 ) -> None:
     """`spelled` has the values of each constant that the schema takes as a string."""
-    parameters, written, differentiable, _ = ROLES[op]
+    parameters, _, differentiable, _ = ROLES[op]
     function, qualified = FUNCTIONS[op], f"{NAME}::{op}"
 
     def by_name(arguments: tuple[Any, ...]) -> dict[str, Any]:
         # The dispatcher leaves out trailing arguments that equal their defaults.
-        arguments += defaults[len(defaults) - len(parameters) + len(arguments) :]
-        given = dict(zip(parameters, arguments, strict=True))
+        given = {**defaults, **dict(zip(parameters, arguments, strict=False))}
         for name, value in given.items():
             given[name] = tuple(value) if isinstance(value, list) else value
         for name, values in spelled.items():
             given[name] = values.get(given[name], given[name])
-        if torch.is_grad_enabled():
-            _check_gradients(op, given)
+        if torch.is_grad_enabled():  # inside an op, only if it has no gradient registered
+            _autograd.check_gradients(op, given)
         return given
 
     def packed(arrays: Sequence[torch.Tensor]) -> Any:
@@ -99,22 +98,34 @@ def register(
     _LIBRARY.define(op + schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
     _LIBRARY.impl(op, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(qualified, fake, lib=_LIBRARY)
-    if differentiable and not written:
+    if differentiable:
         _register_gradient(op)
     elif (forward := op.removesuffix("_backward")) != op and forward in ROLES:
         torch.library.register_autograd(
             qualified, lambda *_: _autograd.refuse_second_derivative(forward), lib=_LIBRARY
         )
+    _redirect_in_graphs(op, defaults, spelled)
 
 
-def _check_gradients(op: str, given: Mapping[str, Any]) -> None:
-    """Gradients are still enabled inside an op only if none are registered for it."""
-    _autograd.check_gradients(op, given)
-    if any(getattr(value, "requires_grad", False) for value in given.values()):
-        raise RuntimeError(
-            f"{op}: torch.ops cannot record the gradient of an op that writes into an argument; "
-            f"call {__package__}.{op}"
-        )
+def _redirect_in_graphs(op: str, defaults: Mapping[str, object], spelled: Collection[str]) -> None:
+    """Lets torch.compile trace through the plain function too."""
+    parameters, operator = ROLES[op][0], getattr(getattr(torch.ops, NAME), op).default
+
+    def traced(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
+        given = {**defaults, **dict(zip(parameters, arguments, strict=False)), **keywords}
+        if len(given) != len(parameters) or len(arguments) > len(parameters):
+            raise TypeError(f"{op}() takes the arguments {parameters}")
+        results = operator(*(str(given[p]) if p in spelled else given[p] for p in parameters))
+        if out is None:
+            return tuple(results) if isinstance(results, list) else results
+        pairs = zip(out, results, strict=True) if isinstance(out, tuple) else [(out, results)]
+        for target, result in pairs:
+            if target.dtype != result.dtype or target.shape != result.shape:
+                raise ValueError(f"{op}: out must have the result's dtype and shape")
+            target.copy_(result)
+        return out
+
+    torch.compiler.substitute_in_graph(FUNCTIONS[op], skip_signature_check=True)(traced)
 
 
 def _from_numpy(array: Any) -> torch.Tensor:
@@ -125,7 +136,7 @@ def _from_numpy(array: Any) -> torch.Tensor:
 def _register_gradient(op: str) -> None:
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         _autograd.check_gradients(op, dict(zip(ROLES[op][0], inputs, strict=True)))
-        _autograd.save(op, ctx, inputs, output)
+        _autograd.save(ctx, inputs, output)
 
     def call(given: dict[str, Any]) -> Any:
         return getattr(getattr(torch.ops, NAME), f"{op}_backward")(*given.values())

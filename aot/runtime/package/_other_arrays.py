@@ -133,7 +133,7 @@ class CuPy(Kind):
 
 
 class Jax(DLPackProducer):
-    """A result is filled in before anything else has seen it, and has its dtype even without x64."""
+    """A result is filled in before anything has seen it, and keeps its dtype even without x64."""
 
     immutable = True
 
