@@ -28,7 +28,7 @@ format: $(READY)
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
 conformance: $(READY)
-	$(BIN)/python -m conformance
+	$(BIN)/python -m tests.conformance
 
 bench: $(READY)
 	$(PIP) --editable '.[bench]'
