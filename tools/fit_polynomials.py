@@ -80,21 +80,21 @@ FORMS = {
         1,
         {"float32": (7, 0), "float64": (19, 0)},
     ),
-    "ERF": Form(
-        "erf(x) = x P(x^2) / Q(x^2)",
-        of_square(lambda x: mp.erf(x) / x),
-        of_square(lambda x: x / mp.erf(x)),
-        0,
-        16,
-        {"float32": (5, 5)},
+    "EXP2M1": Form(
+        "2^r - 1 = r P(r)",
+        lambda r: (2**r - 1) / r,
+        lambda r: r / (2**r - 1),
+        -0.5,
+        0.5,
+        {"float32": (5, 0), "float64": (10, 0)},
     ),
-    "LOG_ERFC": Form(
-        "erfc(x) = exp(-x - x P(x) / Q(x))",
-        lambda x: -mp.log(mp.erfc(x)) / x - 1,
-        lambda x: x * mp.erfc(x) / mp.erf(x),
+    "LOG2_ERFC": Form(
+        "erfc(x) = 2^(x P(x) / Q(x))",
+        lambda x: mp.log(mp.erfc(x), 2) / x,
+        lambda x: x * mp.erfc(x) / mp.erf(x) * mp.log(2),
         0,
         6,
-        {"float64": (8, 7)},
+        {"float32": (7, 0), "float64": (7, 7)},
     ),
 }
 
@@ -127,12 +127,13 @@ def fit(form: Form, top: int, bottom: int) -> tuple[list[Any], list[Any], Any]:
 def main() -> None:
     print('"""Written by tools/fit_polynomials.py. The lowest power comes first."""\n')
     for name, form in FORMS.items():
-        print(f"# {form.formula}\n{name} = {{")
+        print(f"# {form.formula}\n{name}: dict[str, tuple[float, ...]] = {{")
         for precision, (top, bottom) in form.degrees.items():
             p, q, error = fit(form, top, bottom)
-            parts = [tuple(map(float, part)) for part in (p, q)]
             print(f"    # relative error {float(error):.1e}")
-            print(f'    "{precision}": {tuple(parts) if bottom else parts[0]},')
+            print(f'    "{precision}": {tuple(map(float, p))},')
+            if bottom:
+                print(f'    "{precision} divisor": {tuple(map(float, q))},')
         print("}")
 
 

@@ -220,13 +220,16 @@ class Functions(Floats):
         return self._mirrored(self._angle(self._other_leg(x), self.abs(x)), x)
 
     def erf(self, x: Expr) -> Expr:
-        if self.single:
-            square = at_most(x * x, 16)
-            top, bottom = (self.polynomial(square, part) for part in coefficients.ERF["float32"])
-            return no_less_than(at_most(x * (top / bottom), 1), -1)
-        size = at_most(self.abs(x), 6)
-        top, bottom = (self.polynomial(size, part) for part in coefficients.LOG_ERFC["float64"])
-        return self.copysign(self._half_expm1(-self.fma(size, top / bottom, size)) * 2, x)
+        """As 1 - 2 ** y, which damps the polynomial's error as the result nears 1."""
+        size = at_most(self.abs(x), 4 if self.single else 6)
+        slope = self.polynomial(size, self._table(coefficients.LOG2_ERFC))
+        if divisor := coefficients.LOG2_ERFC.get(f"{self.dtype} divisor"):
+            slope /= self.polynomial(size, divisor)
+        shifted = self.fma(size, slope, self.shifter + self.bias)
+        r = self.fma(size, slope, self.shifter + self.bias - shifted)
+        scale = self.of_bits(self.bits(shifted) << self.fraction_bits)
+        rise = self.polynomial(r, [-term for term in self._table(coefficients.EXP2M1)])
+        return self.signed_like(self.fma(scale * r, rise, 1 - scale), x)
 
     def pow(self, x: Expr, y: Expr) -> Expr:
         if not self.single:

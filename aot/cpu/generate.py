@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from aot.cpu.columns import ColumnNest
-from aot.cpu.externs import write_extern_call
+from aot.cpu.externs import with_scalars_computed, write_extern_call
 from aot.cpu.nest import Nest
 from aot.cpu.rows import RowNest
 from aot.cpu.schedule import choose_axes
@@ -23,10 +23,11 @@ from aot.manifest.model import Extern
 
 def generate(plan: Plan, tier: Tier, externs: Mapping[str, Extern]) -> Unit:
     steps = [
-        variants_of(step, plan, f"step{at}", tier.register_bytes > 16)
-        if isinstance(step, Kernel)
-        else step
-        for at, step in enumerate(plan.steps)
+        variants_of(step, plan, f"step{at}", tier) if isinstance(step, Kernel) else step
+        for at, given in enumerate(plan.steps)
+        for step in (
+            [given] if isinstance(given, Kernel) else with_scalars_computed(given, f"call{at}")
+        )
     ]
     frame = _frame_layout(plan, steps)
     functions: dict[str, str] = {}
@@ -41,7 +42,7 @@ def generate(plan: Plan, tier: Tier, externs: Mapping[str, Extern]) -> Unit:
     with run.block("uint32_t run([[maybe_unused]] const Frame& frame)"):
         for step in steps:
             if isinstance(step, ExternalCall):
-                write_extern_call(declarations, run, step, externs[step.callee], frame, tier)
+                write_extern_call(declarations, run, step, externs, frame, tier)
                 continue
             for at, variant in enumerate(step):
                 test = (

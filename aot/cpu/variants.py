@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from aot.cpu.columns import strip_width
 from aot.cpu.lower import find_positions_separately
 from aot.cpu.schedule import choose_axes, unroll_short_axes
+from aot.cpu.tiers import Tier
 from aot.fuse.address import addressed, is_dense
 from aot.fuse.split import split_rows
 from aot.ir.expr import FALSE, TRUE, Expr, at_least
@@ -25,26 +26,33 @@ _SMALL_WORK = 1 << 16
 
 @dataclass(frozen=True)
 class Variant:
+    name: str
     condition: Expr
     kernels: tuple[Kernel, ...]
     # Whether it is worth the compile time of the fastest code.
     thorough: bool
 
 
-def variants_of(kernel: Kernel, plan: Plan, tag: str, thorough: bool) -> list[Variant]:
+def variants_of(kernel: Kernel, plan: Plan, tag: str, tier: Tier) -> list[Variant]:
     """In the order in which to try them; the last one takes whatever is left."""
+    thorough = tier.name != "baseline"
     strided, dense = (unroll_short_axes(addressed(kernel, plan, dense)) for dense in (False, True))
-    layouts = [(TRUE, strided, thorough)]
+    layouts = [("any strides", TRUE, strided, thorough)]
     if thorough and _loop_shape(dense) != _loop_shape(strided):
-        layouts = [(is_dense(kernel, plan), dense, True), (TRUE, strided, False)]
+        layouts = [
+            ("contiguous", is_dense(kernel, plan), dense, True),
+            ("strided", TRUE, strided, False),
+        ]
     variants = []
-    for number, (fits, whole, is_thorough) in enumerate(layouts):
+    for name, fits, whole, is_thorough in layouts:
         too_long, part = _splitting(whole)
         if too_long is not FALSE:
-            kernels, _ = split_rows(whole, part, f"{tag}.{number}")
-            variants.append(Variant(fits & too_long, _finished(*kernels), is_thorough))
+            kernels, _ = split_rows(whole, part, f"{tag} {name}")
+            variants.append(
+                Variant(f"{name}, split", fits & too_long, _finished(*kernels), is_thorough)
+            )
         if too_long is not TRUE:
-            variants.append(Variant(fits, _finished(whole), is_thorough))
+            variants.append(Variant(name, fits, _finished(whole), is_thorough))
     return variants
 
 

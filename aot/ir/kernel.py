@@ -108,7 +108,8 @@ class ExternalCall:
 
     @property
     def reads(self) -> list[Buffer]:
-        return [operand for operand in self.operands if isinstance(operand, Buffer)]
+        tensors = [x.tensor if isinstance(x, Load) else x for x in self.operands]
+        return [tensor for tensor in tensors if isinstance(tensor, Buffer)]
 
 
 Step = Kernel | ExternalCall

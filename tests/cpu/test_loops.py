@@ -1,0 +1,91 @@
+"""Every kind of loop, on every tier, at sizes from 0 to past two tiles and on strided views.
+
+The data are small whole numbers, so that every order of summing gives eager's very bits.
+"""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.cpu.tiers import RUNNABLE
+from tests.harness import build, op
+
+EVERY_WIDTH = ["uint8", "bfloat16", "float32", "int64"]
+MATRIX, TRANSPOSED = "T[M, N]", "T[N, M]"
+
+
+def case(function, dtypes=("float32",), **args):
+    return op(function, args or {"x": MATRIX}, dtypes={"T": list(dtypes)})
+
+
+def centered(x, dim):
+    return x - x.amax(dim, keepdim=True) + x.sum(dim, keepdim=True)
+
+
+def reused(x):
+    costly = ((x * x + 1) * x - 2).abs().clamp(1, 9) * x + 3 - x.floor()
+    return costly - costly.sum(1, keepdim=True)
+
+
+CASES = {
+    "pointwise": case(lambda x: torch.where(x > 1, x, x + x), ["int8", "float16", "float64"]),
+    "flags": case(lambda x: (x > 1) ^ (x == 3), ["int16"]),
+    "tile": case(lambda x, y: x + y.t(), EVERY_WIDTH, x=MATRIX, y=TRANSPOSED),
+    "tile_with_bias": case(lambda y, b: y.t() * b, y=TRANSPOSED, b="T[N]"),
+    "both_ways": case(lambda x: (x + 1, x.t() * 2)),
+    "tiled_sum": case(lambda x, y: (x * y.t()).sum(1), x=MATRIX, y=TRANSPOSED),
+    "row_sum": case(lambda x: x.sum(1), ["float32", "uint8"]),
+    "column_sum": case(lambda x: x.sum(0), ["float32", "int16"]),
+    "total": case(lambda x: x.sum()),
+    "row_passes": case(lambda x: centered(x, 1)),
+    "column_passes": case(lambda x: centered(x, 0)),
+    "kept_row": case(reused),
+    "row_argmax": case(lambda x: x.max(1), ["bfloat16", "int64"]),
+    "column_argmin": case(lambda x: x.argmin(0)),
+    "flat_argmax": case(lambda x: x.argmax()),
+    "row_scan": case(lambda x: x.cumsum(1)),
+    "column_scan": case(lambda x: x.cumsum(0)),
+    "paired_scan": case(lambda x: x.cummax(1)),
+    "reversed": case(lambda x: x.flip(1) - x, ["int16", "float32"]),
+    "padded": case(lambda x: F.pad(x, (2, 1, 1, 0), value=5), ["uint8", "float32"]),
+    "joined": case(lambda x, y: torch.cat([x, y.t(), x[:, ::2]], 1), x=MATRIX, y=TRANSPOSED),
+    "planes": case(lambda x: x.permute(2, 0, 1) + 1, ["uint8", "float32"], x="T[M, N, 3]"),
+    "woven": case(lambda x: torch.stack([x, x + 1, x * x], -1), ["bfloat16", "float64"]),
+    "rolled": case(lambda x: x.reshape(-1).roll(3)),
+}
+NEED_ELEMENTS = {"row_passes", "column_passes", "row_argmax", "column_argmin", "flat_argmax"}
+
+SWEEP = [*range(70), 127, 128, 129, 135, 255, 257, 520]
+SIZES = [
+    *((3, n) for n in SWEEP),
+    *((m, 5) for m in SWEEP),
+    *itertools.product([0, 1, 16, 17, 67, 131], repeat=2),
+    # Past one block, and past each size at which rows or columns are split.
+    *[(2, 4099), (2, 33000), (1, 270001), (300, 260), (4200, 9), (9, 2100), (600, 70)],
+]
+
+
+@pytest.fixture(scope="module", params=RUNNABLE)
+def package(request):
+    return build(CASES, cpu=(request.param,)).module
+
+
+def array(declared, m, n, dtype, sliced):
+    shape = [{"M": m, "N": n, "3": 3}[dim] for dim in declared[2:-1].split(", ")]
+    margin = [extent + 3 * sliced if extent != 3 else extent for extent in shape]
+    return torch.randint(0, 4, margin).to(dtype)[tuple(map(slice, shape))]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_loops_give_eagers_bits(package, name):
+    table = CASES[name]
+    torch.manual_seed(0)
+    for dtype, (m, n), sliced in itertools.product(table["dtypes"]["T"], SIZES, (False, True)):
+        if name in NEED_ELEMENTS and not m * n:
+            continue
+        inputs = [array(x, m, n, getattr(torch, dtype), sliced) for x in table["args"].values()]
+        got, wanted = getattr(package, name)(*inputs), table["function"](*inputs)
+        wanted = tuple(wanted) if isinstance(wanted, tuple) else wanted
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0, msg=f"{dtype} {m} x {n} {sliced=}")

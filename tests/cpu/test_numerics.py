@@ -1,0 +1,92 @@
+"""Conversions, long sums and cheaper arithmetic keep their promises."""
+
+import pytest
+import torch
+
+from tests.cpu.tiers import RUNNABLE
+from tests.harness import build, op
+
+NARROW = ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+
+
+def narrowing(name):
+    return op(lambda x: x.to(getattr(torch, name)), {"x": "float32[N]"})
+
+
+@pytest.fixture(scope="module", params=[tier for tier in RUNNABLE if tier != "portable16"])
+def package(request):
+    matrix = {"x": "float32[M, N]"}
+    ops = {
+        "widen": op(lambda x: x.float(), {"x": "T[N]"}, dtypes={"T": NARROW}),
+        **{f"to_{name}": narrowing(name) for name in NARROW},
+        "sums": op(lambda x: (x.sum(0), x.sum(1)), matrix),
+        "divided": op(lambda x, by: x / by, {**matrix, "by": "float32[M, 1]"}),
+        "floored": op(lambda x, by: (x / by).floor(), {**matrix, "by": "float32[M, 1]"}),
+        "softmax": op(lambda x: (x * 1e30).softmax(-1), matrix),
+        "sigmoid": op(lambda x: x.sigmoid(), {"x": "T[N]"}, dtypes={"T": ["float16", "bfloat16"]}),
+    }
+    return build(ops, cpu=(request.param,)).module
+
+
+def every_value(dtype):
+    whole = torch.int16 if dtype.itemsize == 2 else torch.int8
+    return torch.arange(1 << 8 * dtype.itemsize).to(whole).view(dtype)
+
+
+def assert_same(got, wanted):
+    got, wanted = got.float(), wanted.float()
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(got.signbit()[got == 0], wanted.signbit()[wanted == 0])
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_narrow_floats_convert_as_in_eager(package, name):
+    dtype = getattr(torch, name)
+    values = every_value(dtype)
+    assert_same(package.widen(values), values)
+    # Each value of the 16 leading bits, then ties and their neighbours at each format's last place.
+    low = torch.tensor([0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    wide = (torch.arange(1 << 16)[:, None] << 16 | low).to(torch.int32).view(torch.float32).flatten()
+    assert_same(getattr(package, f"to_{name}")(wide), wide.to(dtype))
+
+
+@pytest.mark.parametrize("shape", [(1, 3_000_001), (3_000_001, 1), (4000, 33), (33, 200_000)])
+def test_long_sums_do_not_drift(package, shape):
+    x = torch.full(shape, 0.3)
+    for dim, got in enumerate(package.sums(x)):
+        torch.testing.assert_close(got.double(), x.double().sum(dim), rtol=5e-6, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(3, 300_000), (5000, 70)])
+def test_threads_do_not_change_the_bits(package, shape):
+    x, results = torch.randn(shape), []
+    for threads in (1, 2, 5):
+        package.runtime.set_num_threads(threads)
+        results.append(package.sums(x))
+    for other in results[1:]:
+        torch.testing.assert_close(other, results[0], rtol=0, atol=0)
+
+
+def test_a_reciprocal_survives_extreme_divisors(package):
+    by = torch.tensor([1e-44, 1e-39, 3e38, 0.0, -0.0, float("inf"), float("nan"), 3.0])[:, None]
+    x = torch.tensor([0.0, 1e-42, 1e-30, 1.0, -3e38, float("inf")]).repeat(8, 7)
+    torch.testing.assert_close(package.divided(x, by), x / by, rtol=3e-7, atol=3e-45, equal_nan=True)
+
+
+def test_a_division_that_is_rounded_stays_exact(package):
+    by = torch.arange(1.0, 200)[:, None]
+    x = by * torch.arange(50.0)
+    assert torch.equal(package.floored(x, by), (x / by).floor())
+
+
+def test_a_product_is_not_fused_into_the_difference_from_its_maximum(package):
+    x = torch.randn(4, 37)
+    assert torch.equal(package.softmax(x), (x * 1e30).softmax(-1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_short_exponential_is_within_one_ulp(package, dtype):
+    x = every_value(dtype)
+    x = x[~x.isnan()]
+    steps = package.sigmoid(x).view(torch.int16) - x.sigmoid().view(torch.int16)
+    assert steps.abs().max() <= 1
