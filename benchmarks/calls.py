@@ -4,6 +4,7 @@ python -m benchmarks.calls [--device cuda]
 """
 
 import argparse
+import compileall
 import statistics
 import subprocess
 import sys
@@ -65,6 +66,7 @@ def overhead(pkg, device):
 
 
 def first_call(built):
+    compileall.compile_dir(built.folder, quiet=1)  # as pip does
     command = [sys.executable, "-c", FIRST_CALL.format(name=built.project.name)]
     runs = [subprocess.check_output(command, cwd=built.folder.parent).split() for _ in range(9)]
     taken, grown = (statistics.median(map(float, column)) for column in zip(*runs, strict=True))

@@ -1,6 +1,7 @@
 """The package's `__init__.py`, its stub, and the functions behind them."""
 
 import inspect
+import numbers
 from collections.abc import Mapping, Sequence
 
 from aot.emit.writer import Writer
@@ -14,16 +15,23 @@ _SCALARS = {Kind.REAL: "float", Kind.INTEGER: "int", Kind.BOOL: "bool"}
 
 def defaults_of(signature: Signature) -> dict[str, str]:
     """As literals. A constant keeps its default only if that value was built."""
-    defaults = {}
+    defaults: dict[str, str] = {}
     for parameter in signature.parameters:
         if parameter.name not in signature.traced.defaults:
             continue
         value = signature.traced.defaults[parameter.name]
         if parameter.kind is Kind.CHOICE:
-            if literal(value) in map(literal, parameter.choices) or value in parameter.choices:
-                defaults[parameter.name] = literal(value)
-        elif parameter.optional if value is None else isinstance(value, int | float):
-            defaults[parameter.name] = literal(value)
+            for choice in parameter.choices:
+                if literal(choice) == literal(value) or choice == value:
+                    defaults.setdefault(parameter.name, literal(choice))
+        elif value is None and parameter.optional:
+            defaults[parameter.name] = "None"
+        elif parameter.kind is Kind.REAL and isinstance(value, numbers.Real):
+            defaults[parameter.name] = literal(float(value))
+        elif parameter.kind in _SCALARS and isinstance(value, numbers.Integral):
+            defaults[parameter.name] = literal(
+                (bool if parameter.kind is Kind.BOOL else int)(value)
+            )
     return defaults
 
 
@@ -73,7 +81,7 @@ def functions_module(signatures: Sequence[Signature]) -> str:
     out = Writer("    ")
     out.line('"""Each op\'s function, and what autograd needs to know of it."""')
     out.line()
-    out.line("from . import _native, runtime  # runtime opens the library")
+    out.line("from .runtime import _library")
     out.line()
     with out.indented("FUNCTIONS = {", "}"):
         for position, signature in enumerate(signatures):
@@ -81,7 +89,7 @@ def functions_module(signatures: Sequence[Signature]) -> str:
             listed = _parameter_list(signature, {}, defaults, "=")
             doc = f"{signature.name}({listed})\n--\n\n{documentation(signature)}"
             choices = {p.name: literal(p.choices) for p in signature.parameters if p.choices}
-            with out.indented(f"{signature.name!r}: _native.make_function(", "),"):
+            with out.indented(f"{signature.name!r}: _library.make_function(", "),"):
                 out.line(f"{position}, {_positional_count(signature)}, {doc!a},")
                 out.line(f"{table(defaults)}, {table(choices)},")
     out.line("# The parameters, those that are written, those with gradients, and the cotangents.")

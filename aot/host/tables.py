@@ -35,6 +35,9 @@ class OpTable:
         self._slots: dict[str, int] = {}
         for symbol in (LEADING, *LEADING_PARTS):
             self._slot(symbol)
+        self._rivals: dict[tuple[str, ...], list[Variant]] = {}
+        for variant in signature.traced.variants:
+            self._rivals.setdefault(self._arguments_key(variant), []).append(variant)
 
     def pointer(self) -> str:
         """Define the `Op`, and return its address."""
@@ -158,14 +161,13 @@ class OpTable:
 
     def _refusal(self, variant: Variant) -> str | None:
         """What the variants that share this one's arguments need, if it is the last of them."""
-        if variant.condition is TRUE:
-            return None
-        count = len(self._signature.parameters)
-        key = self._key(variant)[:count]
-        rivals = [v for v in self._signature.traced.variants if self._key(v)[:count] == key]
-        if rivals[-1] is not variant:
+        rivals = self._rivals[self._arguments_key(variant)]
+        if variant.condition is TRUE or rivals[-1] is not variant:
             return None
         return string(", or ".join(condition_text(rival.condition) for rival in rivals))
+
+    def _arguments_key(self, variant: Variant) -> tuple[str, ...]:
+        return tuple(self._key(variant)[: len(self._signature.parameters)])
 
     def _variant(self, variant: Variant, compiled: CompiledVariant) -> str:
         arrays = self._signature.operands(variant)

@@ -1,5 +1,6 @@
 """The package's `torch.py`: each op's schema, and its results' shapes for tracing."""
 
+import ast
 import json
 import re
 from collections.abc import Sequence
@@ -74,10 +75,8 @@ def _schema(signature: Signature) -> str:
         text = _TYPES.get(parameter.kind) or _choice_type(parameter) or "str"
         text += f"(a{at}!)" * parameter.written + "?" * parameter.optional + f" {name}"
         if parameter.name in kept:
-            value = signature.traced.defaults[parameter.name]
-            convert = {"float": float, "bool": bool, "int": int}.get(re.split(r"[ ?]", text)[0])
-            value = convert(value) if convert and isinstance(value, int | float) else value
-            text += f"={json.dumps(value) if isinstance(value, str | list | tuple) else value}"
+            value = ast.literal_eval(kept[parameter.name])
+            text += f"={json.dumps(value) if isinstance(value, str | tuple) else value}"
         listed.append(text)
     # A gradient has no result for an absent argument.
     counts = {len(results_of(variant)) for variant in signature.traced.variants}

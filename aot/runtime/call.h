@@ -83,7 +83,7 @@ struct Call {
   // From `prepare`.
   int device;
   size_t workspace_bytes;
-  bool tiny;  // over in a few microseconds
+  bool tiny;  // over in microseconds, so not worth threads or releasing a lock
 
   const Variant* variant;
   const Binding* binding;

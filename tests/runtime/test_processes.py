@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 
+from aot.runtime.sources import EXTENSION_FILE
 from tests.harness import build
 from tests.runtime.kernels import built, only, run_python
 
@@ -154,12 +155,18 @@ def test_forks_and_exit_while_other_threads_are_calling():
 
 
 def test_two_packages_share_a_process(pkg, threads):
-    other = build(only("lookup", "row_sum")).module
+    second = build(only("lookup", "row_sum"))
+    # An installer may link equal files, and then the process loads the extension once.
+    (second.folder / EXTENSION_FILE).unlink()
+    (second.folder / EXTENSION_FILE).hardlink_to(built().folder / EXTENSION_FILE)
+    other = second.module
     x = np.ones((300, 1000), np.float32)
     threads(5)
     other.runtime.set_num_threads(2)
     assert (pkg.runtime.info()["threads"], other.runtime.info()["threads"]) == (5, 2)
     np.testing.assert_array_equal(other.row_sum(x), pkg.row_sum(x))
+    with pytest.raises(RuntimeError, match="total: x requires grad"):
+        pkg.total(torch.ones(3, requires_grad=True))
 
 
 def test_the_callers_floating_point_state_is_ignored_and_kept(pkg):

@@ -40,7 +40,7 @@ Managed* consume(PyObject* capsule, const char* name, const char* used_name, Hel
 }  // namespace
 
 bool read_dlpack(Place place, const DLTensor& tensor, Operand& array) {
-  const char* problem = loaded->read_tensor(tensor, array);
+  const char* problem = any_package.library->read_tensor(tensor, array);
   return !problem || refuse(PyExc_ValueError, place, "%s", problem);
 }
 

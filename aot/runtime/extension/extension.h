@@ -34,12 +34,24 @@ class Ref {
   PyObject* object_;
 };
 
-extern const Library* loaded;
+// Two packages may share one copy of the extension, where an installer links equal files. So what
+// belongs to a package is kept here, and never in a global.
+struct Opened {
+  const Library* library;
+  PyObject* name;
 
-// Raises the library's last error, unless the status is AOT_OK.
-bool succeeded(int status);
-// An attribute of one of the package's Python modules, which is imported when first needed.
-PyObject* helper(const char* module, const char* name);
+  // Raises the library's last error, unless the status is AOT_OK.
+  bool succeeded(int status) const;
+  // An attribute of one of the package's Python modules, which is imported when first needed.
+  PyObject* attribute(const char* module, const char* wanted) const;
+};
+
+// For the functions and modules that are the same in every package.
+extern Opened any_package;
+
+inline PyObject* helper(const char* module, const char* name) {
+  return any_package.attribute(module, name);
+}
 
 // Names an operand in messages.
 struct Place {
@@ -103,6 +115,7 @@ bool torch_mark_written(PyObject* tensor);
 
 // An op, as its Python function knows it.
 struct Function {
+  Opened package;
   const Op* op;
   int positional;
   PyObject* names;     // interned: of the parameters, then "out"

@@ -8,7 +8,11 @@ namespace {
 class Invocation {
  public:
   Invocation(const Function& function, Operand* operands, Held* held, Array* arrays)
-      : function_(function), op_(*function.op), operands_(operands), held_(held) {
+      : function_(function),
+        package_(function.package),
+        op_(*function.op),
+        operands_(operands),
+        held_(held) {
     for (int at = 0; at < op_.operands.count; ++at) held_[at] = {};
     call_.op = &op_;
     call_.operands = operands;
@@ -28,7 +32,7 @@ class Invocation {
       return recorded < 0 ? nullptr : record();
     }
     const bool ran = choose_stream() && (!has_others_ || read_others()) &&
-                     succeeded(loaded->prepare(call_)) && allocate() && run();
+                     package_.succeeded(package_.library->prepare(call_)) && allocate() && run();
     return ran ? results() : nullptr;
   }
 
@@ -83,7 +87,7 @@ class Invocation {
     for (int at = 0; at < op_.parameter_count; ++at) {
       PyTuple_SetItem(arguments, at, Py_NewRef(held_[at].object));
     }
-    const Ref record(helper("_autograd", "record"));
+    const Ref record(package_.attribute("_autograd", "record"));
     return record ? PyObject_CallFunction(record, "sOO", op_.name, arguments.get(), out_) : nullptr;
   }
 
@@ -163,12 +167,12 @@ class Invocation {
     }
     const aot_call options = {sizeof options, stream_, workspace_data_, call_.workspace_bytes};
     PyThreadState* thread = call_.tiny ? nullptr : PyEval_SaveThread();
-    aot_status status = loaded->run(call_, options, team);
+    aot_status status = package_.library->run(call_, options, team);
     if (!status && must_wait_ && call_.device != kCpu) {
-      status = loaded->package->gpu->synchronize(call_.device, stream_);
+      status = package_.library->package->gpu->synchronize(call_.device, stream_);
     }
     if (thread) PyEval_RestoreThread(thread);
-    return succeeded(status);
+    return package_.succeeded(status);
   }
 
   PyObject* result(int at) const {
@@ -194,6 +198,7 @@ class Invocation {
   }
 
   const Function& function_;
+  const Opened& package_;
   const Op& op_;
   Operand* const operands_;
   Held* const held_;

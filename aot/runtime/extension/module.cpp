@@ -6,50 +6,39 @@
 
 namespace aot::python {
 
-const Library* loaded;
+Opened any_package;
 
 namespace {
 
-PyObject* package_name;
-
-PyObject* open_library(PyObject*, PyObject* arguments) {
-  PyObject *name, *encoded;
-  const char* symbol;
-  if (!PyArg_ParseTuple(arguments, "UO&s", &name, PyUnicode_FSConverter, &encoded, &symbol)) {
-    return nullptr;
-  }
-  const Ref path(encoded);
-  void* handle = dlopen(PyBytes_AsString(path), RTLD_NOW | RTLD_LOCAL);
-  void* found = handle ? dlsym(handle, symbol) : nullptr;
-  if (!found) return PyErr_Format(PyExc_ImportError, "cannot load %U: %s", name, dlerror());
-  loaded = reinterpret_cast<const Library* (*)()>(found)();
-  package_name = Py_NewRef(name);
-  Py_RETURN_NONE;
+constexpr PyModuleDef module_with(const char* name, Py_ssize_t state_bytes, PyMethodDef* methods) {
+  return {PyModuleDef_HEAD_INIT,
+          name,
+          nullptr,
+          state_bytes,
+          methods,
+          nullptr,
+          nullptr,
+          nullptr,
+          nullptr};
 }
+
+const Opened& package_of(PyObject* self) { return *static_cast<Opened*>(PyModule_GetState(self)); }
 
 // A builtin whose `self` is a module prints and pickles as a plain function does. So each op's
 // state is kept in a module of its own.
-PyModuleDef function_state = {PyModuleDef_HEAD_INIT,
-                              "aot.op",
-                              nullptr,
-                              sizeof(Function),
-                              nullptr,
-                              nullptr,
-                              nullptr,
-                              nullptr,
-                              nullptr};
+PyModuleDef function_state = module_with("aot.op", sizeof(Function), nullptr);
 
-PyObject* make_function(PyObject*, PyObject* arguments) {
+PyObject* make_function(PyObject* self, PyObject* arguments) {
   int position, positional;
   PyObject *doc, *defaults, *choices;
   if (!PyArg_ParseTuple(arguments, "iiUO!O!", &position, &positional, &doc, &PyDict_Type, &defaults,
                         &PyDict_Type, &choices)) {
     return nullptr;
   }
-  const Op& op = *loaded->package->ops[position];
-  const Ref self(PyModule_Create(&function_state));
+  const Op& op = *package_of(self).library->package->ops[position];
+  const Ref state(PyModule_Create(&function_state));
   const Ref names(PyTuple_New(op.parameter_count + 1));
-  if (!self || !names) return nullptr;
+  if (!state || !names) return nullptr;
   for (int at = 0; at <= op.parameter_count; ++at) {
     PyObject* name =
         PyUnicode_InternFromString(at < op.parameter_count ? op.operands[at].name : "out");
@@ -57,12 +46,17 @@ PyObject* make_function(PyObject*, PyObject* arguments) {
   }
   const Ref owned(PyTuple_Pack(4, doc, names.get(), defaults, choices));
   const char* text = PyUnicode_AsUTF8AndSize(doc, nullptr);
-  if (!text || PyModule_AddObjectRef(self, "owned", owned)) return nullptr;
-  Function& function = *static_cast<Function*>(PyModule_GetState(self));
+  if (!text || PyModule_AddObjectRef(state, "owned", owned)) return nullptr;
+  Function& function = *static_cast<Function*>(PyModule_GetState(state));
   const auto fast = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(invoke));
-  function = {&op,      positional, names,
-              defaults, choices,    {op.name, fast, METH_FASTCALL | METH_KEYWORDS, text}};
-  return PyCFunction_NewEx(&function.method, self, package_name);
+  function = {package_of(self),
+              &op,
+              positional,
+              names,
+              defaults,
+              choices,
+              {op.name, fast, METH_FASTCALL | METH_KEYWORDS, text}};
+  return PyCFunction_NewEx(&function.method, state, function.package.name);
 }
 
 // For `runtime.tensor`.
@@ -95,22 +89,23 @@ PyObject* dtypes(PyObject*, PyObject*) {
   return table.release();
 }
 
-PyObject* cpu_tier(PyObject*, PyObject*) {
-  const char* name = loaded->cpu_tier();
-  return succeeded(name ? AOT_OK : AOT_RUNTIME_ERROR) ? PyUnicode_FromString(name) : nullptr;
+PyObject* cpu_tier(PyObject* self, PyObject*) {
+  const char* name = package_of(self).library->cpu_tier();
+  return package_of(self).succeeded(name ? AOT_OK : AOT_RUNTIME_ERROR) ? PyUnicode_FromString(name)
+                                                                       : nullptr;
 }
 
-PyObject* cpu_tiers(PyObject*, PyObject*) {
+PyObject* cpu_tiers(PyObject* self, PyObject*) {
   Ref names(PyList_New(0));
-  for (int n = 0; const char* tier = loaded->usable_cpu_tier(n); ++n) {
+  for (int n = 0; const char* tier = package_of(self).library->usable_cpu_tier(n); ++n) {
     const Ref name(PyUnicode_FromString(tier));
     if (!names || !name || PyList_Append(names, name)) return nullptr;
   }
   return names.release();
 }
 
-PyObject* cuda_targets(PyObject*, PyObject*) {
-  const Gpu* gpu = loaded->package->gpu;
+PyObject* cuda_targets(PyObject* self, PyObject*) {
+  const Gpu* gpu = package_of(self).library->package->gpu;
   Ref targets(PyDict_New());
   for (int device = 0; gpu && device < gpu->device_count(); ++device) {
     const Ref number(PyLong_FromLong(device)), name(Py_BuildValue("z", gpu->target_name(device)));
@@ -119,18 +114,21 @@ PyObject* cuda_targets(PyObject*, PyObject*) {
   return targets.release();
 }
 
-PyObject* num_threads(PyObject*, PyObject*) { return PyLong_FromLong(loaded->num_threads()); }
+PyObject* num_threads(PyObject* self, PyObject*) {
+  return PyLong_FromLong(package_of(self).library->num_threads());
+}
 
 template <class Value, int (*Library::*kSetter)(Value)>
-PyObject* call_setter(PyObject*, PyObject* argument) {
+PyObject* call_setter(PyObject* self, PyObject* argument) {
   Value value;
   const char* format = sizeof value == sizeof(int) ? "i" : "s";
   if (!PyArg_Parse(argument, format, &value)) return nullptr;
-  return succeeded((loaded->*kSetter)(value)) ? Py_NewRef(Py_None) : nullptr;
+  return package_of(self).succeeded((package_of(self).library->*kSetter)(value))
+             ? Py_NewRef(Py_None)
+             : nullptr;
 }
 
 PyMethodDef methods[] = {
-    {"open_library", open_library, METH_VARARGS, nullptr},
     {"make_function", make_function, METH_VARARGS, nullptr},
     {"describe", describe, METH_O, nullptr},
     {"dtypes", dtypes, METH_NOARGS, nullptr},
@@ -144,27 +142,47 @@ PyMethodDef methods[] = {
     {},
 };
 
-PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, "_native", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef package_state = module_with("aot.library", sizeof(Opened), methods);
+
+// Returns a module with the methods above.
+PyObject* open_library(PyObject*, PyObject* arguments) {
+  PyObject *name, *encoded;
+  const char* symbol;
+  if (!PyArg_ParseTuple(arguments, "UO&s", &name, PyUnicode_FSConverter, &encoded, &symbol)) {
+    return nullptr;
+  }
+  const Ref path(encoded);
+  void* handle = dlopen(PyBytes_AsString(path), RTLD_NOW | RTLD_LOCAL);
+  void* found = handle ? dlsym(handle, symbol) : nullptr;
+  if (!found) return PyErr_Format(PyExc_ImportError, "cannot load %U: %s", name, dlerror());
+  PyObject* state = PyModule_Create(&package_state);
+  if (!state) return nullptr;
+  any_package = {reinterpret_cast<const Library* (*)()>(found)(), Py_NewRef(name)};
+  *static_cast<Opened*>(PyModule_GetState(state)) = any_package;
+  return state;
+}
+
+PyMethodDef opener[] = {{"open_library", open_library, METH_VARARGS, nullptr}, {}};
+PyModuleDef definition = module_with("_native", -1, opener);
 
 }  // namespace
 
-bool succeeded(int status) {
+bool Opened::succeeded(int status) const {
   if (status == AOT_OK) return true;
   PyObject* const exceptions[] = {PyExc_TypeError,         PyExc_ValueError,  PyExc_IndexError,
                                   PyExc_ZeroDivisionError, PyExc_MemoryError, PyExc_RuntimeError};
-  PyErr_Format(exceptions[status - 1], "%s", loaded->last_error());
+  PyErr_Format(exceptions[status - 1], "%s", library->last_error());
   return false;
 }
 
-PyObject* helper(const char* module, const char* name) {
-  const Ref full_name(PyUnicode_FromFormat("%U.%s", package_name, module));
+PyObject* Opened::attribute(const char* module, const char* wanted) const {
+  const Ref full_name(PyUnicode_FromFormat("%U.%s", name, module));
   if (!full_name) return nullptr;
   PyObject* imported = PyImport_GetModule(full_name);
   if (!imported && !PyErr_Occurred()) imported = PyImport_Import(full_name);
   // Interned, or each call would leave one more copy of the name in a type's attribute cache.
-  const Ref owned(imported), attribute(imported ? PyUnicode_InternFromString(name) : nullptr);
-  return attribute ? PyObject_GetAttr(imported, attribute) : nullptr;
+  const Ref owned(imported), key(imported ? PyUnicode_InternFromString(wanted) : nullptr);
+  return key ? PyObject_GetAttr(imported, key) : nullptr;
 }
 
 bool refuse(PyObject* exception, Place place, const char* format, ...) {

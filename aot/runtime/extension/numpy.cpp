@@ -110,10 +110,12 @@ struct {
 
 PyObject* descriptor_of(DType dtype) {
   PyObject*& descriptor = descriptors[static_cast<int>(dtype)];
-  if (!descriptor) {
-    const Ref find(helper("_kinds", "numpy_dtype"));
-    if (find) descriptor = PyObject_CallFunction(find, "s", info(dtype).name);
-  }
+  if (descriptor) return descriptor;
+  const bool built_in = info(dtype).code != kDLBfloat && info(dtype).code <= kDLBool;
+  const Ref module(built_in ? PyImport_ImportModule("numpy") : nullptr);
+  const Ref find(module ? PyObject_GetAttrString(module, "dtype")
+                        : helper("_kinds", "numpy_dtype"));
+  if (find) descriptor = PyObject_CallFunction(find, "s", info(dtype).name);
   return descriptor;
 }
 
@@ -140,16 +142,24 @@ PyObject* new_aligned_array(PyObject* descriptor, const Operand& wanted) {
 
 bool start_numpy() {
   if (api) return true;
-  const Ref find(helper("_kinds", "numpy_api"));
-  const Ref capsule(find ? PyObject_CallNoArgs(find) : nullptr);
-  if (!capsule || !(api = static_cast<void**>(PyCapsule_GetPointer(capsule, nullptr))))
-    return false;
+  const Ref numpy(PyImport_ImportModule("numpy"));
+  // The module that defines its C functions, whose name differs between versions.
+  const Ref empty(numpy ? PyObject_GetAttrString(numpy, "empty") : nullptr);
+  const Ref core(empty ? PyObject_GetAttrString(empty, "__self__") : nullptr);
+  const Ref capsule(core ? PyObject_GetAttrString(core, "_ARRAY_API") : nullptr);
+  if (capsule) api = static_cast<void**>(PyCapsule_GetPointer(capsule, nullptr));
+  if (!api) return false;
   if (entry<unsigned()>(kFeatureVersion)() < kFeaturesWithHandlers) return true;
   aligned_handler = PyCapsule_New(&handler, "mem_handler", nullptr);
   return aligned_handler;
 }
 
-bool is_numpy_array(PyObject* object) { return api && Py_TYPE(object) == api[kArrayType]; }
+bool is_numpy_array(PyObject* object) {
+  if (!api && PyDict_GetItemString(PyImport_GetModuleDict(), "numpy") && !start_numpy()) {
+    PyErr_Clear();  // it is still being imported, so this is not one of its arrays
+  }
+  return api && Py_TYPE(object) == api[kArrayType];
+}
 
 bool read_numpy(Place, PyObject* object, Operand& array) {
   const NdArray& source = *reinterpret_cast<NdArray*>(object);

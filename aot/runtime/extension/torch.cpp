@@ -22,10 +22,11 @@ enum Hook {
   kExchange,
   kRequiresGrad,
   kIsNeg,
+  kBoundIsNeg,
   kNewEmpty,
   kIsGradEnabled,
   kGetNumThreads,
-  kIncrementVersion,
+  kIncrementVersions,
   kForwardModeGlobals,
   kForwardModeLevel,
   kHookCount,
@@ -35,6 +36,7 @@ bool started;
 PyObject* hooks[kHookCount];
 const ExchangeApi* exchange;
 descrgetfunc get_requires_grad;
+PyCFunction is_neg;  // null if it is not a plain C method
 PyObject* dtype_keywords[kDTypeCount];
 Team openmp;
 
@@ -55,6 +57,10 @@ PyObject* call_one(Hook hook, PyObject* argument) {
 int truth(PyObject* owned) {
   const Ref answer(owned);
   return answer ? answer == Py_True : -1;
+}
+
+int is_negated(PyObject* tensor) {
+  return truth(is_neg ? is_neg(tensor, nullptr) : call_one(kIsNeg, tensor));
 }
 
 // The slow way in, which also says why a tensor cannot be read.
@@ -81,6 +87,10 @@ bool start_torch() {
   }
   get_requires_grad = reinterpret_cast<descrgetfunc>(
       PyType_GetSlot(Py_TYPE(hooks[kRequiresGrad]), Py_tp_descr_get));
+  PyObject* bound = hooks[kBoundIsNeg];
+  if (PyCFunction_Check(bound) && PyCFunction_GetFlags(bound) == METH_NOARGS) {
+    is_neg = PyCFunction_GetFunction(bound);
+  }
   find_openmp();
   return started = true;
 }
@@ -92,7 +102,8 @@ bool is_plain_tensor(PyObject* object) {
 
 bool read_torch(Place place, Held& held, Operand& array) {
   DLTensor tensor;
-  if (!exchange || exchange->view(held.object, &tensor) || truth(call_one(kIsNeg, held.object))) {
+  if (!exchange || exchange->view(held.object, &tensor) ||
+      (!held.made && is_negated(held.object))) {
     return read_through_python(place, held, array);
   }
   return read_dlpack(place, tensor, array);
@@ -105,9 +116,14 @@ PyObject* make_torch(PyObject* model, DType model_dtype, const Operand& wanted) 
     if (find) keywords = PyObject_CallFunction(find, "s", info(wanted.dtype).name);
     if (!keywords) return nullptr;
   }
-  const Ref shape(tuple_of(wanted.shape, wanted.rank));
-  const Ref arguments(shape ? PyTuple_Pack(2, model, shape.get()) : nullptr);
+  // torch parses separate extents much faster than a tuple of them.
+  const Ref arguments(PyTuple_New(1 + maximum(wanted.rank, 1)));
   if (!arguments) return nullptr;
+  PyTuple_SetItem(arguments, 0, Py_NewRef(model));
+  for (int dim = 0; dim < maximum(wanted.rank, 1); ++dim) {
+    PyObject* extent = wanted.rank ? PyLong_FromLongLong(wanted.shape[dim]) : PyTuple_New(0);
+    if (!extent || PyTuple_SetItem(arguments, 1 + dim, extent)) return nullptr;
+  }
   return PyObject_Call(hooks[kNewEmpty], arguments,
                        wanted.dtype == model_dtype ? nullptr : keywords);
 }
@@ -139,6 +155,9 @@ bool torch_team(Team& team) {
   return true;
 }
 
-bool torch_mark_written(PyObject* tensor) { return Ref(call_one(kIncrementVersion, tensor)); }
+bool torch_mark_written(PyObject* tensor) {
+  const Ref tensors(PyTuple_Pack(1, tensor));
+  return tensors && Ref(call_one(kIncrementVersions, tensors));
+}
 
 }  // namespace aot::python

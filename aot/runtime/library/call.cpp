@@ -8,8 +8,6 @@
 namespace aot {
 namespace {
 
-constexpr int64_t kTinyElements = 4096;
-
 Text device_text(int device) {
   return device == kCpu ? Text().add("the CPU") : Text().add("cuda:%d", device);
 }
@@ -60,6 +58,23 @@ Frame frame_of(const Call& call) {
   return {call.frame_integers, call.frame_reals, call.arrays, nullptr, nullptr, call.device};
 }
 
+// Few elements, and no long loop over sizes that no array shows.
+bool is_tiny(const Call& call) {
+  constexpr int64_t kElements = 4096, kPoints = 1 << 16;
+  const Binding& binding = *call.binding;
+  if (call.device != kCpu || binding.calls_externs) return false;
+  int64_t elements = call.workspace_bytes / sizeof(double), points = 1;
+  for (const ArraySlot& slot : binding.arrays) {
+    elements += minimum(call.operands[slot.operand].elements, kElements);
+  }
+  for (const Constant& constant : binding.constants) elements += constant.bytes / sizeof(float);
+  for (int at = 0; at < call.op->integer_names.count && points < kPoints; ++at) {
+    if (at > kLeading && at <= kLeading + kLeadingParts) continue;
+    points *= maximum(1, minimum(call.integers[at], kPoints));
+  }
+  return elements < kElements && points < kPoints;
+}
+
 aot_status size_workspace(Call& call) {
   const Binding& binding = *call.binding;
   if (binding.temporary_bytes) {
@@ -80,13 +95,7 @@ aot_status size_workspace(Call& call) {
   const size_t bytes = call.packed_bytes + call.code->workspace_bytes(frame_of(call));
   // With room to align it, so that the caller need not.
   call.workspace_bytes = bytes ? bytes + kWorkspaceAlignment : 0;
-  int64_t elements = 0;
-  for (const ArraySlot& slot : binding.arrays) {
-    elements += minimum(call.operands[slot.operand].elements, kTinyElements);
-  }
-  for (const Constant& constant : binding.constants) elements += constant.bytes / sizeof(float);
-  call.tiny = elements < kTinyElements && call.device == kCpu && !binding.calls_externs &&
-              bytes < kTinyElements * sizeof(double);
+  call.tiny = is_tiny(call);
   return AOT_OK;
 }
 
@@ -160,7 +169,7 @@ aot_status run_with(Call& call, void* workspace, void* stream, Team team) {
   Launch data = {call, reinterpret_cast<char*>(aligned), stream};
   const DefaultFloatingPoint floating_point;
   if (call.device != kCpu) return package.gpu->within(call.device, launch, &data);
-  use_team(team);
+  use_team(call.tiny ? kNoThreads : team);
   return launch(&data);
 }
 

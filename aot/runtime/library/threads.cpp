@@ -73,6 +73,7 @@ bool forked_since_exec() {
 }
 
 int thread_limit(int team_size) {
+  if (team_size == kNoThreads.size) return 1;
   pthread_once(&settings_read, [] {
     threads_from_environment = count_in("AOT_NUM_THREADS");
     threads_by_default = count_in("OMP_NUM_THREADS");

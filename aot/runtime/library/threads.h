@@ -6,6 +6,9 @@ namespace aot {
 
 inline constexpr int kMaxThreads = 256;
 
+// Keeps a call on its own thread, whatever the settings.
+inline constexpr Team kNoThreads = {-1, nullptr, nullptr};
+
 // The team that `parallel_for` uses on this thread.
 void use_team(Team);
 

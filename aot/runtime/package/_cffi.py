@@ -6,15 +6,14 @@ from typing import Any
 
 import cffi
 
-from . import _native
 from ._about import DECLARATIONS
-from .runtime import library_path
+from .runtime import _library, library_path
 
 ffi: Any = cffi.FFI()
 ffi.cdef(DECLARATIONS)
 lib: Any = ffi.dlopen(library_path)
 
-_DTYPES = _native.dtypes()
+_DTYPES = _library.dtypes()
 
 
 def tensor(
@@ -30,7 +29,7 @@ def tensor(
     `strides` count elements, and `device` is "cpu" or like "cuda:0".
     """
     if shape is None and dtype is None:
-        address, name, shape, byte_strides, ordinal, export = _native.describe(source)
+        address, name, shape, byte_strides, ordinal, export = _library.describe(source)
         itemsize = _dtype(name)[1]
         if any(step % itemsize for step, n in zip(byte_strides, shape, strict=True) if n > 1):
             raise ValueError("tensor: the array's strides are not whole elements; pass a copy")

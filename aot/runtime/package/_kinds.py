@@ -28,19 +28,12 @@ def kind_of(op: str, name: str, array: Any) -> str | Kind:
         if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise TypeError(
                 f"{op}: {name} is a {type(array).__name__}, but must be a tensor with its own "
-                f"data; to trace or compile, import {__package__}.torch and call torch.ops"
+                "data; to trace it, import this package's torch module and call torch.ops"
             )
         return "torch"
     from ._other_arrays import other_kind
 
     return other_kind(op, name, array)
-
-
-def numpy_api() -> Any:
-    import numpy
-
-    core = "numpy.core" if numpy.__version__.startswith("1.") else "numpy._core"
-    return sys.modules[f"{core}._multiarray_umath"]._ARRAY_API
 
 
 def numpy_dtype(name: str) -> Any:

@@ -8,19 +8,28 @@ from torch.autograd import forward_ad
 
 def hooks() -> tuple[object, ...]:
     """In the order of the extension's `Hook`."""
+    exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    # The public wrapper alone costs a sixth of a tiny call.
+    increment_versions = exchange and getattr(torch._C, "_increment_version", None)
     return (
         torch.Tensor,
         torch.nn.Parameter,
-        getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+        exchange,
         torch.Tensor.requires_grad,
         torch.Tensor.is_neg,
+        torch.empty(0, device="cpu").is_neg,
         torch.Tensor.new_empty,
         torch.is_grad_enabled,
         torch.get_num_threads,
-        torch.autograd.graph.increment_version,
+        increment_versions or _increment_versions,
         vars(forward_ad),
         "_current_level",
     )
+
+
+def _increment_versions(tensors: tuple[torch.Tensor, ...]) -> None:
+    for tensor in tensors:
+        torch.autograd.graph.increment_version(tensor)
 
 
 def dtype_keywords(name: str) -> dict[str, torch.dtype]:

@@ -18,7 +18,7 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 library_path: str = os.path.join(_FOLDER, LIBRARY)
 include_dir: str = os.path.join(_FOLDER, "include")
 
-_native.open_library(__name__.rpartition(".")[0], library_path, f"{NAME}__library")
+_library = _native.open_library(__name__.rpartition(".")[0], library_path, f"{NAME}__library")
 
 
 def info() -> dict[str, object]:
@@ -29,26 +29,26 @@ def info() -> dict[str, object]:
     cuda: the code that each device would run, such as "sm_90" or "ptx", or None.
     """
     return {
-        "cpu": _native.cpu_tier(),
-        "cpu_tiers": _native.cpu_tiers(),
-        "threads": _native.num_threads(),
-        "cuda": _native.cuda_targets(),
+        "cpu": _library.cpu_tier(),
+        "cpu_tiers": _library.cpu_tiers(),
+        "threads": _library.num_threads(),
+        "cuda": _library.cuda_targets(),
     }
 
 
 def set_num_threads(count: int) -> None:
     """Set the most threads that a call uses, for the whole process. 0 restores the default."""
-    _native.set_num_threads(count)
+    _library.set_num_threads(count)
 
 
 def set_cpu(tier: str) -> None:
     """Switch to one of `info()["cpu_tiers"]`, for the whole process."""
-    _native.set_cpu_tier(tier)
+    _library.set_cpu_tier(tier)
 
 
 def load(cuda_device: int = 0) -> None:
     """Load the GPU code now, and not at the first call."""
-    _native.load(cuda_device)
+    _library.load(cuda_device)
 
 
 if not TYPE_CHECKING:
