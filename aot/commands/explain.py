@@ -88,11 +88,16 @@ def _explain_plan(label: str, plan: Plan, sizes: Mapping[str, int]) -> None:
 
 
 def _explain_targets(label: str, variant: LoweredVariant, on_gpu: bool, with_source: bool) -> None:
+    from aot.cpu.explain import describe
+    from aot.cpu.tiers import TIERS
     from aot.cuda.generate import explain
     from aot.cuda.model import Request
 
     for tier, unit in variant.units.items():
-        print(f"{tier}: {unit.symbol}")
+        for number, step in enumerate(variant.plan.steps):
+            if isinstance(step, Kernel):
+                schedules = describe(step, variant.plan, TIERS[tier])
+                print(f"{tier}, kernel {number}:", *schedules, sep="\n  ")
         print(textwrap.indent(unit.source, "    ") if with_source else "")
     for kernel in explain(Request(label, variant.cuda_plan or variant.plan)) if on_gpu else ():
         print(f"cuda, kernel {kernel.step}: {kernel.name}\n  {kernel.schedule}; {kernel.when}")

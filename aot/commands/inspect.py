@@ -49,7 +49,7 @@ def _op_line(name: str, op: Mapping[str, Any]) -> str:
         op["captured_bytes"] and f"embeds {size_text(op['captured_bytes'])}",
         not op["gpu"] and "CPU only",
     ]
-    return f"{name}({args})  {'; '.join(filter(None, facts))}"
+    return f"{name}({args})  {'; '.join(str(fact) for fact in facts if fact)}"
 
 
 def _print_resources(record: Mapping[str, Any], each_kernel: bool) -> None:

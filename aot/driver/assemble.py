@@ -62,7 +62,7 @@ def compiled_ops(ops: Ops, tiers: Mapping[str, str], gpu: Gpu) -> list[CompiledO
             cpu = {place: variant.units[tier].symbol for place, tier in tiers.items()}
             symbol = launcher.symbol if (launcher := next(launchers)) else None
             variants.append(CompiledVariant(variant.plan, cpu, symbol, variant.cuda_plan))
-        gradient = op.gradient and compiled(op.gradient, launchers)
+        gradient = compiled(op.gradient, launchers) if op.gradient else None
         return CompiledOp(op.traced, tuple(variants), gradient)
 
     return [compiled(op, iter(gpu.units(name))) for name, op in ops.items()]

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
+from unittest import mock
 
 import aot
 from aot.cpu.generate import generate
@@ -59,7 +60,9 @@ def load_function(project: Project, op: str) -> Any:
         # The author's package may import its kernels, which do not exist yet.
         sys.modules.setdefault(project.module, _UnbuiltModule(project.module))
     declaration = project.ops[op]
-    return import_function(project, declaration.function, declaration.origin)
+    # Bytecode would litter the project, and could hide an edit made within the same second.
+    with mock.patch.object(sys, "dont_write_bytecode", True):
+        return import_function(project, declaration.function, declaration.origin)
 
 
 def trace(project: Project, op: str) -> TracedOp:
@@ -68,7 +71,8 @@ def trace(project: Project, op: str) -> TracedOp:
 
 def lower(project: Project, op: TracedOp, tiers: Sequence[str], cache: Cache) -> LoweredOp:
     variants = tuple(_lower_variant(project, variant, tiers, cache) for variant in op.variants)
-    return LoweredOp(op, variants, op.gradient and lower(project, op.gradient, tiers, cache))
+    gradient = lower(project, op.gradient, tiers, cache) if op.gradient else None
+    return LoweredOp(op, variants, gradient)
 
 
 def _lower_variant(
@@ -81,7 +85,8 @@ def _lower_variant(
         return lowered
     plan = make_plan(variant.program)
     units = {tier: generate(plan, TIERS[tier], project.externs) for tier in tiers}
-    lowered = LoweredVariant(plan, variant.cuda_program and make_plan(variant.cuda_program), units)
+    cuda_plan = make_plan(variant.cuda_program) if variant.cuda_program else None
+    lowered = LoweredVariant(plan, cuda_plan, units)
     cache.put(key, dump_graph(lowered))
     return lowered
 

@@ -37,9 +37,7 @@ def import_package(folder: Path, name: str | None = None) -> ModuleType:
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        # Bytecode would go into the wheel, with this folder's path.
-        with mock.patch.object(sys, "dont_write_bytecode", True):
-            spec.loader.exec_module(module)
+        spec.loader.exec_module(module)
     except (ImportError, OSError) as error:
         way_out = "If it needs a library that an extern names, add its folder to LD_LIBRARY_PATH."
         raise AuthorError(f"the built package does not load: {error}", way_out) from None

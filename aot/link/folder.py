@@ -39,7 +39,11 @@ def publish(source: Path, destination: Path) -> None:
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".aot-", dir=destination.parent) as staging:
         draft = Path(staging, "new")
-        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, draft)
+        if source.is_dir():
+            # The check against eager leaves bytecode, which names the scratch folder.
+            shutil.copytree(source, draft, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copyfile(source, draft)
         if is_folder:
             destination.rename(Path(staging, "old"))
         draft.replace(destination)

@@ -30,8 +30,10 @@ _NOT_SOURCE_FOLDERS = ("build", "dist", "wheels", "node_modules", "__pycache__")
 
 def check_metadata(project: Project) -> None:
     """Finds a mistake under [project] before anything is compiled."""
-    with _distribution(project):
-        pass
+    with _distribution(project) as (distribution, _):
+        if not distribution.metadata.name:
+            way_out = "Add a [project] table with `name` and `version`, or use --format package."
+            raise AuthorError(f"{project.root / 'pyproject.toml'}: a wheel needs a name", way_out)
 
 
 def make_wheel(project: Project, package: Path, machine: str, partial: bool, folder: Path) -> Path:
@@ -40,7 +42,7 @@ def make_wheel(project: Project, package: Path, machine: str, partial: bool, fol
             super().run()
             place = Path(self.build_lib, *project.module.split("."))
             shutil.rmtree(place, ignore_errors=True)  # what an editable install left
-            shutil.copytree(package, place, ignore=shutil.ignore_patterns("__pycache__"))
+            publish(package, place)
 
     class TaggedWheel(bdist_wheel):  # type: ignore[misc]
         def get_tag(self) -> tuple[str, str, str]:

@@ -29,7 +29,7 @@ def read_op(name: str, table: Table) -> OpDeclaration:
     table.allow_only(*_KEYS.split())
     function = table.read_required("function", names.function_reference, f'"ops:{name}"')
     table.read_required("args", lambda value: value, '{ x = "float32[N]" }')
-    dtypes = table.read("dtypes", _dtype_choices, ({},))
+    dtypes = table.read("dtypes", _dtype_choices, _dtype_choices({}))
     args = table.table("args").read_each(partial(_argument, dtypes[0]))
     with table.blaming("args"):
         integers = named_integers(args)

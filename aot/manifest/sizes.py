@@ -114,8 +114,8 @@ def _comparison(left: ast.expr, op: ast.cmpop, right: ast.expr, names: Names) ->
     if type(op) in _COMPARISONS:
         return _COMPARISONS[type(op)](size, _size(right, names))
     if isinstance(op, ast.In | ast.NotIn) and isinstance(right, ast.Tuple | ast.List | ast.Set):
-        matches = (same_index(size, _size(member, names)) for member in right.elts)
-        found = functools.reduce(Expr.__or__, matches, FALSE)
+        matches = [FALSE, *(same_index(size, _size(member, names)) for member in right.elts)]
+        found = functools.reduce(Expr.__or__, matches)
         return found if isinstance(op, ast.In) else ~found
     raise AuthorError(
         f"cannot compare `{ast.unparse(left)}` with `{ast.unparse(right)}` that way",

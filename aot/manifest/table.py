@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from aot.errors import AuthorError, Origin
 
 T = TypeVar("T")
+D = TypeVar("D")
 KeyPath = tuple[str, ...]
 
 _KINDS = {str: "a string", int: "an integer", dict: "a table", list: "a list"}
@@ -57,7 +58,7 @@ class Table:
             cause = f"{'.'.join(path)}: {error.cause}"
             raise AuthorError(cause, error.way_out, self.locate(path)) from None
 
-    def read(self, key: str, parse: Callable[[Any], T], default: T) -> T:
+    def read(self, key: str, parse: Callable[[Any], T], default: D) -> T | D:
         with self.blaming(key):
             return parse(self.values[key]) if key in self.values else default
 

@@ -55,7 +55,9 @@ def project(tmp_path_factory):
 def built(project):
     scratch = project.parent / "t $mp é"
     scratch.mkdir()
-    return build(project, project.parent / "wheels", TMPDIR=str(scratch))
+    return build(
+        project, project.parent / "wheels", TMPDIR=str(scratch), PYTHONDONTWRITEBYTECODE=""
+    )
 
 
 def test_the_build_sums_up_and_leaves_the_project_alone(project, built):

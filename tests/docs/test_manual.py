@@ -30,6 +30,8 @@ def test_examples_run(page, tmp_path):
         "PIP_NO_DEPS": "1",
         "PYTHON": sys.executable,
     }
+    if page == "extending.md":
+        environment["CXX"] = "g++"  # zig would first spend a minute on its C++ library
     tools = 'aot() { "$PYTHON" -m aot "$@"; }; pip() { "$PYTHON" -m pip "$@"; }'
     folder, ran = tmp_path, 0
     for language, text in blocks(ROOT / "docs" / page):
