@@ -1,5 +1,6 @@
 """Runs a function until its paths cover every size that eager takes."""
 
+import contextlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -46,10 +47,8 @@ def explore(case: Case) -> list[Branch]:
         if sizes is None or any(is_met(branch.condition, sizes) for branch in branches):
             continue
         path, runs = Path(sizes, given, optimistic), runs + 1
-        try:
+        with contextlib.suppress(EagerError):  # and so the built op refuses such a call too
             _add(branches, _branch(case, path), path)
-        except EagerError:
-            pass  # and so the built op refuses such a call too
         pending += _alternatives(path)
         if len(branches) > MAX_BRANCHES or runs > _MAX_RUNS:
             raise AuthorError(
@@ -104,4 +103,5 @@ def _add(branches: list[Branch], new: Branch, path: Path) -> None:
         if _simplified(branch.outcome, path) == new.outcome:
             branch.condition = any_of(branch.condition, new.condition)
             return
-    branches.append(new)
+    if new.outcome.form == branches[0].outcome.form:  # chunk, say, gives fewer at small sizes
+        branches.append(new)

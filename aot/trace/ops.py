@@ -15,7 +15,7 @@ from aot.trace.gradient import with_gradient
 from aot.trace.laws import CheckingLaws
 from aot.trace.model import TracedOp, Variant
 from aot.trace.ranks import settle_ranks
-from aot.trace.run import Case, results_of
+from aot.trace.run import Case
 from aot.trace.samples import example_reals, fails_on_samples, sample_arguments, small_sizes
 
 
@@ -63,10 +63,10 @@ def _cases(
 
 
 def _check_same_results(declaration: OpDeclaration, branches: Sequence[Branch]) -> None:
-    if len({(x.outcome.returns, len(results_of(x.outcome.program))) for x in branches}) > 1:
+    if len({branch.outcome.form for branch in branches}) > 1:
         raise AuthorError(
             "the function returns different numbers of tensors for different arguments",
-            "Make each form an op of its own, or rule some sizes out in `require`.",
+            "Make each form an op of its own.",
             declaration.origin,
         )
 

@@ -22,9 +22,13 @@ from aot.trace.methods import Methods
 from aot.trace.model import Returns
 from aot.trace.path import Path
 from aot.trace.refusal import EagerError, failing_line
+from aot.trace.samples import largest_argument
 from aot.trace.tracer import Traced, Tracer
 from aot.trace.transform import Rewritten, rewrite_tensors, substitute_sizes
 from aot.trace.view import View
+
+# Past this, examples have no data. Torch then checks less, and starts more slowly.
+_MOST_EXAMPLE_ELEMENTS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -66,14 +70,20 @@ class Outcome:
     returns: Returns
     has_own_combiner: bool
 
+    @property
+    def form(self) -> tuple[Returns, int]:
+        return self.returns, len(results_of(self.program))
+
 
 def run(case: Case, path: Path) -> Outcome:
-    tracer = Tracer(path, case.externs)
+    is_huge = largest_argument(case.declaration, path.sizes) > _MOST_EXAMPLE_ELEMENTS
+    device = "meta" if is_huge else "cpu"
+    tracer = Tracer(path, case.externs, device)
     outcome = _run(case, tracer)
     if tracer.numbers.first_loan:
         # A float that torch held as a double has been followed only if no trace of it is left.
         others = {name: value * 0.9375 for name, value in case.reals.items()}
-        again = Tracer(Path(path.sizes, path.given, path.optimistic), case.externs)
+        again = Tracer(Path(path.sizes, path.given, path.optimistic), case.externs, device)
         if _run(replace(case, reals=others), again) != outcome:
             raise tracer.numbers.first_loan
     return outcome

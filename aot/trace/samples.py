@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -45,7 +45,7 @@ def fit_sizes(
             near[name] = 2
     near |= {name: size for name, size in wanted.items() if name in symbols}
     needed = [requirement.condition for requirement in declaration.require]
-    for name, declared in declaration.args.items():
+    for declared in declaration.args.values():
         if isinstance(declared, ArrayType):
             needed += [at_least(dimension.extent, 0) for dimension in declared.dimensions]
     return solve([*needed, *_integer_bounds(declaration), *conditions], near) or solve(
@@ -110,10 +110,12 @@ def example_reals(declaration: OpDeclaration, defaults: Mapping[str, object]) ->
             default = defaults.get(name)
             bounds = None if isinstance(declaration.samples, str) else declaration.samples.get(name)
             if bounds and not any(isinstance(bound, Index) for bound in bounds):
-                default = float(bounds[0] + bounds[1]) / 2  # type: ignore[arg-type]
+                low, high = cast(tuple[float, float], bounds)
+                reals[name] = low + (high - low) * (0.5 + 0.25 / (at + 2))
+                continue
             is_usable = isinstance(default, float) and default and math.isfinite(default)
             base = default if isinstance(default, float) and is_usable else 0.3
-            reals[name] = base * (1 + at / 64)
+            reals[name] = base * (1 - 2**-12 / (at + 1) if is_usable else 1 + at / 64)
     return reals
 
 

@@ -62,7 +62,9 @@ def find_rule(op: OpOverload) -> Rule | None:
     if op.namespace != "aten":
         return RULES.get(custom_name(op))
     name = _functional_name(op)
-    return RULES.get(f"{name}.{op._overloadname}") or RULES.get(name)
+    # The rule for a view serves its copying twin, since the tracer follows eager's aliasing.
+    keys = [key for x in (name, name.removesuffix("_copy")) for key in (f"{x}.{op._overloadname}", x)]
+    return next((RULES[key] for key in keys if key in RULES), None)
 
 
 def find_decomposition(op: OpOverload) -> Callable[..., Any] | None:

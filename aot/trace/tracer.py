@@ -62,13 +62,14 @@ def _leaked() -> AuthorError:
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, path: Path, externs: Collection[str]) -> None:
+    def __init__(self, path: Path, externs: Collection[str], example_device: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.path = path
         self.numbers = Numbers(path)
         self.roundings = Roundings()
         self.selections = Selections(path)
         self.externs = externs
+        self.example_device = example_device
         self.constants: dict[Buffer, bytes] = {}
         self.origins: dict[Tensor, Origin | None] = {}
         # The arguments that the op may write into.
@@ -95,7 +96,8 @@ class Tracer(TorchDispatchMode):
     def stand_in(self, view: View) -> Traced:
         shape = [self.path.example(extent) for extent in view.shape]
         with _disable_current_modes():
-            return self.wrap(view, torch.zeros(shape, dtype=to_torch(view.dtype)))
+            example = torch.zeros(shape, dtype=to_torch(view.dtype), device=self.example_device)
+            return self.wrap(view, example)
 
     def adopt(self, value: Any) -> Any:
         """A captured tensor becomes a constant; anything else stays as it is."""
@@ -115,7 +117,7 @@ class Tracer(TorchDispatchMode):
         shape, name = tuple(map(as_index, data.shape)), f"constant{len(self.constants)}"
         buffer = Buffer(from_torch(data.dtype), shape, name, Role.CONSTANT, None)
         self.constants[buffer] = data.reshape(-1).view(torch.uint8).numpy().tobytes()
-        return self.wrap(View.of(buffer), data)
+        return self.wrap(View.of(buffer), data.to(self.example_device))
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -179,12 +181,16 @@ class Tracer(TorchDispatchMode):
         results = [x for x in tree_leaves(eager) if isinstance(x, torch.Tensor)]
         if rule.is_discrete or not all(x.is_floating_point() for x in results):
             self.roundings.decide_on(x for x in tree_leaves(operands) if isinstance(x, View))
-        if not rule.writes:
-            return rule.lower(step, *operands)
-        target = operands[0] if schema.is_in_place(op) else operands[0].copy()
-        rule.lower(step, target, *operands[1:])
+        if rule.writes and not schema.is_in_place(op):
+            operands[0] = operands[0].copy()
+        try:
+            views = rule.lower(step, *operands)
+        except AuthorError:
+            raise
+        except Exception as error:
+            raise unsupported(op, "with these arguments") from error
         # Sums are left in float32, to be rounded like any other result.
-        return target.typed(dtype.widened) if target is not operands[0] else target
+        return operands[0].typed(dtype.widened) if rule.writes else views
 
     def _call_extern(self, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
         with self:
@@ -220,7 +226,7 @@ class Tracer(TorchDispatchMode):
         if not isinstance(eager, torch.Tensor):
             return eager if eager is None or view is None else view
         if [self.path.example(extent) for extent in view.shape] != list(eager.shape):
-            raise unsupported(op)
+            raise unsupported(op, "with these arguments")
         view = self.roundings.cast(view, from_torch(eager.dtype), required=False)
         shared = {x.traced.storage for x in inputs if torch._C._is_alias_of(x.example, eager)}
         if view.storage not in shared and any(x.traced.storage is view.storage for x in inputs):
@@ -292,7 +298,7 @@ class Tracer(TorchDispatchMode):
             raise
         except Exception as error:
             # Eager has taken these arguments, so it is the symbolic sizes that torch cannot.
-            raise unsupported(op, with_symbolic_sizes=True) from error
+            raise unsupported(op, "with sizes that vary") from error
 
     @contextlib.contextmanager
     def running_torch(self) -> Iterator[None]:
@@ -322,6 +328,8 @@ class Tracer(TorchDispatchMode):
     def _example(self, value: Any) -> Any:
         if isinstance(value, SYMBOLIC):
             return value.node.hint
+        if isinstance(value, torch.device) and value.type == "cpu":
+            return torch.device(self.example_device)
         return value.example if isinstance(value, Traced) else value
 
     def _lowered(self, value: Any) -> Any:

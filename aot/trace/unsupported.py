@@ -56,14 +56,9 @@ def refuse_early(op: OpOverload, externs: Collection[str]) -> None:
         )
 
 
-def unsupported(op: OpOverload, with_symbolic_sizes: bool = False) -> AuthorError:
-    name = schema.plain_name(op)
-    if with_symbolic_sizes:
-        return refuse(
-            f"{name} is not supported with sizes that vary",
-            "Write it with the ops in docs/operations.md, or give its dimensions fixed sizes.",
-        )
+def unsupported(op: OpOverload, circumstance: str = "") -> AuthorError:
     return refuse(
-        f"{name} is not supported",
-        f"Write it with the ops in docs/operations.md. Or {_OUTSIDE[0].lower()}{_OUTSIDE[1:]}",
+        f"{schema.plain_name(op)} is not supported {circumstance}".strip(),
+        "Write it with the ops in docs/operations.md, do it outside the op, "
+        "or bind your own C++ in [tool.aot.externs].",
     )

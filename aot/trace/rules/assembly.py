@@ -117,6 +117,13 @@ def _flip(step: Step, x: View, dims: Sequence[int]) -> View:
     return gathered(x, x.shape, source)
 
 
+@rule("rot90")
+def _rot90(step: Step, x: View, turns: int, dims: Sequence[int]) -> View:
+    for _ in range(turns % 4):
+        x = transpose(step, _flip(step, x, dims[1:]), *dims)
+    return x
+
+
 @rule("roll")
 def _roll(step: Step, x: View, shifts: Sequence[IndexLike], dims: Sequence[int]) -> View:
     if not dims:

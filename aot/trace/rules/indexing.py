@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Expr, all_of, at_least, const, index_value, select
+from aot.ir.expr import TRUE, Expr, all_of, at_least, cast, const, index_value, select, within
 from aot.ir.index import ZERO, Index, Indirect, as_index, product, unravel
 from aot.ir.ops import Op
 from aot.ir.reduce import elementary
@@ -74,7 +74,7 @@ def _require_inside(step: Step, inner: Shape, outer: Shape, but: int | None = No
 @rule("gather")
 def _gather(step: Step, x: View, dim: int, labels: View, _: bool = False) -> View:
     if ZERO in labels.shape:
-        return generate(labels.shape, lambda _: const(0, step.working)).typed(x.dtype)
+        return generate(labels.shape, lambda _: const(0, x.dtype.widened)).typed(x.dtype)
     x, dim, places = at_least_1d(x), wrap_dim(dim, x.rank), at_least_1d(labels)
     _require_inside(step, places.shape, x.shape, but=dim)
     return reshape(_read(x, places.shape, _along(x, dim, places.load)), labels.shape)
@@ -132,6 +132,21 @@ def _embedding_backward(
     table = generate((rows, grad.shape[-1]), lambda _: const(0, step.working))
     _write(table, grad.shape, _by_rows(table, labels, lambda x: x.ne(padding)), grad.load, Op.ADD)
     return table
+
+
+@rule("narrow.Tensor")
+def _narrow_at(step: Step, x: View, dim: int, start: View, length: Index | int) -> View:
+    """A copy, where eager gives a view."""
+    dim = wrap_dim(dim, x.rank)
+    step.path.require(within(length, 0, x.shape[dim] + 1))
+
+    def locate(index: Position) -> tuple[Position, Expr]:
+        first = cast(start.load(()), DType.int64)
+        first = select(first < 0, first + index_value(x.shape[dim]), first)
+        place, ok = checked_index(first, x.shape[dim] - length + 1)
+        return spliced(index, dim, place + index[dim]), ok
+
+    return _read(x, spliced(x.shape, dim, length), locate)
 
 
 @rule("take")
