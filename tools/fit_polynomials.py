@@ -94,7 +94,7 @@ FORMS = {
         lambda x: x * mp.erfc(x) / mp.erf(x) * mp.log(2),
         0,
         6,
-        {"float32": (7, 0), "float64": (7, 7)},
+        {"float32": (7, 0), "float64": (8, 8)},
     ),
 }
 

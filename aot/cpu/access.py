@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from aot.cpu.body import Body, vector_type
-from aot.cpu.schedule import MOST_STRIDE
+from aot.cpu.schedule import MOST_STRIDE, is_shuffled
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Expr, Load, Tensor
 from aot.ir.index import ONE, ZERO
@@ -45,17 +45,27 @@ class Memory:
             text = f"load_first<{kind}>({address}, count)" if tail else f"load<{kind}>({address})"
         elif tail:
             text = self._load_lanes(load, kind, copy, "active")
-        elif step is not None and -1 <= step <= MOST_STRIDE:
+        elif is_shuffled(step):
             text = f"load_strided<{kind}, {step}>({address})"
         else:
             text = f"gather<{kind}>({self._pointers[load.tensor]}, {body.per_lane(offset, copy)})"
         return text if mask is TRUE else f"{body.name(mask)}[0] ? {text} : {kind}{{}}"
 
     def _load_lanes(self, load: Load, kind: str, copy: int, lanes: str) -> str:
-        if self._body.stride(load.index[0]) is ONE:
-            return f"load_where<{kind}>({self._address(load.tensor, load, copy)}, {lanes})"
+        stride, address = self._body.stride(load.index[0]), self._address(load.tensor, load, copy)
+        if stride is ONE:
+            return f"load_where<{kind}>({address}, {lanes})"
+        if stride and is_shuffled(stride.constant):
+            return f"load_strided_where<{kind}, {stride.constant}>({address}, {lanes})"
         offsets = self._body.per_lane(load.index[0], copy)
         return f"gather_where<{kind}>({self._pointers[load.tensor]}, {lanes}, {offsets})"
+
+    def prefetch(self, loads: Sequence[Load]) -> None:
+        body = self._body
+        for load in () if body.step.tail else loads:
+            body.emit(*load.index)
+            size = body.step.copies * body.lanes * load.dtype.itemsize
+            body.out.line(f"prefetch<{size}>({self._address(load.tensor, load, 0)});")
 
     def store(self, stores: Sequence[Store], merges: Mapping[Store, str]) -> None:
         """Emit the stores, after all their loads. `merges` names the function of each `combine`."""
@@ -67,7 +77,8 @@ class Memory:
                 for copy in self._body.copies(group[0]):
                     values = ", ".join(self._bits(store.value, copy) for store in group)
                     address = self._address(group[0].buffer, group[0], copy)
-                    self._body.out.line(f"store_interleaved({address}, {values});")
+                    call = f"_first({address}, count" if self._body.step.tail else f"({address}"
+                    self._body.out.line(f"store_interleaved{call}, {values});")
             else:
                 self._store(group[0], merges.get(group[0]))
             pending = [store for store in pending if store not in group]
@@ -75,7 +86,7 @@ class Memory:
     def _interleaved(self, stores: Sequence[Store]) -> list[Store]:
         """The stores that fill the gaps of the first one's stride, if all are there."""
         first, stride = stores[0], self._body.stride(stores[0].index[0])
-        members = stride.constant if stride and not self._body.step.tail else None
+        members = stride.constant if stride else None
         if members is None or not 2 <= members <= MOST_STRIDE:
             return []
         plain = {

@@ -198,9 +198,7 @@ class ColumnNest(Nest):
         }
         with self.loop(last):
             for fold in folds:
-                self.body.emit(*fold.operands)
-                for copy in copies:
-                    self.folds.combine(fold, running[fold][copy], self.folds.operands(fold, copy))
+                self.folds.accumulate(fold, running[fold])
                 self.folds.bind(fold, *running[fold])
             self.store(current.stores)
         for fold in folds:

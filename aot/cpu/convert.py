@@ -3,7 +3,10 @@
 from aot.cpu.nodes import Native
 from aot.cpu.tiers import Tier
 from aot.ir.dtypes import DType, unsigned
-from aot.ir.expr import Expr, bitcast, cast, const, select
+from aot.ir.expr import Apply, Cast, Const, Expr, Round, bitcast, cast, const, select
+from aot.ir.index import Axis
+from aot.ir.node import Node, walk
+from aot.ir.ops import Op
 
 _BITS = DType.uint32
 _MAGNITUDE = 0x7FFFFFFF
@@ -42,6 +45,34 @@ def round_like(wide: Expr, dtype: DType, tier: Tier, plain_nans: bool) -> Expr:
     if dtype is DType.bfloat16:
         return bitcast(_bfloat16_bits(wide, plain_nans) & 0xFFFF0000, DType.float32)
     return widen(narrow(wide, dtype, tier, plain_nans), tier)
+
+
+def plain_nans(root: Node, vector: Axis | None) -> tuple[set[Node], set[Node]]:
+    """The values whose NaNs have no payload in the low half, and those to clean for that.
+
+    Arithmetic passes an operand's NaN on or makes a plain one, so this holds of all that comes
+    from bfloat16, and spares its roundings a test. Values outside the vector loop clean for free.
+    """
+    plain: set[Node] = set()
+    cleaned: set[Node] = set()
+    nodes = walk(root)
+    if vector is None or not any(isinstance(x, Expr) and x.dtype is DType.bfloat16 for x in nodes):
+        return plain, cleaned
+    for node in nodes:
+        match node:
+            case Cast(_, operand) if not operand.dtype.is_float or operand.dtype is DType.bfloat16:
+                plain.add(node)
+            case Const() | Round(_, _, DType.bfloat16):
+                plain.add(node)
+            case Apply(_, op, operands) if plain.issuperset(operands[op is Op.SELECT :]) and (
+                op not in (Op.MIN, Op.MAX)
+                or any(isinstance(x, Const) and x.value == x.value for x in operands)
+            ):
+                plain.add(node)
+            case Expr(DType.float32) if vector not in node.free:
+                plain.add(node)
+                cleaned.add(node)
+    return plain, cleaned
 
 
 def _first_special(dtype: DType) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from aot.cpu.tiers import Tier
 from aot.ir.dtypes import DType, signed, unsigned
-from aot.ir.expr import Const, Expr, ExprLike, apply, bitcast, const, select
+from aot.ir.expr import FALSE, Const, Expr, ExprLike, apply, bitcast, cast, const, select
 from aot.ir.ops import Op
 
 
@@ -80,8 +80,11 @@ def no_less_than(x: Expr, limit: ExprLike) -> Expr:
 
 
 def extremum(op: Op, left: Expr, right: Expr) -> Expr:
-    """MIN or MAX, in which NaN wins."""
+    """MIN or MAX, in which NaN wins. It may come out with every bit set."""
     if isinstance(left, Const):
         left, right = right, left
     value = at_most(left, right) if op is Op.MIN else no_less_than(left, right)
-    return select(right.ne(right), right, value) if left.dtype.is_float else value
+    if not left.dtype.is_float or (is_nan := right.ne(right)) is FALSE:
+        return value
+    whole = signed(left.dtype.itemsize)
+    return bitcast(bitcast(value, whole) | -cast(is_nan, whole), left.dtype)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from aot.cpu.body import Body, literal, vector_type
 from aot.cpu.lower import lower_value
 from aot.cpu.tiers import Tier
-from aot.ir.expr import Expr, Parameter, apply, cast
+from aot.ir.expr import Apply, Expr, Parameter, apply, cast
 from aot.ir.kernel import Store
-from aot.ir.reduce import Combiner, Fold
+from aot.ir.ops import Op
+from aot.ir.reduce import Combiner, Fold, Reduce, elementary
 
 Names = Sequence[str]
 
@@ -86,11 +87,32 @@ class Folds:
     def active_operands(self, fold: Fold, copy: int) -> Names:
         """The operands, with the identity in the lanes past a row's end."""
         values = self.operands(fold, copy)
-        if not self._body.step.tail:
+        if not self._body.step.tail or self._body.axis not in fold.axes:
             return values
-        return [
-            f"select(active, {x}, {e})" for x, e in zip(values, self.identity(fold), strict=True)
-        ]
+        pairs = zip(values, self.identity(fold), strict=True)
+        return [f"select(active, {value}, {identity})" for value, identity in pairs]
+
+    def accumulate(self, fold: Fold, accumulators: Sequence[Names]) -> None:
+        """Combine the operands of each of the step's vectors into its own accumulator."""
+        body, first = self._body, fold.operands[0]
+        fuses = (
+            isinstance(fold, Reduce)
+            and isinstance(first, Apply)
+            and first.op is Op.MUL
+            and first.dtype.is_float
+            and fold.combiner is elementary(Op.ADD, first.dtype)
+            and self._tier.has_fma
+            and not (body.step.tail and body.axis in fold.axes)
+            and first not in body.aliases
+        )
+        factors = first.operands if fuses and isinstance(first, Apply) else ()
+        body.emit(*(factors or fold.operands))
+        for copy in range(body.step.copies):
+            if factors:
+                (total,), (a, b) = accumulators[copy], (body.name(x, copy) for x in factors)
+                body.out.line(f"{total} = fma({a}, {b}, {total});")
+            else:
+                self.combine(fold, accumulators[copy], self.active_operands(fold, copy))
 
     def reduce_lanes(self, fold: Fold, totals: Names) -> None:
         """Leaves the total in every lane."""

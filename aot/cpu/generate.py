@@ -14,9 +14,9 @@ from aot.emit.writer import Writer
 from aot.fuse.cost import total_cost
 from aot.fuse.plan import share_slots
 from aot.ir.expr import TRUE
-from aot.ir.index import ZERO, Index, product
+from aot.ir.index import Index, product
 from aot.ir.kernel import ExternalCall, Kernel, Plan
-from aot.ir.node import substitute, walk
+from aot.ir.node import walk
 from aot.ir.tensor import Buffer
 from aot.manifest.model import Extern
 
@@ -84,7 +84,5 @@ def _frame_layout(plan: Plan, steps: list[list[Variant] | ExternalCall]) -> Fram
 
 def _nanoseconds(kernel: Kernel, tier: Tier) -> Index:
     """Roughly how long one thread takes."""
-    # Where rows are split, the first part stands for them all.
-    first = dict.fromkeys(kernel.outer, ZERO)
-    points = product(substitute(axis.extent, first) for axis in (*kernel.outer, *kernel.inner))
+    points = product(axis.extent for axis in kernel.outer) * kernel.most_inner_points
     return points * (total_cost(walk(kernel)) + 4) // (2 * tier.register_bytes)

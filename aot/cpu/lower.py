@@ -1,7 +1,8 @@
 """Rewrites a kernel's values into the operations that the C++ headers have."""
 
+import math
 from collections.abc import Collection, Mapping
-from typing import TypeVar, cast
+from typing import Generic, TypeVar, cast
 
 from aot.cpu import convert
 from aot.cpu.floats import extremum
@@ -26,11 +27,11 @@ def lower_kernel(kernel: Kernel, vector: Axis | None, tier: Tier) -> Kernel:
         kernel = _expand(kernel, reciprocals(kernel, vector))
     if tier.has_fma:
         kernel = _expand(kernel, contractions(kernel))
-    return _Lowering(kernel, tier, coarse_values(kernel)).run(kernel)
+    return _Lowering(kernel, vector, tier, coarse_values(kernel)).run()
 
 
 def lower_value(value: Expr, tier: Tier) -> Expr:
-    return _Lowering(value, tier, ()).run(value)
+    return _Lowering(value, None, tier, ()).run()
 
 
 def find_positions_separately(kernel: Kernel) -> Kernel:
@@ -70,38 +71,26 @@ def _expand(root: N, definitions: Mapping[Node, Expr]) -> N:
     return cast(N, new[root])
 
 
-class _Lowering:
-    def __init__(self, root: Node, tier: Tier, coarse: Collection[Node]) -> None:
+class _Lowering(Generic[N]):
+    def __init__(self, root: N, vector: Axis | None, tier: Tier, coarse: Collection[Node]) -> None:
+        self._root = root
         self._tier = tier
         self._coarse = coarse
         self._users: dict[Node, list[Node]] = {}
-        self._plain_nans: set[Node] = set()
         for node in walk(root):
             for child in node.children:
                 self._users.setdefault(child, []).append(node)
-            if self._has_plain_nans(node):
-                self._plain_nans.add(node)
+        self._plain_nans, self._to_make_plain = convert.plain_nans(root, vector)
 
-    def run(self, root: N) -> N:
+    def run(self) -> N:
         new: dict[Node, Node] = {}
-        for node in walk(root):
+        for node in walk(self._root):
             operands = [cast(Expr, new[x]) for x in _operands(node)]
-            new[node] = self._lowered(node, operands) or node.with_children(new)
-        return cast(N, new[root])
-
-    def _has_plain_nans(self, node: Node) -> bool:
-        """Whether a NaN here is the processor's default or a widened bfloat16's."""
-        match node:
-            case Cast(_, operand) if not operand.dtype.is_float or operand.dtype is DType.bfloat16:
-                return True
-            case Const() | Round(_, _, DType.bfloat16):
-                return True
-            case Apply(_, Op.SELECT, (_, *operands)) | Apply(_, _, (*operands,)):
-                return self._plain_nans.issuperset(operands)
-            case Component(_, fold):
-                plain = (elementary(op, node.dtype) for op in (Op.ADD, Op.MUL, Op.MIN, Op.MAX))
-                return fold.combiner in plain and self._plain_nans.issuperset(fold.operands)
-        return False
+            lowered = self._lowered(node, operands) or node.with_children(new)
+            if node in self._to_make_plain and isinstance(lowered, Expr):
+                lowered = select(lowered.ne(lowered), math.nan, lowered)
+            new[node] = lowered
+        return cast(N, new[self._root])
 
     def _lowered(self, node: Node, operands: list[Expr]) -> Expr | None:
         match node:

@@ -32,6 +32,14 @@ AOT_INLINE void store(Lane<V>* to, V first, V second, Rest... rest) {
   }
 }
 
+// A hint, which may point anywhere.
+template <int Bytes>
+AOT_INLINE void prefetch(const void* from) {
+  AOT_UNROLL for (int at = 0; at < Bytes; at += 64) {
+    __builtin_prefetch(static_cast<const char*>(from) + at, 0, 2);
+  }
+}
+
 template <class T, class Flag>
 __attribute__((noinline)) void copy_where(T* to, const T* from, const Flag* wanted, int count) {
   for (int i = 0; i < count; ++i) {
@@ -162,6 +170,15 @@ AOT_INLINE void store_interleaved(Lane<V>* to, V first, Rest... rest) {
   store_woven(to, members, Count<1 + sizeof...(Rest)>{});
 }
 
+template <class V, class... Rest>
+AOT_INLINE void store_interleaved_first(Lane<V>* to, int count, V first, Rest... rest) {
+  constexpr int kMembers = 1 + sizeof...(Rest);
+  if (count == kLanes<V>) return store_interleaved(to, first, rest...);
+  Lane<V> woven[kMembers * kLanes<V>];
+  store_interleaved(woven, first, rest...);
+  __builtin_memcpy(to, woven, count * kMembers * sizeof(Lane<V>));
+}
+
 template <class V, class Offset>
 AOT_INLINE V gather(const Lane<V>* from, Offset offset) {
   return from_lanes<V>([&](int lane) AOT_ALWAYS { return from[offset(lane)]; });
@@ -174,6 +191,33 @@ AOT_INLINE V gather_where(const Lane<V>* from, M mask, Offset offset) {
     if (mask[lane]) lanes[lane] = from[offset(lane)];
   }
   return load<V>(lanes);
+}
+
+// Moves each lane of a to where its element lies in the block that begins at element Start.
+template <int Stride, int Start>
+struct Spread {
+  static constexpr int at(int i, int lanes) {
+    return (Start + i) % Stride ? lanes : (Start + i) / Stride;
+  }
+};
+
+template <class V, int Stride, int Block = Stride - 1, class M>
+AOT_INLINE V load_strided_where(const Lane<V>* from, M mask) {
+  if constexpr (Stride == -1) {
+    using Reversed = Ramp<kLanes<V> - 1, -1>;
+    const V x = load_where<V>(from - (kLanes<V> - 1), shuffle<Reversed>(mask, mask));
+    return shuffle<Reversed>(x, x);
+  } else if constexpr (!kHasMaskedMoves<V>) {
+    if (!any(~mask)) return load_strided<V, Stride>(from);
+    return gather_where<V>(from, mask, [](int lane) { return lane * Stride; });
+  } else if constexpr (Block < 0) {
+    return V{};
+  } else {
+    constexpr int kStart = Block * kLanes<V>;
+    return shuffle<Picked<Stride, kStart>>(
+        load_strided_where<V, Stride, Block - 1>(from, mask),
+        load_where<V>(from + kStart, shuffle<Spread<Stride, kStart>>(mask, M{})));
+  }
 }
 
 // In the order of the lanes, so that of two writes to one element the later wins.

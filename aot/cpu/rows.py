@@ -8,15 +8,15 @@ from aot.cpu.folds import Names
 from aot.cpu.nest import Nest
 from aot.cpu.staging import KeptRow, rows_worth_keeping
 from aot.ir.dtypes import DType
-from aot.ir.expr import Apply, Const, IndexValue
-from aot.ir.index import Axis, ravel
+from aot.ir.expr import Apply, Const, IndexValue, Load, load
+from aot.ir.index import ONE, ZERO, Axis, ravel
 from aot.ir.kernel import Pass, Store
 from aot.ir.node import find
 from aot.ir.ops import Op
 from aot.ir.reduce import Fold, Reduce, Scan, elementary
 
-# Each accumulator takes this many values before it is emptied into the row's total.
-_BLOCK_STEPS = 32
+# After this many elements the accumulators are emptied into the row's total, to keep sums accurate.
+_BLOCK = 1024
 
 
 class RowNest(Nest):
@@ -41,12 +41,29 @@ class RowNest(Nest):
             keeps = [row.store for row in self._kept if row.first_pass == number]
             reuses = [row for row in self._kept if row.first_pass < number]
             self.body.aliases = {row.store.value: row.load for row in reuses}
+            self._ahead = self._next_row_loads() if number == 1 else []
             if current.reductions:
                 self._reducing_pass(current.reductions, keeps)
             else:
                 self._storing_pass(current)
         self.body.aliases = {}
         self.store(self.kernel.outer_stores)
+
+    def _next_row_loads(self) -> list[Load]:
+        """What the first pass will stream from memory in the next task.
+
+        The second pass, which works from the cache, has the time to fetch it.
+        """
+        if not self.kernel.outer or self.kernel.outer[-1] in self._vector.extent.free:
+            return []
+        row = self.kernel.outer[-1]
+        return [
+            load(x.tensor, (x.index[0] + pitch,))
+            for x in find(Load, *self.kernel.passes[0].reductions)
+            if (pitch := x.index[0].stride(row))
+            and pitch is not ZERO
+            and x.index[0].stride(self._vector) is ONE
+        ]
 
     @property
     def _vector(self) -> Axis:
@@ -65,17 +82,14 @@ class RowNest(Nest):
             copies //= 2
 
         def step() -> None:
-            self.body.emit(*(x for reduce in reductions for x in reduce.operands))
             for reduce in reductions:
-                for copy in range(self.body.step.copies):
-                    folds.combine(
-                        reduce, partials[reduce][copy], folds.active_operands(reduce, copy)
-                    )
+                folds.accumulate(reduce, partials[reduce])
             self.store(keeps)
+            self.memory.prefetch(self._ahead)
 
         with self.if_inner_points(reductions), self.loops(self._others):
             self.hoist(reductions, self._vector)
-            with self.blocks(self._vector, _BLOCK_STEPS * copies * self.width.lanes):
+            with self.blocks(self._vector, _BLOCK):
                 partials = {x: [folds.start(x) for _ in range(copies)] for x in reductions}
                 self.vector_loop(step, copies)
                 for reduce in reductions:
@@ -120,6 +134,7 @@ class RowNest(Nest):
                     scan, *[self.folds.scan_lanes(scan, carries[scan], x) for x in copies]
                 )
             self.store(current.stores)
+            self.memory.prefetch(self._ahead)
 
         with self.if_inner_points(current.stores), self.loops(self._others):
             self.hoist(current.stores, self._vector)

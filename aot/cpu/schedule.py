@@ -72,12 +72,12 @@ def _is_transposed(access: Load | Store, axes: Axes) -> bool:
     return (
         offset.stride(axes.tile) is ONE
         and across is not None
-        and not _is_shuffled(across.constant)
+        and not is_shuffled(across.constant)
         and not find(Indirect, offset)
     )
 
 
-def _is_shuffled(stride: int | None) -> bool:
+def is_shuffled(stride: int | None) -> bool:
     return stride is not None and -1 <= stride <= MOST_STRIDE
 
 
@@ -92,7 +92,7 @@ def _memory_cost(kernel: Kernel, axes: Axes) -> float:
             each = 1.0  # a reduction across the lanes
         elif stride is ONE:
             each = 1.0
-        elif stride and _is_shuffled(stride.constant):
+        elif stride and is_shuffled(stride.constant):
             each = 2.0
         else:
             each = 3.0 if _is_transposed(access, axes) else 10.0
@@ -124,7 +124,7 @@ def choose_width(kernel: Kernel, vector: Axis | None, tier: Tier, thorough: bool
     lane_bytes = max(lane_bytes, tier.register_bytes // 32)
     lanes = tier.register_bytes // lane_bytes
     by_lane = vector and any(
-        not (stride := access.index[0].stride(vector)) or not _is_shuffled(stride.constant)
+        not (stride := access.index[0].stride(vector)) or not is_shuffled(stride.constant)
         for access in _accesses(kernel)
         if access.free.issuperset(kernel.inner[-1:])
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from aot.cpu.schedule import Axes, transposed_loads
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Expr, Load, load
-from aot.ir.index import ONE, Index, Symbol, product, ravel
+from aot.ir.index import ONE, Index, Symbol, ravel
 from aot.ir.kernel import Kernel, Store
 from aot.ir.node import Node, postorder, replace
 from aot.ir.reduce import Component, Scan
@@ -60,7 +60,7 @@ def rows_worth_keeping(kernel: Kernel) -> list[KeptRow]:
                 continue
             work = [x for x in postorder([node], inside) if isinstance(x, Expr)]
             if len(work) >= _WORTH_KEEPING:
-                row = _local(node.dtype, f"row{len(kept)}", product(extents))
+                row = _local(node.dtype, f"row{len(kept)}", kernel.most_inner_points)
                 store = Store(row, kernel.inner, (ravel(kernel.inner, extents),), node, TRUE, None)
                 kept[node] = KeptRow(computed_in[node], store)
         for node in postorder(roots, inside):

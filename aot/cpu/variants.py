@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from aot.cpu.columns import strip_width
 from aot.cpu.lower import find_positions_separately
+from aot.cpu.packing import pack_reused_operands
 from aot.cpu.schedule import choose_axes, unroll_short_axes
 from aot.cpu.tiers import Tier
 from aot.fuse.address import addressed, is_dense
@@ -45,6 +46,9 @@ def variants_of(kernel: Kernel, plan: Plan, tag: str, tier: Tier) -> list[Varian
         ]
     variants = []
     for name, fits, whole, is_thorough in layouts:
+        if is_thorough and (packed := pack_reused_operands(whole, f"{tag} {name} packed")):
+            pays, kernels = packed
+            variants.append(Variant(f"{name}, packed", fits & pays, _finished(*kernels), True))
         too_long, part = _splitting(whole)
         if too_long is not FALSE:
             kernels, _ = split_rows(whole, part, f"{tag} {name}")
@@ -53,7 +57,7 @@ def variants_of(kernel: Kernel, plan: Plan, tag: str, tier: Tier) -> list[Varian
             )
         if too_long is not TRUE:
             variants.append(Variant(name, fits, _finished(whole), is_thorough))
-    return variants
+    return [variant for variant in variants if variant.condition is not FALSE]
 
 
 def _finished(*kernels: Kernel) -> tuple[Kernel, ...]:

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from aot.ir.expr import Expr, Load
-from aot.ir.index import Axis, Index, Indirect
-from aot.ir.node import Node, find, walk
+from aot.ir.index import ZERO, Axis, Index, Indirect, product
+from aot.ir.node import Node, find, substitute, walk
 from aot.ir.ops import Op
 from aot.ir.reduce import Fold, Reduce, renamed_axes
 from aot.ir.tensor import Buffer, Interface
@@ -65,6 +65,12 @@ class Kernel(Node):
         """The axes of every fold, and of every store that has any."""
         loops: list[Store | Fold] = [*self.stores, *find(Fold, self)]
         return next((loop.axes for loop in loops if loop.axes), ())
+
+    @property
+    def most_inner_points(self) -> Index:
+        """The inner domain's size. Where it depends on an outer axis, the first is the largest."""
+        first = dict.fromkeys(self.outer, ZERO)
+        return substitute(product(axis.extent for axis in self.inner), first)
 
     @functools.cached_property
     def passes(self) -> tuple[Pass, ...]:

@@ -42,6 +42,10 @@ CASES = {
     "row_passes": case(lambda x: centered(x, 1)),
     "column_passes": case(lambda x: centered(x, 0)),
     "kept_row": case(reused),
+    "kept_argmax": case(
+        lambda x: ((((x * x + 1) * x - 2).abs().clamp(1, 9) * x + 3) * x).argmax(1)
+    ),
+    "distances": case(lambda x, y: (x[:, None] - y[:19]).square().sum(-1), x=MATRIX, y=MATRIX),
     "row_argmax": case(lambda x: x.max(1), ["bfloat16", "int64"]),
     "column_argmin": case(lambda x: x.argmin(0)),
     "flat_argmax": case(lambda x: x.argmax()),
@@ -55,7 +59,14 @@ CASES = {
     "woven": case(lambda x: torch.stack([x, x + 1, x * x], -1), ["bfloat16", "float64"]),
     "rolled": case(lambda x: x.reshape(-1).roll(3)),
 }
-NEED_ELEMENTS = {"row_passes", "column_passes", "row_argmax", "column_argmin", "flat_argmax"}
+NEED_ELEMENTS = {
+    "row_passes",
+    "column_passes",
+    "kept_argmax",
+    "row_argmax",
+    "column_argmin",
+    "flat_argmax",
+}
 
 SWEEP = [*range(70), 127, 128, 129, 135, 255, 257, 520]
 SIZES = [

@@ -46,7 +46,9 @@ def test_narrow_floats_convert_as_in_eager(package, name):
     assert_same(package.widen(values), values)
     # Each value of the 16 leading bits, then ties and their neighbours at each format's last place.
     low = torch.tensor([0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
-    wide = (torch.arange(1 << 16)[:, None] << 16 | low).to(torch.int32).view(torch.float32).flatten()
+    wide = (
+        (torch.arange(1 << 16)[:, None] << 16 | low).to(torch.int32).view(torch.float32).flatten()
+    )
     assert_same(getattr(package, f"to_{name}")(wide), wide.to(dtype))
 
 
@@ -70,7 +72,9 @@ def test_threads_do_not_change_the_bits(package, shape):
 def test_a_reciprocal_survives_extreme_divisors(package):
     by = torch.tensor([1e-44, 1e-39, 3e38, 0.0, -0.0, float("inf"), float("nan"), 3.0])[:, None]
     x = torch.tensor([0.0, 1e-42, 1e-30, 1.0, -3e38, float("inf")]).repeat(8, 7)
-    torch.testing.assert_close(package.divided(x, by), x / by, rtol=3e-7, atol=3e-45, equal_nan=True)
+    torch.testing.assert_close(
+        package.divided(x, by), x / by, rtol=3e-7, atol=3e-45, equal_nan=True
+    )
 
 
 def test_a_division_that_is_rounded_stays_exact(package):
