@@ -28,7 +28,7 @@ format: $(READY)
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
 conformance: $(READY)
-	$(BIN)/python -m tests.conformance
+	$(BIN)/python -m tests.conformance --jobs $(shell nproc) --page docs/operations.md
 
 bench: $(READY)
 	$(PIP) --editable '.[bench]'
