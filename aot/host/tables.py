@@ -114,6 +114,7 @@ class OpTable:
         if extent.constant is not None:
             return braces(text, -1, 0, extent.constant, None, "{}", dimension.may_broadcast)
         solutions = []
+        fields: tuple[object, ...]
         for size in _by_name(extent.free) if binds else ():
             parts = extent.linear_in(size)
             if parts is None or any(size in part.free for part in parts):

@@ -63,6 +63,14 @@ def test_large_copies(pkg, shape):
         np.testing.assert_array_equal(pkg.same(x, out=np.empty_like(x, order="F")), x)
 
 
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "i8"])
+def test_transposed_copies_at_every_edge(pkg, dtype):
+    for shape in itertools.product((2, 3, 8, 15, 16, 17, 64, 65, 83, 130), repeat=2):
+        x = np.random.default_rng(0).integers(0, 256, shape).astype(dtype)
+        np.testing.assert_array_equal(pkg.same(x.T), x.T)
+        np.testing.assert_array_equal(pkg.same(x[::-1].T), x[::-1].T)
+
+
 def workspace_for_add(pkg, x):
     ffi, tensor = pkg.runtime.ffi, pkg.runtime.tensor
     size, dense = ffi.new("size_t*"), tensor(np.ascontiguousarray(x))

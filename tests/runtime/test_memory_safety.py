@@ -16,7 +16,7 @@ from tests.runtime.kernels import BY_ITEMSIZE, only, run_python, transposed
 
 PROGRAMS = Path(__file__).with_name("programs")
 ROWS = {"x": "float32[M, N]"}
-OPS = only("take") | {
+OPS = only("take", "same") | {
     "double": op(lambda x: x + x, {"x": "T[N]"}, dtypes={"T": ["uint8", "bfloat16", "float64"]}),
     "mix": op(lambda x, y: x - y, {"x": "int32[..., D]", "y": "int32[..., D]"}),
     "transposed": op(transposed, {"x": "T[M, N]"}, dtypes=BY_ITEMSIZE),

@@ -173,3 +173,25 @@ def test_torch_compile_takes_keywords_and_out(pkg):
     out = torch.empty(4)
     got = torch.compile(step, fullgraph=True, backend="aot_eager")(X, out)
     torch.testing.assert_close((got, out), (kernels.peak(X), (3 * X).relu().sum(1)))
+
+
+def test_export_and_vmap(pkg):
+    ops = registered(pkg)
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return ops.row_sum(x)
+
+    exported = torch.export.export(Model(), (X,), dynamic_shapes=[{0: torch.export.Dim("rows")}])
+    torch.testing.assert_close(exported.module()(X[:3]), X[:3].sum(-1))
+    torch.testing.assert_close(torch.vmap(ops.row_sum)(X), X.sum(-1))
+
+
+def test_a_torch_from_before_the_exchange_api():
+    code = """
+        import calls, torch
+        del torch.Tensor.__dlpack_c_exchange_api__
+        x, out = torch.ones(2, 2), torch.zeros(2, 2)
+        print(calls.add(x, x.T).tolist(), calls.same(x, out=out).tolist(), out._version)
+    """
+    assert kernels.run_python(code) == "[[2.0, 2.0], [2.0, 2.0]] [[1.0, 1.0], [1.0, 1.0]] 1"

@@ -6,12 +6,15 @@
 namespace aot {
 namespace {
 
-// A task is a block of the last two dimensions. For a transpose it is a tile whose cache lines,
-// on both sides, are used up before they are evicted.
+constexpr int64_t kTile = 64, kBlockElements = kTile * kTile;
+
+// A task is a block of the last two dimensions. Where the two sides run different ways, it is a
+// tile.
 struct Blocks {
   Copy copy;
   int64_t height, width;
   int64_t down, across;
+  bool transposes;  // the source is contiguous down, and the target across
 };
 
 void move_dimension(Copy& copy, int from, int to) {
@@ -37,6 +40,63 @@ void copy_row(char* target, int64_t target_step, const char* source, int64_t sou
   }
 }
 
+using Bytes = uint8_t __attribute__((vector_size(16)));
+
+// Byte `at` of the vector that alternates the elements in one half of two others.
+constexpr int zipped(int itemsize, int half, int at) {
+  const int element = at / itemsize;
+  return element % 2 * 16 + half * 8 + element / 2 * itemsize + at % itemsize;
+}
+
+template <int kBytes, int kHalf, int... kAt>
+Bytes zip(Bytes a, Bytes b) {
+  if constexpr (sizeof...(kAt) < 16) {
+    return zip<kBytes, kHalf, kAt..., sizeof...(kAt)>(a, b);
+  } else {
+    return __builtin_shufflevector(a, b, zipped(kBytes, kHalf, kAt)...);
+  }
+}
+
+// Transposes a square with one vector a side, by zipping rows that are half the square apart.
+template <int kBytes>
+void transpose_square(char* target, int64_t target_step, const char* source, int64_t source_step) {
+  constexpr int kSide = 16 / kBytes;
+  Bytes rows[kSide], next[kSide];
+#pragma GCC unroll 16
+  for (int row = 0; row < kSide; ++row) memcpy(&rows[row], source + row * source_step, 16);
+#pragma GCC unroll 4
+  for (int round = 1; round < kSide; round *= 2) {
+#pragma GCC unroll 8
+    for (int row = 0; row < kSide / 2; ++row) {
+      next[2 * row] = zip<kBytes, 0>(rows[row], rows[row + kSide / 2]);
+      next[2 * row + 1] = zip<kBytes, 1>(rows[row], rows[row + kSide / 2]);
+    }
+    memcpy(rows, next, sizeof rows);
+  }
+#pragma GCC unroll 16
+  for (int row = 0; row < kSide; ++row) memcpy(target + row * target_step, &rows[row], 16);
+}
+
+// By way of a buffer, so that each side's cache lines are used up one row after another.
+template <int kBytes>
+void transpose_tile(char* target, int64_t target_step, const char* source, int64_t source_step,
+                    int64_t height, int64_t width) {
+  constexpr int kSide = 16 / kBytes;
+  alignas(64) char tile[kTile][kTile * kBytes];
+  // The last square of each side steps back to stay inside.
+  for (int64_t column = 0; column < width; column += kSide) {
+    const int64_t left = minimum(column, width - kSide);
+    for (int64_t row = 0; row < height; row += kSide) {
+      const int64_t top = minimum(row, height - kSide);
+      transpose_square<kBytes>(&tile[top][left * kBytes], sizeof tile[0],
+                               source + left * source_step + top * kBytes, source_step);
+    }
+  }
+  for (int64_t row = 0; row < height; ++row) {
+    memcpy(target + row * target_step, tile[row], width * kBytes);
+  }
+}
+
 template <int kBytes>
 uint32_t copy_blocks(const Frame& frame, int64_t begin, int64_t end) {
   const Blocks& blocks = *reinterpret_cast<const Blocks*>(frame.workspace);
@@ -54,6 +114,12 @@ uint32_t copy_blocks(const Frame& frame, int64_t begin, int64_t end) {
     }
     const int64_t bottom = minimum(top + blocks.height, copy.shape[rows]);
     const int64_t width = minimum(blocks.width, copy.shape[columns] - left);
+    if (blocks.transposes && minimum(bottom - top, width) >= 16 / kBytes) {
+      transpose_tile<kBytes>(target + top * copy.target_strides[rows], copy.target_strides[rows],
+                             source + top * kBytes, copy.source_strides[columns], bottom - top,
+                             width);
+      continue;
+    }
     for (int64_t row = top; row < bottom; ++row) {
       copy_row<kBytes>(target + row * copy.target_strides[rows], copy.target_strides[columns],
                        source + row * copy.source_strides[rows], copy.source_strides[columns],
@@ -90,8 +156,7 @@ void simplify(Copy& copy) {
 }
 
 void copy_on_cpu(const Copy& simplified) {
-  constexpr int64_t kTile = 32, kBlockElements = 4096;
-  Blocks blocks = {simplified, 0, 0, 0, 0};
+  Blocks blocks = {simplified, 0, 0, 0, 0, false};
   Copy& copy = blocks.copy;
   while (copy.rank < 2) {
     copy.shape[copy.rank] = 1;
@@ -108,9 +173,13 @@ void copy_on_cpu(const Copy& simplified) {
   // The inner loop should be the long one.
   const bool narrow = copy.shape[columns] < 8 && copy.shape[rows] > copy.shape[columns];
   if (narrow) move_dimension(copy, columns, rows);
-  const int64_t widest = narrow ? 8 * kTile : nearest != columns ? kTile : kBlockElements;
-  blocks.width = minimum(copy.shape[columns], widest);
-  blocks.height = kBlockElements / blocks.width;
+  blocks.transposes = copy.source_strides[rows] == copy.itemsize &&
+                      copy.target_strides[columns] == copy.itemsize &&
+                      minimum(copy.shape[rows], copy.shape[columns]) >= 16 / copy.itemsize;
+  const bool tiled = nearest != columns || narrow;
+  const int64_t height = blocks.transposes ? kTile : tiled ? minimum(copy.shape[rows], kTile) : 1;
+  blocks.width = minimum(copy.shape[columns], kBlockElements / height);
+  blocks.height = blocks.transposes ? kTile : kBlockElements / blocks.width;
   blocks.across = (copy.shape[columns] + blocks.width - 1) / blocks.width;
   blocks.down = (copy.shape[rows] + blocks.height - 1) / blocks.height;
   int64_t planes = 1;

@@ -68,7 +68,7 @@ def record(op: str, arguments: tuple[Any, ...], out: Any) -> Any:
     parameters = ROLES[op][0]
     check_gradients(op, dict(zip(parameters, arguments, strict=True)))
     for name, value in zip(parameters, arguments, strict=True):
-        if not isinstance(value, torch.Tensor) and getattr(value, "ndim", 0):
+        if not isinstance(value, torch.Tensor) and getattr(value, "shape", None):
             raise TypeError(f"{op}: {name} must be a tensor, since another one requires grad")
     return Kernel.apply(*arguments, op)  # type: ignore[no-untyped-call]
 

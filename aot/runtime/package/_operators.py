@@ -10,7 +10,7 @@ from . import _autograd
 from ._about import NAME
 from ._functions import FUNCTIONS, ROLES
 
-_LIBRARY = torch.library.Library(NAME, "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library(NAME, "FRAGMENT")
 
 
 class Sizes(dict[str, Any]):
@@ -95,8 +95,8 @@ def register(
         device = next((tensor.device for tensor in tensors.values()), "cpu")
         return packed([torch.empty(s, dtype=getattr(torch, d), device=device) for d, s in found])
 
-    _LIBRARY.define(op + schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
-    _LIBRARY.impl(op, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _LIBRARY.define(op + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(op, real, "CompositeExplicitAutograd")
     torch.library.register_fake(qualified, fake, lib=_LIBRARY)
     if differentiable:
         _register_gradient(op)

@@ -12,7 +12,7 @@ _CPU_DEVICES = (1, 3)  # DLPack's CPU and pinned memory
 _CUDA_DEVICES = (2, 13)  # its CUDA and managed memory
 _LEGACY_STREAM = 1  # DLPack's name for stream 0
 
-_LETTERS = {
+_LETTERS: dict[str, tuple[str, Any]] = {
     "bool": ("?", ctypes.c_bool),
     "int8": ("b", ctypes.c_int8),
     "int16": ("h", ctypes.c_int16),

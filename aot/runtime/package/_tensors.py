@@ -48,7 +48,7 @@ def export(op: str, name: str, tensor: torch.Tensor) -> Any:
     if tensor.is_neg():
         raise ValueError(f"{op}: {name} is a lazily negated view; pass {name}.resolve_neg()")
     try:
-        return torch.utils.dlpack.to_dlpack(tensor)
+        return torch.utils.dlpack.to_dlpack(tensor)  # type: ignore[attr-defined]
     except (RuntimeError, BufferError) as error:
         raise TypeError(
             f"{op}: {name} is a {tensor.dtype} tensor whose data cannot be read "

@@ -41,6 +41,12 @@ def check(name, reference, *inputs):
         assert np.allclose(out.astype("f8"), expected.astype("f8"), 1e-5), (name, inputs[0].shape)
 
 
+def check_repacking(array):
+    for at_end in (False, True):
+        x, out = (placed(array, memory, at_end).T for memory in MEMORIES[:2])
+        assert (pkg.same(x, out=out) == array.T).all()
+
+
 def numbers(dtype, *shape):
     return (np.arange(math.prod(shape)) * 7 % 23).astype(dtype).reshape(shape)
 
@@ -66,4 +72,5 @@ for tier in pkg.runtime.info()["cpu_tiers"]:
     for shape in itertools.product(EDGES, repeat=2):
         for dtype in ("u1", "i2", "f4", "i8"):
             check("transposed", lambda x: x.T + 1, numbers(dtype, *shape))
+            check_repacking(numbers(dtype, *shape))
     print(tier)
