@@ -6,7 +6,7 @@ from itertools import product
 
 from aot.cuda import layout
 from aot.cuda.routes import Step
-from aot.cuda.schedule import Schedule, Style
+from aot.cuda.schedule import MAX_WARPS, Schedule, Style, resident_rows
 
 _FEW_ROWS = 4096
 
@@ -59,23 +59,20 @@ def _row_alignments(step: Step) -> Iterator[tuple[int, bool]]:
 def _resident_rows(step: Step, length: int) -> Iterator[Schedule]:
     width = max(1 << (length - 1).bit_length(), 8)
     for (vector, peeled), per_thread in product(_row_alignments(step), (8, 16, 32, 64)):
-        threads = max(width // per_thread, 1)
-        if threads <= 1024 and vector <= width:
-            slow, warps = max(64 // threads, 1) if threads < 32 else 1, max(threads // 32, 1)
-            warps = 2 if threads < 32 else warps
-            schedule = Schedule(Style.ROWS, slow, width // vector, vector, warps, resident=True)
-            yield replace(schedule, peeled=peeled)
+        schedule = resident_rows(width, vector, per_thread)
+        if schedule.warps <= MAX_WARPS:
+            yield replace(schedule, peeled=peeled, dense=True)
 
 
 def _looped_rows(step: Step, rows: int, length: int) -> Iterator[Schedule]:
     shapes = ((4, 4), (1, 4), (1, 8), (1, 16), (1, 32))
     for (vector, peeled), (slow, warps), loads in product(_row_alignments(step), shapes, (2, 4)):
         fast = 32 * warps // slow * (4 if vector == 1 and slow == 1 else 1)
-        schedule = Schedule(Style.ROWS, slow, fast, vector, warps, loads, peeled=peeled)
-        if not length // 256 <= schedule.step <= 2 * length:
+        schedule = Schedule(Style.ROWS, slow, fast, vector, warps, loads, peeled=peeled, dense=True)
+        if schedule.step > 2 * length or (warps < 8 and length > 256 * schedule.step):
             continue
         yield schedule
         if warps == 8:
             yield replace(schedule, magic_zero=loads == 4)
             if rows <= _FEW_ROWS and length > 4 * schedule.step:
-                yield replace(schedule, split=True, dense=True)
+                yield replace(schedule, split=True)

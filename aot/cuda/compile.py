@@ -3,7 +3,6 @@
 import functools
 import importlib.metadata
 import importlib.util
-import os
 import pickle
 import re
 import subprocess
@@ -78,7 +77,6 @@ def triton_version() -> str:
 
 
 def compile_source(source: Source, name: str, targets: Sequence[str], cache: Cache) -> Compiled:
-    """Changes the environment, so call it in a worker process."""
     inputs = (triton_version(), repr(_OPTIONS), repr(source), name)
     ptx, shared_bytes = cached(cache, digest(*inputs), lambda: _to_ptx(source, name))
     images, resources = {}, {}
@@ -103,8 +101,15 @@ def cached(cache: Cache, key: str, make: Callable[[], T]) -> T:
 
 def _to_ptx(source: Source, name: str) -> tuple[str, int]:
     """Runs Triton's stages but the last. sm_80's PTX serves every later GPU."""
-    os.environ.pop("TRITON_INTERPRET", None)
-    os.environ["TRITON_DISABLE_LINE_INFO"] = "1"
+    from triton import knobs
+
+    with knobs.compilation.scope(), knobs.runtime.scope():
+        knobs.compilation.disable_line_info = True
+        knobs.runtime.interpret = False
+        return _run_stages(source, name)
+
+
+def _run_stages(source: Source, name: str) -> tuple[str, int]:
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend

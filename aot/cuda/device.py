@@ -22,6 +22,7 @@ class Device:
         self._target = target
         self._flushed = torch.empty(_FLUSHED_BYTES // 4, dtype=torch.int32, device="cuda")
         self._flushed.zero_()  # which also makes torch's context current
+        self._capturing = torch.cuda.Stream()
         self._driver = ctypes.CDLL("libcuda.so.1")
         self._functions: dict[Source, tuple[ctypes.c_void_p, Compiled]] = {}
 
@@ -51,13 +52,17 @@ class Device:
 
     def time(self, run: Callable[[], object], repeats: int) -> float:
         """The median microseconds, each run starting with nothing of its own in the L2 cache."""
+        graph = torch.cuda.CUDAGraph()  # or the host's time between launches would count
+        with torch.cuda.stream(self._capturing):
+            graph.capture_begin()
+            run()
+            graph.capture_end()
+        graph.replay()
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
-        for _ in range(repeats // 2):
-            self._flushed.zero_()  # keeps the GPU behind the host, whose time then does not count
         for begin, end in events:
             self._flushed.zero_()
             begin.record()
-            run()
+            graph.replay()
             end.record()
         torch.cuda.synchronize()
         return 1000 * statistics.median(float(begin.elapsed_time(end)) for begin, end in events)

@@ -9,7 +9,7 @@ from aot.cuda import layout
 from aot.cuda.arguments import Argument, Integer
 from aot.cuda.folds import Folds
 from aot.cuda.memory import Memory
-from aot.cuda.online import partial
+from aot.cuda.online import Share
 from aot.cuda.schedule import Schedule, Style
 from aot.cuda.source import Source, signature_type
 from aot.cuda.tile import Cover, Placement, Run, Vectors, lane, lanes_of
@@ -215,14 +215,10 @@ class _Block:
 
         def partials(tiles: Sequence[Placement], within: Sequence[Axis]) -> list[Values]:
             self._load_first([x for reduce in reductions for x in reduce.operands], tiles)
-            gather = functools.partial(folds.gather, lanes=within)
+            inside = [tile.innermost for tile in tiles]
+            share = Share(folds.gather, tuple(within), inside, schedule.wide)
             return [
-                partial(
-                    reduce,
-                    [(tuple(map(tile, reduce.operands)), tile.innermost) for tile in tiles],
-                    gather,
-                    schedule.wide,
-                )
+                share.reduced(reduce, [tuple(map(tile, reduce.operands)) for tile in tiles])
                 for reduce in reductions
             ]
 

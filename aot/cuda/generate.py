@@ -1,28 +1,32 @@
 """From plans to launch code and GPU images."""
 
 import functools
-import multiprocessing
 import os
 import pickle
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import aot
 from aot.cuda import images, repack
+from aot.cuda import tuning as tuning_file
 from aot.cuda.compile import PTX, Compiled, capability, compile_source, triton_version
-from aot.cuda.defaults import default_schedules
+from aot.cuda.defaults import default_schedules, relieved
 from aot.cuda.emit import Launch
 from aot.cuda.launcher import launcher
 from aot.cuda.model import GpuCode, KernelReport, Request
 from aot.cuda.routes import Route, Step
+from aot.cuda.tuning import Entry
+from aot.cuda.workers import in_workers
 from aot.emit.cxx import Unit
 from aot.ir.expr import FALSE
 from aot.ir.kernel import Kernel
 from aot.store.cache import Cache, digest
 from aot.store.graphs import graph_digest
+
+# A math function's rare path spills a little.
+_TOLERATED_SPILL_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class _Built:
     reports: tuple[KernelReport, ...]
     # By symbol.
     kernels: Mapping[str, Compiled]
+    tuned: tuple[Entry, ...] = ()
 
 
 def generate(
@@ -47,12 +52,14 @@ def generate(
         return GpuCode((None,) * len(requests), ((),) * len(requests), source, {}, {})
     targets = (*sorted(architectures, key=capability, reverse=True), PTX)
     drivers = {target: images.oldest_driver(target) for target in targets}
+    entries = [x for x in tuning_file.read(tuning) if x.architecture in architectures]
     tools = digest(_compiler_digest(), triton_version(), *targets)
-    keys = [digest(tools, request.label, _plan_digest(request)) for request in requests]
-    tasks: dict[str, Callable[[], _Built]] = {
-        key: functools.partial(_build, request, targets, store)
-        for key, request in zip(keys, requests, strict=True)
-    }
+    keys: list[str] = []
+    tasks: dict[str, Callable[[], _Built]] = {}
+    for request in requests:
+        own = [entry for entry in entries if entry.op == request.label]
+        keys.append(digest(tools, request.label, _plan_digest(request), repr(own)))
+        tasks[keys[-1]] = functools.partial(_build, request, own, targets, store)
     tasks[tools] = functools.partial(_build_copies, targets, store)
     built: dict[str, _Built] = {}
     for key, result in _results(tasks, store, jobs):
@@ -61,11 +68,25 @@ def generate(
             progress(len(built), len(tasks))
     source, sizes = images.catalog([built[key].kernels for key in tasks], targets, store, jobs)
     units, reports = (built[key].unit for key in keys), (built[key].reports for key in keys)
-    return GpuCode(tuple(units), tuple(reports), source, sizes, drivers)
+    used = {entry for result in built.values() for entry in result.tuned}
+    ops = {request.label.split()[0] for request in requests}
+    stale = dict.fromkeys(x.op for x in entries if x not in used and x.op.split()[0] in ops)
+    notes = [
+        f"{op} has changed since it was tuned, so it gets the defaults. Run `aot tune`."
+        for op in stale
+    ]
+    return GpuCode(tuple(units), tuple(reports), source, sizes, drivers, tuple(notes))
 
 
-def explain(request: Request) -> tuple[KernelReport, ...]:
-    return _build(request, (), None).reports
+def explain(request: Request, tuning: Path | None = None) -> tuple[KernelReport, ...]:
+    """The kernels, short of compiling them. The assembler's reports may yet change some."""
+    entries = [entry for entry in tuning_file.read(tuning) if entry.op == request.label]
+    return tuple(
+        report
+        for at, step in enumerate(steps_of(request) or ())
+        for route in (*_tuned_routes(step, entries).values(), *default_routes(step))
+        for report in _reports(request, at, route)
+    )
 
 
 def steps_of(request: Request) -> list[Step] | None:
@@ -77,27 +98,79 @@ def steps_of(request: Request) -> list[Step] | None:
 
 
 def default_routes(step: Step) -> list[Route]:
-    choices = [choice for choice in default_schedules(step) if choice[1] is not FALSE]
+    choices = dict.fromkeys(choice for choice in default_schedules(step) if choice[1] is not FALSE)
     routes = [step.route(*choice) for choice in choices]
     return [route for route in routes if route.condition is not FALSE]
 
 
-def _build(request: Request, targets: Sequence[str], cache: Cache | None) -> _Built:
+def _tuned_routes(step: Step, entries: Sequence[Entry]) -> dict[Entry, Route]:
+    key = tuning_file.kernel_key(step) if entries else None
+    return {
+        entry: replace(
+            step.route(entry.schedule, tuning_file.near(step, entry)),
+            architecture=entry.architecture,
+        )
+        for entry in entries
+        if entry.kernel == key
+    }
+
+
+def unspilled(
+    step: Step, route: Route, compile_route: Callable[[Route], Sequence[Compiled]]
+) -> Route | None:
+    """The route, or one for the same calls that spills less. A resident one may go altogether."""
+
+    def spilled(candidate: Route) -> int:
+        kernels = compile_route(candidate)
+        return max(usage.spill_bytes for kernel in kernels for usage in kernel.resources.values())
+
+    best, least = route, spilled(route)
+    for schedule in relieved(route.schedule):
+        if least <= _TOLERATED_SPILL_BYTES:
+            break
+        other = step.route(schedule, route.when)
+        if (spill := spilled(other)) < least:
+            best, least = other, spill
+    return None if least > _TOLERATED_SPILL_BYTES and route.schedule.resident else best
+
+
+def _build(
+    request: Request, entries: Sequence[Entry], targets: Sequence[str], cache: Cache
+) -> _Built:
     if (steps := steps_of(request)) is None:
         return _Built(None, (), {})
-    routes = [default_routes(step) for step in steps]
-    reports, kernels = [], dict[str, Compiled]()
-    for at, choices in enumerate(routes):
-        for route in choices:
-            for piece, launch in enumerate(route.launches):
-                name = _kernel_name(request, at, route, piece)
-                text = launch.source.text(name)
-                reports.append(KernelReport(name, at, str(launch.schedule), "", text, {}))
-                if cache:
-                    compiled = compile_source(launch.source, name, targets, cache)
-                    kernels.setdefault(_symbol(route, launch), compiled)
-                    reports[-1] = replace(reports[-1], resources=compiled.resources)
-    return _Built(launcher(request.plan, routes, _symbol), tuple(reports), kernels)
+
+    def compile_route(at: int, route: Route) -> list[Compiled]:
+        wanted = [route.architecture] if route.architecture else targets
+        return [
+            compile_source(launch.source, _kernel_name(request, at, route, piece), wanted, cache)
+            for piece, launch in enumerate(route.launches)
+        ]
+
+    routes, reports, used = [], list[KernelReport](), list[Entry]()
+    kernels: dict[str, Compiled] = {}
+    for at, step in enumerate(steps):
+        tuned = _tuned_routes(step, entries)
+        used += tuned
+        compile_here = functools.partial(compile_route, at)
+        defaults = (unspilled(step, route, compile_here) for route in default_routes(step))
+        routes.append([*tuned.values(), *filter(None, defaults)])
+        for route in routes[-1]:
+            parts = zip(
+                route.launches, _reports(request, at, route), compile_here(route), strict=True
+            )
+            for launch, report, compiled in parts:
+                kernels.setdefault(_symbol(route, launch), compiled)
+                reports.append(replace(report, resources=compiled.resources))
+    return _Built(launcher(request.plan, routes, _symbol), tuple(reports), kernels, tuple(used))
+
+
+def _reports(request: Request, step: int, route: Route) -> Iterator[KernelReport]:
+    for piece, launch in enumerate(route.launches):
+        name = _kernel_name(request, step, route, piece)
+        yield KernelReport(
+            name, step, str(launch.schedule), route.describe(), launch.source.text(name), {}
+        )
 
 
 def _build_copies(targets: Sequence[str], cache: Cache) -> _Built:
@@ -137,22 +210,6 @@ def _results(
             yield key, pickle.loads(stored)
         else:
             missing.append(key)
-    if not missing:
-        return
-    # Forked workers inherit the tasks, whose graphs may be too deep to pickle.
-    context = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(min(jobs, len(missing)), context, _inherited.update, (tasks,))
-    try:
-        futures = {pool.submit(_run_inherited, key): key for key in missing}
-        for future in as_completed(futures):
-            cache.put(futures[future], pickle.dumps(future.result()))
-            yield futures[future], future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-_inherited: dict[str, Callable[[], _Built]] = {}  # only ever filled in a worker
-
-
-def _run_inherited(key: str) -> _Built:
-    return _inherited[key]()
+    for at, result in in_workers([tasks[key] for key in missing], jobs):
+        cache.put(missing[at], pickle.dumps(result))
+        yield missing[at], result

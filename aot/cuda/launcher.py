@@ -93,11 +93,10 @@ class _Launcher:
 
     def fits(self, route: Route) -> str:
         tests = self._size_tests(route)
-        tests += [
-            f"cuda::word({self.layout.pointer(x)}) % {x.dtype.itemsize * launch.schedule.vector} == 0"
-            for launch in route.launches
-            for x in launch.aligned
-        ]
+        for launch in route.launches:
+            for buffer in launch.aligned:
+                alignment = buffer.dtype.itemsize * launch.schedule.vector
+                tests.append(f"cuda::word({self.layout.pointer(buffer)}) % {alignment} == 0")
         if route.architecture:
             tests.append(f"cuda::runs_cubins_of({capability(route.architecture)})")
         return " && ".join(dict.fromkeys(tests)) or "true"

@@ -2,12 +2,13 @@
 
 import math
 
+from aot.fuse.contract import contractions
 from aot.fuse.precision import coarse_values, smooth_values
 from aot.ir.dtypes import DType
 from aot.ir.expr import Apply, Cast, Const, Expr, Round, apply, bitcast, cast, const, load, select
 from aot.ir.index import axes_of
 from aot.ir.kernel import Kernel, Store
-from aot.ir.node import Node, walk
+from aot.ir.node import Node, replace, walk
 from aot.ir.ops import Op
 
 LOG2_E = math.log2(math.e)
@@ -38,6 +39,7 @@ def instruction(name: str, *operands: Expr) -> Expr:
 def cheapened(kernel: Kernel) -> Kernel:
     """The kernel with reciprocals and approximate instructions wherever they are allowed."""
     coarse, smooth = coarse_values(kernel), smooth_values(kernel)
+    fused = contractions(kernel)
     new: dict[Node, Node] = {}
     for node in walk(kernel):
         new[node] = result = node.with_children(new)
@@ -46,6 +48,9 @@ def cheapened(kernel: Kernel) -> Kernel:
             new[node] = _by_reciprocal(result.operands[0], result.operands[1], exact)
         elif isinstance(result, Apply) and result.dtype is DType.float32 and node in coarse:
             new[node] = _approximate(result)
+        if node in fused and new[node] is result:
+            inputs = (x for child in node.children for x in (child, *child.children))
+            new[node] = replace(fused[node], {x: new[x] for x in inputs})
         elif isinstance(result, Store) and result.combine and not result.may_collide:
             merged = merge(
                 result.combine, load(result.buffer, result.index, result.mask), result.value

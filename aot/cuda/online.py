@@ -2,20 +2,31 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from aot.cuda.legalize import LOG2_E, instruction
 from aot.ir.dtypes import DType
-from aot.ir.expr import Apply, Expr, IndexValue, apply, at_least, cast, const, index_value, select
-from aot.ir.index import product
+from aot.ir.expr import (
+    Apply,
+    Const,
+    Expr,
+    IndexValue,
+    apply,
+    at_least,
+    cast,
+    const,
+    index_value,
+    select,
+)
+from aot.ir.index import ONE, ZERO, Axis, Index, as_index, is_nonnegative, product
 from aot.ir.kernel import Kernel
-from aot.ir.node import find, replace
+from aot.ir.node import find, replace, substitute
 from aot.ir.ops import Op
 from aot.ir.reduce import Combiner, Reduce, Values, arg_extremum, combiner, elementary
 
-# A reduce's operands at some points, and where those are inside the domain.
-Item = tuple[Values, Expr]
-# Combines tuples of values, and then the elements of each vector.
-Gather = Callable[[Combiner, Sequence[Values]], Values]
+_NOWHERE = 1 << 31
+# Combines tuples of values with each other, and then across some lanes.
+Gather = Callable[[Combiner, Sequence[Values], Sequence[Axis]], Values]
 
 
 def exponential_sum(dtype: DType) -> Combiner:
@@ -91,55 +102,73 @@ def _joined(reduce: Reduce) -> dict[Expr, Expr] | None:
     return new | {reduce.components[0]: select(any_terms, total, 0)}
 
 
-def partial(reduce: Reduce, items: Sequence[Item], gather: Gather, wide: bool) -> Values:
-    """The items, combined. Knowing the combiner only makes this quicker."""
-    dtype = reduce.operands[0].dtype
+@dataclass(frozen=True)
+class Share:
+    """The points of one step that a thread holds: a vector's elements, in each of some tiles."""
 
-    def fold(op: Op, values: Sequence[Expr]) -> Expr:
-        how = elementary(op, values[0].dtype)
-        masked = zip(values, items, strict=True)
-        return gather(how, [(select(item[1], x, how.identity[0]),) for x, item in masked])[0]
+    gather: Gather
+    elements: tuple[Axis, ...]
+    # For each tile, whether its vector is inside the domain.
+    inside: Sequence[Expr]
+    is_wide: bool
 
-    xs = [operands[0] for operands, _ in items]
-    if dtype in (DType.float32, DType.float64):
-        zero, one = const(0, dtype), const(1, dtype)
-        if reduce.combiner is exponential_sum(dtype) and reduce.operands[1] is one:
-            largest = fold(Op.MAX, xs)
-            centre = select(abs(largest).eq(math.inf), 0, largest)
-            kept = [select(inside, x, -math.inf) for (x, _), inside in items]
-            terms = [(_small_exp(x - centre),) for x in kept]
-            return largest, gather(elementary(Op.ADD, dtype), terms)[0]
-        if reduce.combiner is welford(dtype) and reduce.operands[1:] == (zero, one):
-            count = fold(Op.ADD, [one] * len(items))
-            mean = _share(fold(Op.ADD, xs), count)
-            return mean, fold(Op.ADD, [(x - mean) * (x - mean) for x in xs]), count
-    if not wide and _is_arg_extremum(reduce) and not dtype.is_narrow_float:
-        op = Op.MAX if reduce.combiner is arg_extremum(Op.MAX, dtype) else Op.MIN
-        best, none = fold(op, xs), DType.int32.highest
-        places = [
-            select(x.eq(best) | x.ne(x), _narrowed(at), const(none, DType.int32))
-            for (x, at), _ in items
+    def reduced(self, reduce: Reduce, operands: Sequence[Values]) -> Values:
+        """Takes the operands in each tile. Knowing the combiner only makes this quicker."""
+        dtype, xs = reduce.operands[0].dtype, [values[0] for values in operands]
+        if dtype in (DType.float32, DType.float64):
+            zero, one = const(0, dtype), const(1, dtype)
+            if reduce.combiner is exponential_sum(dtype) and reduce.operands[1] is one:
+                largest = self._fold(Op.MAX, xs)
+                centre = select(abs(largest).eq(math.inf), 0, largest)
+                return largest, self._fold(Op.ADD, [_small_exp(x - centre) for x in xs])
+            if reduce.combiner is welford(dtype) and reduce.operands[1:] == (zero, one):
+                count = self._fold(Op.ADD, [one] * len(xs))
+                mean = _share(self._fold(Op.ADD, xs), count)
+                return mean, self._fold(Op.ADD, [(x - mean) * (x - mean) for x in xs]), count
+        if not self.is_wide and (op := _extremum_sought(reduce)):
+            return self._arg_extremum(op, xs, [values[1] for values in operands])
+        return self._combined(reduce.combiner, operands)
+
+    def _combined(self, how: Combiner, operands: Sequence[Values]) -> Values:
+        vectors = [self.gather(how, [values], self.elements) for values in operands]
+        return self._of_vectors(how, vectors)
+
+    def _of_vectors(self, how: Combiner, vectors: Sequence[Values]) -> Values:
+        masked = [
+            tuple(select(inside, x, other) for x, other in zip(values, how.identity, strict=True))
+            for values, inside in zip(vectors, self.inside, strict=True)
         ]
-        first = fold(Op.MIN, places)
-        return best, select(first.eq(none), DType.int64.highest, cast(first, DType.int64))
-    identity = reduce.combiner.identity
-    return gather(
-        reduce.combiner,
-        [
-            tuple(map(select, [inside] * len(identity), values, identity))
-            for values, inside in items
-        ],
-    )
+        return self.gather(how, masked, ())
+
+    def _fold(self, op: Op, values: Sequence[Expr]) -> Expr:
+        return self._combined(elementary(op, values[0].dtype), [(x,) for x in values])[0]
+
+    def _arg_extremum(self, op: Op, xs: Sequence[Expr], positions: Sequence[Expr]) -> Values:
+        """Finds the best value, and then its first place, counting in 32 bits."""
+        best, lowest = self._fold(op, xs), elementary(Op.MIN, DType.uint32)
+        places = []
+        for x, position in zip(xs, positions, strict=True):
+            start = substitute(position, dict.fromkeys(self.elements, ZERO))
+            offset = index_value(_index_of(position) - _index_of(start), DType.uint32)
+            found = select(x.eq(best) | x.ne(x), offset, _NOWHERE)
+            (first,) = self.gather(lowest, [(found,)], self.elements)
+            places.append((first + index_value(_index_of(start), DType.uint32),))
+        (first,) = self._of_vectors(lowest, places)
+        return best, select(first < _NOWHERE, cast(first, DType.int64), DType.int64.highest)
 
 
-def _is_arg_extremum(reduce: Reduce) -> bool:
-    dtype = reduce.operands[0].dtype
-    if dtype is DType.bool or not isinstance(reduce.operands[-1], IndexValue):
-        return False
-    return reduce.combiner in (arg_extremum(Op.MAX, dtype), arg_extremum(Op.MIN, dtype))
+def _extremum_sought(reduce: Reduce) -> Op | None:
+    """MAX or MIN, if it seeks that value's place, and places count up along the last axis."""
+    dtype, axes = reduce.operands[0].dtype, reduce.axes
+    position = reduce.operands[-1]
+    if dtype is DType.bool or dtype.is_narrow_float or not isinstance(position, IndexValue):
+        return None
+    counts_up = position.index.stride(axes[-1]) is ONE and is_nonnegative(position.index)
+    if not counts_up:
+        return None
+    return next((x for x in (Op.MAX, Op.MIN) if reduce.combiner is arg_extremum(x, dtype)), None)
 
 
-def _narrowed(position: Expr) -> Expr:
-    if isinstance(position, IndexValue):
-        return index_value(position.index, DType.int32)
-    return cast(position, DType.int32)
+def _index_of(position: Expr) -> Index:
+    assert isinstance(position, IndexValue | Const)
+    return position.index if isinstance(position, IndexValue) else as_index(int(position.value))

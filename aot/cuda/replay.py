@@ -10,7 +10,7 @@ from aot.cuda.arguments import Argument, Integer, Multiplier, Shift
 from aot.cuda.emit import Launch
 from aot.cuda.routes import STEPS_PER_PART, Route
 from aot.ir import constants, expr
-from aot.ir.index import as_index, evaluate
+from aot.ir.index import Index, as_index, evaluate
 from aot.ir.kernel import Plan
 from aot.ir.layout import stride_symbols
 from aot.ir.node import substitute
@@ -52,8 +52,11 @@ class Call:
         device = "meta" if buffer.role is Role.ARGUMENT else self._device
         return torch.empty(shape, dtype=getattr(torch, buffer.dtype.name), device=device)
 
+    def value(self, index: Index) -> int:
+        return evaluate(index, self.sizes)
+
     def _sizes_for(self, route: Route) -> dict[str, int]:
-        return self.sizes | {STEPS_PER_PART.name: evaluate(route.steps_per_part, self.sizes)}
+        return self.sizes | {STEPS_PER_PART.name: self.value(route.steps_per_part)}
 
     def fits(self, route: Route) -> bool:
         sizes = self._sizes_for(route)

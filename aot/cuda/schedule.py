@@ -1,7 +1,15 @@
 """How a kernel's points are laid over a block of threads."""
 
+from __future__ import annotations
+
+import re
 from dataclasses import dataclass
 from enum import Enum
+
+MAX_WARPS = 32
+_MAX_TILE = 1 << 16
+_FLAGS = ("resident", "peeled", "split", "dense", "wide", "magic_zero")
+_TEXT = re.compile(r"(\w+) (\d+)x(\d+)x(\d+) warps=(\d+)(?: unroll=(\d+))?((?: \w+)*)")
 
 
 class Style(Enum):
@@ -45,7 +53,30 @@ class Schedule:
         return across * self.unroll
 
     def __str__(self) -> str:
-        flags = ("resident", "peeled", "split", "dense", "wide", "magic_zero")
         words = [self.style.value, f"{self.slow}x{self.fast}x{self.vector}", f"warps={self.warps}"]
         words += [f"unroll={self.unroll}"] * (self.unroll > 1)
-        return " ".join(words + [flag for flag in flags if getattr(self, flag)])
+        return " ".join(words + [flag for flag in _FLAGS if getattr(self, flag)])
+
+    @staticmethod
+    def parse(text: str) -> Schedule:
+        """The inverse of `str`. Raises ValueError."""
+        if not (match := _TEXT.fullmatch(text)) or not {*match[7].split()} <= {*_FLAGS}:
+            raise ValueError(f"{text!r} is not a schedule")
+        slow, fast, vector, warps, unroll = (int(match[at] or 1) for at in range(2, 7))
+        tile = slow * fast * vector * unroll
+        if (tile * warps).bit_count() != 1 or tile > _MAX_TILE or warps > MAX_WARPS:
+            raise ValueError(f"{text!r} has a size that is too large, or no power of two")
+        flags = dict.fromkeys(match[7].split(), True)
+        return Schedule(Style(match[1]), slow, fast, vector, warps, unroll, **flags)
+
+
+def resident_rows(width: int, vector: int, per_thread: int) -> Schedule:
+    """For rows of up to `width` elements. Short ones share a block, each within one warp."""
+    vectors = max(width // vector, 1)
+    if width >= 32 * per_thread:
+        warps = width // (32 * per_thread)
+        return Schedule(Style.ROWS, 1, vectors, vector, warps, resident=True)
+    unroll = max(min(per_thread // 2 // vector, vectors // 2, 4), 1)
+    threads = vectors // unroll
+    slow = max(128 // threads, 1)
+    return Schedule(Style.ROWS, slow, threads, vector, 4, unroll, resident=True)

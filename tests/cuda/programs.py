@@ -1,0 +1,219 @@
+"""Functions that between them use every kind of node and every style of schedule."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+import aot
+from tests.cuda.cases import Case
+
+ROWS = ({"M": 3, "N": 2403}, {"M": 5, "N": 200}, {"M": 70, "N": 7}, {"M": 2, "N": 1})
+COLUMNS = ({"M": 150, "N": 35}, {"M": 9, "N": 8})
+GRID = ({"M": 37, "N": 131}, {"M": 6, "N": 16})
+LINE = ({"N": 1301}, {"N": 3}, {"N": 0})
+EMPTY = ({"M": 0, "N": 5}, {"M": 3, "N": 0})
+
+
+def infinities(x, **_):
+    x[0, : x.shape[1] // 2] = -math.inf
+    x[1, -1] = math.inf
+    x[2:3] = -math.inf
+    x[3:4, 0] = math.nan
+
+
+def ties(x, **_):
+    x.copy_(x.round().clamp(-1, 1))
+    x[0] = -math.inf
+    x[1, x.shape[1] // 3 :: 2] = math.nan
+
+
+def far_from_zero(x, **_):
+    x += 1000
+
+
+def specials(x, **_):
+    edges = [0.0, -0.0, math.inf, -math.inf, math.nan, 1e-40, 448.0, 464.0, 480.0, 2**-10, 6e4, 7e4]
+    x *= 2.0 ** (torch.arange(len(x), device=x.device) % 41 - 24)
+    x[: len(edges)] = torch.tensor(edges)[: len(x)]
+
+
+def rms_norm(x, w, eps):
+    h = x.float()
+    return w * (h * torch.rsqrt(h.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+def quantize(x):
+    scale = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-8) / torch.tensor(127.0).to(
+        x.device
+    )
+    return (x / scale).round().to(torch.int8), scale
+
+
+def rotate(x, c):
+    low, high = x.chunk(2, -1)
+    return x * c + torch.cat((-high, low), -1)
+
+
+def centre_in_place(x, total):
+    x -= x.mean(-1, keepdim=True) * total[:, None]
+    total += 1
+
+
+def swap_in_place(a, b):
+    before = a.clone()
+    a.copy_(b * 2)
+    b.copy_(before)
+
+
+def recurrence(a, x):
+    return aot.scan(lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), (a, x), dim=-1)[1]
+
+
+def own_argmin(x):
+    def combine(p, q):
+        first = (p[0] < q[0]) | ((p[0] == q[0]) & (p[1] < q[1]))
+        return torch.where(first, p[0], q[0]), torch.where(first, p[1], q[1])
+
+    at = torch.arange(x.shape[-1], device=x.device).expand_as(x)
+    return aot.reduce(combine, (x, at), init=(math.inf, 2**62), dim=-1)
+
+
+def integers(a, b):
+    odd = b | 1
+    return a + b, a * b, a // odd, a % odd, a >> (b & 3), -a, a.abs(), torch.minimum(a, b), ~a < b
+
+
+def functions(x):
+    names = "exp expm1 exp2 sin cos tan atan sinh cosh tanh asinh erf erfc floor ceil trunc round"
+    positive = "log log2 log10 log1p sqrt rsqrt lgamma"
+    unit = x.tanh() * 0.9
+    return (
+        *(getattr(torch, name)(x) for name in names.split()),
+        *(getattr(torch, name)(x.abs()) for name in positive.split()),
+        *(unit.asin(), unit.acos(), unit.atanh(), (x.abs() + 2).acosh(), x.abs() ** x),
+        *(x.hypot(unit), x.atan2(unit), x.fmod(0.3), x.copysign(-unit), x.maximum(unit)),
+    )
+
+
+def float8(x):
+    narrow = [x.to(dtype) for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)]
+    return tuple(y.view(torch.uint8) & 0x7F for y in narrow) + tuple(y.float() for y in narrow)
+
+
+def scatter(reduce, dtype):
+    def function(base, index, x):
+        return base.scatter_reduce(0, index, x, reduce)
+
+    args = {"base": f"{dtype}[M]", "index": "int64[N]", "x": f"{dtype}[N]"}
+    samples = {"index": [0, "M"]} | ({"x": [0.9, 1.1]} if "float" in dtype else {})
+    return Case(function, args, ({"M": 37, "N": 131},), samples)
+
+
+def rows(function, dtype="float32", sizes=ROWS, spoil=None):
+    return Case(function, {"x": f"{dtype}[M, N]"}, sizes, spoil=spoil)
+
+
+TABLE = torch.linspace(-1, 1, 16)
+
+PROGRAMS = {
+    "sum": rows(lambda x: x.sum(1), sizes=ROWS + EMPTY),
+    "sum_all": rows(lambda x: x.sum(), "int16", GRID + EMPTY),
+    "softmax": rows(lambda x: x.softmax(-1), sizes=ROWS + EMPTY),
+    "softmax_infinite": rows(lambda x: x.softmax(-1), "bfloat16", spoil=infinities),
+    "logsumexp": rows(lambda x: x.logsumexp(-1), "float64", spoil=infinities),
+    "variance": rows(lambda x: torch.var_mean(x, -1, correction=0), spoil=far_from_zero),
+    "argmax": rows(lambda x: x.argmax(-1), "bfloat16", spoil=ties),
+    "min_with_place": rows(lambda x: tuple(x.min(-1)), "uint8"),
+    "own_argmin": rows(own_argmin),
+    "any_all": rows(lambda x: ((x > 2.5).any(1), (x > -2.5).all(1))),
+    "quantize": rows(quantize, "bfloat16"),
+    "cumsum": rows(lambda x: x.cumsum(-1), sizes=(*ROWS, {"M": 2, "N": 8200}, *EMPTY)),
+    "cummax": rows(lambda x: tuple(x.cummax(-1)), "int32"),
+    "softmax_cumsum": rows(lambda x: x.softmax(-1).cumsum(-1), "float16"),
+    "column_sum": rows(lambda x: x.sum(0), "bfloat16", COLUMNS + EMPTY),
+    "column_softmax": rows(lambda x: x.softmax(0), sizes=COLUMNS),
+    "column_argmax": rows(lambda x: x.argmax(0), sizes=COLUMNS, spoil=ties),
+    "column_cumsum": rows(lambda x: x.cumsum(0), "int64", COLUMNS),
+    "stencil": Case(lambda x: x[2:, 1:] + x[:-2, :-1], {"x": "float32[M+2, N+1]"}, GRID + EMPTY),
+    "pad_roll": rows(lambda x: F.pad(x, (2, 3), value=7).roll(-5, 1).flip(0), "int8", GRID),
+    "rms_norm": Case(rms_norm, {"x": "bfloat16[M, N]", "w": "bfloat16[N]", "eps": "float"}, ROWS),
+    "cross_entropy": Case(
+        lambda x, t: F.cross_entropy(x.float(), t, reduction="none"),
+        {"x": "float16[M, N]", "t": "int64[M]"},
+        ROWS,
+        {"t": [0, "N"]},
+    ),
+    "recurrence": Case(
+        recurrence, {"a": "float32[M, N]", "x": "float32[M, N]"}, ROWS, {"a": [0, 1]}
+    ),
+    "in_place_rows": Case(centre_in_place, {"x": "float32[M, N]!", "total": "float32[M]!"}, ROWS),
+    "in_place_swap": Case(swap_in_place, {"a": "int16[N]!", "b": "int16[N]!"}, LINE),
+    "channel_statistics": Case(
+        lambda x: torch.var_mean(x, (0, 2)),
+        {"x": "float32[B, C, N]"},
+        ({"B": 9, "C": 2, "N": 600}, {"B": 3, "C": 5, "N": 7}),
+    ),
+    "gelu": Case(
+        lambda x, b: F.gelu(x + b),
+        {"x": "bfloat16[..., N]", "b": "bfloat16[N]"},
+        ({"...": 5, "N": 72}, {"...": 7, "N": 131}),
+    ),
+    "rotate": Case(rotate, {"x": "float16[M, 2*N]", "c": "float16[2*N]"}, GRID),
+    "transpose": Case(
+        lambda a, b: a + b.t(), {"a": "int64[M, N]", "b": "int64[N, M]"}, GRID + EMPTY
+    ),
+    "planes": Case(
+        lambda x: (x.permute(0, 2, 1) / 255).contiguous(),
+        {"x": "uint8[M, N, 3]"},
+        ({"M": 2, "N": 300}, {"M": 3, "N": 7}),
+    ),
+    "product": Case(
+        lambda a, b: a @ b,
+        {"a": "float32[M, K]", "b": "float32[K, N]"},
+        ({"M": 3, "K": 40, "N": 12}, {"M": 2, "K": 0, "N": 3}),
+    ),
+    "pool": Case(lambda x: F.max_pool2d(x, 3, 2, 1), {"x": "float32[2, M+2, N+2]"}, GRID),
+    "gather": Case(
+        lambda x, i: x[i],
+        {"x": "float16[M, N]", "i": "int64[K]"},
+        ({"M": 5, "N": 24, "K": 9},),
+        {"i": [-5, 5]},
+    ),
+    "captured": Case(lambda i: TABLE.to(i.device)[i], {"i": "int64[N]"}, LINE, {"i": [0, 16]}),
+    "scalar": Case(
+        lambda x, k, s: x * k + 1 / s, {"x": "float64[]", "k": "int", "s": "float"}, ({},)
+    ),
+    "masks": Case(
+        lambda m, x: (m ^ (x > 0), x.masked_fill(m, -0.0)),
+        {"m": "bool[N]", "x": "float16[N]"},
+        LINE,
+    ),
+    "negate": Case(
+        lambda x: torch.signbit(-x.nan_to_num()), {"x": "float32[N]"}, LINE, spoil=specials
+    ),
+    "float8": Case(float8, {"x": "float32[N]"}, LINE, spoil=specials),
+    "casts": Case(
+        lambda x: tuple(
+            x.to(y) for y in (torch.uint8, torch.int16, torch.int64, torch.bool, torch.bfloat16)
+        ),
+        {"x": "float64[N]"},
+        LINE,
+        {"x": [0, 250]},
+    ),
+    **{
+        f"integers_{x}": Case(integers, {"a": f"{x}[N]", "b": f"{x}[N]"}, LINE)
+        for x in ("uint8", "int8", "int64")
+    },
+    **{f"functions_{x}": Case(functions, {"x": f"{x}[N]"}, LINE) for x in ("float32", "float64")},
+    **{
+        f"scatter_{reduce}_{dtype}": scatter(reduce, dtype)
+        for reduce, dtypes in {
+            "sum": "float32 float64 int8 int64",
+            "prod": "float32 int32",
+            "amax": "float64 bfloat16 int32 uint8",
+            "amin": "float32 int16",
+        }.items()
+        for dtype in dtypes.split()
+    },
+}

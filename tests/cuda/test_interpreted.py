@@ -1,0 +1,108 @@
+"""The generated Triton against eager, in Triton's interpreter."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from aot.cuda.defaults import default_schedules
+from aot.cuda.generate import default_routes
+from aot.cuda.schedule import Style
+from tests.cuda import interpreter
+from tests.cuda.cases import Case
+from tests.cuda.programs import PROGRAMS
+
+
+def shrunk(schedule):
+    """A loop short enough that small arrays take several steps, and several parts."""
+    if schedule.resident or schedule.style in (Style.FLAT, Style.TILES):
+        return schedule
+    most = 4096 // (schedule.slow * schedule.vector * (2 if schedule.split else 16))
+    fast = schedule.fast if schedule.style is Style.COLUMNS else min(schedule.fast, most, 128)
+    return replace(schedule, fast=fast, unroll=min(schedule.unroll, 2), magic_zero=schedule.peeled)
+
+
+def one_of_each_kind(step, call):
+    """Routes that are right for the call, whether or not they are meant for its sizes."""
+    routes = {}
+    for schedule, _ in default_schedules(step):
+        kind = replace(schedule, slow=1, fast=1, warps=1, unroll=1)
+        too_short = schedule.resident and schedule.step < call.value(step.length)
+        if (
+            kind not in routes
+            and not too_short
+            and call.fits(route := step.route(shrunk(schedule)))
+        ):
+            routes[kind] = route
+    return list(routes.values())
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_every_kind_of_route_gives_eagers_answer(name):
+    for sizes in PROGRAMS[name].sizes:
+        trial = PROGRAMS[name].at(sizes)
+        choices = [one_of_each_kind(step, trial.call()) for step in trial.steps]
+        for turn in range(max(map(len, choices), default=1)):
+            routes = [fitting[turn % len(fitting)] for fitting in choices]
+            problem = trial.mismatch(routes, interpreter.start)
+            assert problem is None, (sizes, [str(route.schedule) for route in routes])
+
+
+def first_fitting(trial, arguments):
+    call = trial.call(arguments)
+    return [next(filter(call.fits, default_routes(step))) for step in trial.steps]
+
+
+@pytest.mark.parametrize("name", ["softmax", "rms_norm", "column_sum", "rotate"])
+@pytest.mark.parametrize(("start", "spare"), [(0, 8), (0, 3), (1, 7)])
+def test_slices_run_in_place_with_only_the_vectors_that_they_allow(name, start, spare):
+    trial = PROGRAMS[name].at({"M": 6, "N": 48})
+    x = trial.arguments["x"]
+    wider = x.new_full((len(x), start + x.shape[1] + spare), torch.nan)
+    trial.arguments["x"] = wider[:, start : start + x.shape[1]].copy_(x)
+    routes = first_fitting(trial, trial.arguments)
+    assert any(route.schedule.vector > 1 for route in routes) == ((start, spare) == (0, 8))
+    assert trial.mismatch(routes, interpreter.start) is None
+
+
+@pytest.mark.parametrize(
+    ("case", "spoiled", "message"),
+    [
+        (PROGRAMS["gather"], {"i": 5}, "index out of range"),
+        (PROGRAMS["scatter_sum_float32"], {"index": 37}, "index out of range"),
+        (
+            Case(
+                lambda a, b: a // b, {"a": "int32[N]", "b": "int32[N]"}, ({"N": 9},), {"b": [1, 9]}
+            ),
+            {"b": 0},
+            "by zero",
+        ),
+    ],
+)
+def test_a_fault_trips_an_assert(case, spoiled, message):
+    trial = case.at(case.sizes[0])
+    for name, value in spoiled.items():
+        trial.arguments[name][-1] = value
+    with pytest.raises(interpreter.DeviceAssertError, match=message):
+        trial.run(first_fitting(trial, trial.arguments), interpreter.start)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_division_by_a_shared_value_is_still_correctly_rounded(dtype):
+    def spoil(x, d):
+        info = torch.finfo(x.dtype)
+        d[:7] = torch.tensor(
+            [0, -torch.inf, torch.nan, info.max, info.tiny / 8, 3, 255], dtype=d.dtype
+        )
+        x[:, :4] = torch.tensor([-0.0, torch.inf, torch.nan, info.max], dtype=x.dtype)
+        x[3:5, 4:] *= d[3:5, None] / 8
+        x[:, 4] = d
+
+    bits = getattr(torch, dtype.replace("float", "int"))
+    args = {"x": f"{dtype}[M, N]", "d": f"{dtype}[M]"}
+    case = Case(lambda x, d: (x / d[:, None]).nan_to_num().view(bits), args, spoil=spoil)
+    trial = case.at({"M": 40, "N": 256})
+    routes = first_fitting(trial, trial.arguments)
+    assert "tl.fma" in routes[0].launches[0].source.body
+    found = trial.run(routes, interpreter.start)
+    assert torch.equal(found, case.function(**trial.arguments))
