@@ -7,11 +7,11 @@ namespace {
 DType dtype_of_format(const char* format, Py_ssize_t itemsize) {
   if (*format && strchr("@=<", *format)) ++format;
   if (!format[0] || format[1]) return DType::unsupported;
-  const int code = strchr("bhilqn", *format)   ? kDLInt
-                   : strchr("BHILQN", *format) ? kDLUInt
-                   : strchr("efd", *format)    ? kDLFloat
-                   : *format == '?'            ? kDLBool
-                                               : -1;
+  const int code = strchr("bhilqn", *format)    ? kDLInt
+                   : strchr("cBHILQN", *format) ? kDLUInt
+                   : strchr("efd", *format)     ? kDLFloat
+                   : *format == '?'             ? kDLBool
+                                                : -1;
   for (int at = 0; at < kDTypeCount; ++at) {
     if (kDTypes[at].code == code && kDTypes[at].bytes == itemsize) return DType(at);
   }

@@ -23,11 +23,13 @@ def tensor(
     strides: Sequence[int] | None = None,
     device: str = "cpu",
 ) -> Any:
-    """A `DLTensor*` for an array, which it keeps alive.
+    """A `DLTensor*` for an array, which it keeps alive; NULL for None.
 
     With `shape` and `dtype`, the source is instead an address, or a cffi or ctypes pointer. Then
     `strides` count elements, and `device` is "cpu" or like "cuda:0".
     """
+    if source is None:
+        return ffi.NULL
     if shape is None and dtype is None:
         address, name, shape, byte_strides, ordinal, export = _library.describe(source)
         itemsize = _dtype(name)[1]
