@@ -1,6 +1,7 @@
 """Eager's answer to one call, against which built ops are judged."""
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -39,9 +40,9 @@ class Expected:
         self._function = function
         self._eager = self._run_eagerly(arguments)
 
-    def mismatch(self, kernel: Function) -> str | None:
-        """What is wrong with a built op's outputs, if anything."""
-        found = self._outputs(lambda arguments: kernel(**arguments), self.arguments)
+    def mismatch(self, kernel: Function, arguments: Arguments | None = None) -> str | None:
+        """What is wrong with a built op's outputs, given these values in this or another layout."""
+        found = self._outputs(lambda given: kernel(**given), arguments or self.arguments)
         if list(found) != list(self._eager):
             return f"it gives {len(found)} arrays, and eager {len(self._eager)}"
         for name, value in found.items():
@@ -114,10 +115,10 @@ class Expected:
 
     @functools.cached_property
     def _neighbours(self) -> Sequence[dict[str, torch.Tensor]]:
-        generator = torch.Generator().manual_seed(0)
         runs = []
-        for _ in range(_NEIGHBOURS):
-            moved = {name: _nudged(value, generator) for name, value in self._floats.items()}
+        for seed, sign in itertools.product(range(_NEIGHBOURS // 2), (1, -1)):
+            generator = torch.Generator().manual_seed(seed)
+            moved = {name: _nudged(x, sign, generator) for name, x in self._floats.items()}
             try:
                 runs.append(self._run_eagerly({**self.arguments, **moved}))
             except Exception:  # nudged out of the function's domain
@@ -144,9 +145,13 @@ def _gradients(
     }
 
 
-def _nudged(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def _nudged(values: torch.Tensor, sign: int, generator: torch.Generator) -> torch.Tensor:
     reach = 1 if values.itemsize < 4 else 8
-    steps = torch.randint(-reach, reach + 1, values.shape, generator=generator).to(values.device)
+    steps = (
+        (torch.randint(2, values.shape, generator=generator).to(values.device) * 2 - 1)
+        * sign
+        * reach
+    )
     return (values.double() * (1 + steps.double() * torch.finfo(values.dtype).eps)).to(values.dtype)
 
 

@@ -83,10 +83,10 @@ def equalities(facts: Sequence[Expr]) -> Iterator[tuple[Size, Index]]:
         if isinstance(fact, NonNegative) and follows(at_least(0, fact.index), facts):
             for atom in fact.index.atoms:
                 slope, rest = fact.index.linear_in(atom) or (fact.index, fact.index)
-                if isinstance(atom, Size) and slope.constant in (1, -1):
-                    if is_nonnegative(value := -slope * rest):
-                        yield atom, value
-                        break
+                is_size = is_nonnegative(value := -slope * rest) or atom in rest.free
+                if isinstance(atom, Size) and slope.constant in (1, -1) and is_size:
+                    yield atom, value
+                    break
 
 
 def symbols_of(*nodes: Expr | Index) -> list[Symbol]:

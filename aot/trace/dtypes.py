@@ -1,14 +1,20 @@
 """Between torch's dtypes and the IR's."""
 
+import math
+
 import torch
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import Expr, cast, const, index_value
+from aot.ir.expr import Expr, apply, cast, const, index_value
 from aot.ir.index import Index
+from aot.ir.ops import Op
 from aot.trace.refusal import refuse
 
 # A Python number, or one that is only known at run time.
 Scalar = float | int | Index | Expr
+
+# Out of range, newer versions of torch give the largest float8_e4m3fn, and older ones NaN.
+_E4M3_LIMIT = float(torch.tensor(math.inf).to(torch.float8_e4m3fn))
 
 
 def to_torch(dtype: DType) -> torch.dtype:
@@ -34,6 +40,9 @@ def convert(value: Scalar, dtype: DType) -> Expr:
         return (
             convert(index_value(value), dtype) if dtype is not DType.int64 else index_value(value)
         )
+    if dtype is DType.float8_e4m3fn and math.isfinite(_E4M3_LIMIT):
+        wide = convert(value, DType.float32)
+        value = apply(Op.MIN, apply(Op.MAX, wide, -_E4M3_LIMIT), _E4M3_LIMIT)
     if not isinstance(value, Expr):
         return cast(const(value, dtype), dtype.widened)
     if value.dtype.is_float and dtype.is_integer and dtype.itemsize < 4:

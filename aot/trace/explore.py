@@ -1,14 +1,22 @@
 """Runs a function until its paths cover every size that eager takes."""
 
-import contextlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from aot.errors import AuthorError
-from aot.ir.expr import Expr, all_of
+from aot.ir.expr import TRUE, Expr, all_of, same_index
 from aot.ir.tensor import LEADING
-from aot.trace.conditions import any_of, equalities, is_met, solve, weakest
+from aot.trace.conditions import (
+    Sizes,
+    any_of,
+    equalities,
+    is_met,
+    negated,
+    solve,
+    symbols_of,
+    weakest,
+)
 from aot.trace.model import Variant
 from aot.trace.path import Fork, Path
 from aot.trace.refusal import EagerError
@@ -43,12 +51,14 @@ def explore(case: Case) -> list[Branch]:
         if frozenset(fork.other_way) in seen:
             continue
         seen.add(frozenset(fork.other_way))
-        sizes = solve(fork.other_way, near)
-        if sizes is None or any(is_met(branch.condition, sizes) for branch in branches):
+        sizes = _uncovered_sizes(fork, near, branches)
+        if sizes is None:
             continue
         path, runs = Path(sizes, given, optimistic), runs + 1
-        with contextlib.suppress(EagerError):  # and so the built op refuses such a call too
+        try:
             _add(branches, _branch(case, path), path)
+        except EagerError:  # and so the built op refuses such a call too
+            pending += ((special, near, optimistic) for special in _with_broadcasts(fork))
         pending += _alternatives(path)
         if len(branches) > MAX_BRANCHES or runs > _MAX_RUNS:
             raise AuthorError(
@@ -58,6 +68,25 @@ def explore(case: Case) -> list[Branch]:
                 fork.origin or case.declaration.origin,
             )
     return branches
+
+
+def _uncovered_sizes(
+    fork: Fork, near: Mapping[str, int], branches: Sequence[Branch]
+) -> Sizes | None:
+    conditions = list(fork.other_way)
+    while (sizes := solve(conditions, near)) is not None:
+        covering = [branch.condition for branch in branches if is_met(branch.condition, sizes)]
+        if not covering or TRUE in covering:
+            return None if covering else sizes
+        conditions += map(negated, covering)
+    return None
+
+
+def _with_broadcasts(fork: Fork) -> Iterator[Fork]:
+    """Eager may take sizes that differ only if one of them is 1."""
+    symbols = symbols_of(fork.other_way[-1])
+    for symbol in symbols if len(symbols) > 1 else ():
+        yield Fork((*fork.other_way, same_index(symbol, 1)), fork.origin)
 
 
 def _first_run(case: Case, given: Sequence[Expr]) -> tuple[Path, Branch]:

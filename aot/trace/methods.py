@@ -4,10 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from aot.trace import folds
 from aot.trace.combiners import trace_reduce, trace_scan
+from aot.trace.numbers import SYMBOLIC
 from aot.trace.refusal import is_asked_by_torch, refuse
 from aot.trace.tracer import Traced, Tracer
 from aot.trace.unsupported import reads_a_value
@@ -15,6 +18,31 @@ from aot.trace.unsupported import reads_a_value
 _FOLDS: dict[object, Callable[..., Any]] = {folds.reduce: trace_reduce, folds.scan: trace_scan}
 _LAYOUT = {"stride", "storage_offset", "data_ptr", "untyped_storage", "storage"}
 _VALUES = {"tolist", "numpy", "__array__", "__dlpack__"}
+
+_aten = torch.ops.aten
+
+
+def _tensor(value: Any, dtype: torch.dtype | None = None, device: Any = None) -> Any:
+    kinds = {torch.SymInt: torch.int64, torch.SymBool: torch.bool}
+    return _aten.scalar_tensor.default, (value,), {"dtype": dtype or kinds.get(type(value))}
+
+
+# Functions whose argument parser would pin a run-time number, as calls of their ATen ops.
+_UNPARSED: dict[object, Callable[..., Any]] = {
+    torch.tensor: _tensor,
+    torch.as_tensor: _tensor,
+    torch.linspace: lambda start, end, steps, **rest: (
+        _aten.linspace.default,
+        (start, end, steps),
+        rest,
+    ),
+    F.one_hot: lambda tensor, num_classes: (_aten.one_hot.default, (tensor, num_classes), {}),
+    F.group_norm: lambda input, num_groups, weight, bias, eps: (
+        _aten.group_norm.default,
+        (input, num_groups, weight, bias, eps),
+        {},
+    ),
+}
 
 
 class Methods(TorchFunctionMode):
@@ -31,6 +59,12 @@ class Methods(TorchFunctionMode):
             self.saw_combiner = True
             with self:
                 return _FOLDS[function](self.tracer, *args)
+        has_symbols = any(isinstance(x, SYMBOLIC) for x in (*args, *kwargs.values()))
+        if has_symbols and function in _UNPARSED:
+            op, ordered, keywords = _UNPARSED[function](*args, **kwargs)
+            if not any(isinstance(x, Traced) and x.requires_grad for x in ordered):
+                with _disable_current_modes():
+                    return self.tracer.__torch_dispatch__(op, (), ordered, keywords)
         if args and isinstance(args[0], Traced):
             example = args[0].example
             if name in _VALUES:

@@ -8,14 +8,17 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch
 
 from aot.ir.dtypes import DType
 from aot.ir.expr import (
+    Apply,
     Const,
     Expr,
+    IndexValue,
     Parameter,
     apply,
     at_least,
@@ -25,7 +28,7 @@ from aot.ir.expr import (
     same_index,
     select,
 )
-from aot.ir.index import Index, as_index, product
+from aot.ir.index import Index, as_index, is_nonnegative, product
 from aot.ir.node import find
 from aot.ir.ops import Op
 from aot.ir.printer import index_text
@@ -125,7 +128,9 @@ class Number:
             self.path.pin(symbol)
         return float(self.hint)
 
-    def guard_bool(self, *_: object) -> bool:
+    def guard_bool(self, file: str = "", _line: int = 0) -> bool:
+        if not file and not self.value.free.isdisjoint(self.path.unknowns):
+            raise refuse("this branches on how many rows a mask picks", "Use torch.where.")
         if self._is_on_sizes():
             return self.path.holds(self.value)
         if not is_asked_by_torch():
@@ -138,17 +143,17 @@ class Number:
 
     bool_ = guard_size_oblivious = guard_bool
 
-    def expect_true(self, *_: object) -> bool:
+    def expect_true(self, *place: Any) -> bool:
         # Of floats, torch expects only that a power's base is not negative; pow needs no such care.
-        return self.guard_bool() if self._is_on_sizes() else True
+        return self.guard_bool(*place) if self._is_on_sizes() else True
 
     # Torch asks these where the default answer leads to code that is right either way.
 
-    def guard_or_false(self, *_: object) -> bool:
-        return bool(self.hint) and self.guard_bool()
+    def guard_or_false(self, *place: Any) -> bool:
+        return bool(self.hint) and self.guard_bool(*place)
 
-    def guard_or_true(self, *_: object) -> bool:
-        return bool(self.hint) or self.guard_bool()
+    def guard_or_true(self, *place: Any) -> bool:
+        return bool(self.hint) or self.guard_bool(*place)
 
     def statically_known_true(self, *_: object) -> bool:
         return self.path.knows(self.value)
@@ -215,7 +220,10 @@ class Number:
         return self._whole(math.trunc)
 
     def _whole(self, rounding: Callable[[float], int]) -> Number:
-        return self if self.is_int() else self.wrap_int(rounding(self.guard_float("", 0)))
+        found = self.value if self.is_int() else _whole_part(self.value, rounding is math.ceil)
+        if found is None:
+            return self.wrap_int(rounding(self.guard_float("", 0)))
+        return self._new(found, rounding(self.hint))
 
     def _new(self, value: Index | Expr, hint: float) -> Number:
         return Number(self.numbers, value, hint)
@@ -243,6 +251,28 @@ class Number:
 
     def str(self) -> Any:
         return repr(self)
+
+
+def scaled_down(size: Index, factor: float) -> Index | None:
+    """`floor(size * factor)`, where the product's rounding in float64 cannot change it."""
+    ratio = Fraction(factor).limit_denominator(1 << 10)
+    if not -(2.0**-52) < (ratio - Fraction(factor)) / (ratio or 1) < 2.0**-54:
+        return None
+    return size * ratio.numerator // ratio.denominator
+
+
+def _whole_part(value: Expr, rounds_up: bool) -> Index | None:
+    """Of a size times, or over, a positive number."""
+    match value:
+        case Apply(_, Op.DIV, (IndexValue(_, size), Const(_, n))) if n >= 1 and n == int(n):
+            return (size + (int(n) - 1) * rounds_up) // int(n) if is_nonnegative(size) else None
+        case Apply(
+            _, Op.MUL, (IndexValue(_, size), Const(_, n)) | (Const(_, n), IndexValue(_, size))
+        ):
+            return (
+                scaled_down(size, n) if n > 0 and is_nonnegative(size) and not rounds_up else None
+            )
+    return value.index if isinstance(value, IndexValue) else None
 
 
 def _power(base: Expr, exponent: Expr) -> Expr:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from aot.errors import Origin
 from aot.ir.expr import Expr, at_least, same_index
-from aot.ir.index import Index, IndexLike, as_index, evaluate, minimum
+from aot.ir.index import Index, IndexLike, Size, as_index, evaluate, minimum
 from aot.ir.printer import index_text
 from aot.trace.conditions import conjuncts, follows, is_met, negated, solve, symbols_of
 from aot.trace.refusal import current_line, refuse
@@ -36,6 +36,7 @@ class Path:
         self.shortcuts: list[Fork] = []
         # What torch's own code assumed of run-time floats; a call fails where it is false.
         self.value_checks: list[Expr] = []
+        self.unknowns: set[Size] = set()
         self._facts = dict.fromkeys(self.given)
 
     def example(self, index: IndexLike) -> int:
@@ -46,12 +47,23 @@ class Path:
 
     def holds(self, condition: Expr) -> bool:
         """Whether the condition holds on this path. The other answer is a path of its own."""
+        if self.knows(condition) or self.knows(negated(condition)):
+            return self.knows(condition)
         outcome = is_met(condition, self.sizes)
         taken = condition if outcome else negated(condition)
-        if not self.knows(taken):
-            self.forks.append(Fork((*self._facts, negated(taken)), current_line()))
-            self._learn(taken)
+        self.forks.append(self._fork(negated(taken)))
+        self._learn(taken)
         return outcome
+
+    def add_unknown(self, size: Size, example: int) -> None:
+        """A size that depends on data. Torch asks whether it is 1 only in order to broadcast it."""
+        self.sizes[size.name] = example
+        self.unknowns.add(size)
+        self._facts[negated(same_index(size, 1))] = None
+
+    def _fork(self, condition: Expr) -> Fork:
+        facts = (fact for fact in self._facts if fact.free.isdisjoint(self.unknowns))
+        return Fork((*facts, condition), current_line())
 
     def require(self, *conditions: Expr) -> None:
         """Eager raises unless these hold, so a call is refused."""
@@ -74,7 +86,7 @@ class Path:
             return low
         if not self.optimistic:
             return minimum(low, high)
-        self.shortcuts.append(Fork((*self._facts, ~ordered), current_line()))
+        self.shortcuts.append(self._fork(~ordered))
         self._learn(ordered)
         return low
 
@@ -98,7 +110,8 @@ class Path:
         raise refuse(
             f"{index_text(index)} is used as a Python number here, which would pin it to one value",
             "Write x.shape[0] for len(x), n ** 0.5 for math.sqrt(n), and a tensor op for a loop. "
-            f'Or fix it at build time: as a number in `args`, in `constants`, or by require = ["{name} in (8, 32)"].',
+            "Or fix it at build time: as a number in `args`, in `constants`, "
+            f'or by require = ["{name} in (8, 32)"].',
         )
 
     def _learn(self, condition: Expr) -> None:

@@ -114,11 +114,14 @@ def _run(case: Case, tracer: Tracer) -> Outcome:
 
 @contextlib.contextmanager
 def _autograd(enabled: bool) -> Iterator[None]:
-    """Without it, layers such as layer_norm reach the tracer whole."""
-    with torch.inference_mode(not enabled), torch.set_grad_enabled(enabled):
-        # Or the gradient of a write into a view would go through as_strided.
-        with torch.autograd._force_original_view_tracking(True):
-            yield
+    # Below autograd, layers such as layer_norm reach the tracer whole. With it, views must be
+    # replayed, or the gradient of a write into one would go through as_strided.
+    tracking = torch.autograd._force_original_view_tracking
+    with (
+        torch.set_grad_enabled(enabled),
+        tracking(True) if enabled else torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        yield
 
 
 def _gradients(
@@ -136,7 +139,16 @@ def _gradients(
     found: Sequence[torch.Tensor | None] = [None] * len(inputs)
     if live and inputs:
         outputs, seeds = zip(*live, strict=True)
-        found = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True)
+        # torch.autograd.grad would run the author's backward with our function mode off.
+        found = torch.autograd.Variable._execution_engine.run_backward(
+            outputs,
+            seeds,
+            False,
+            False,
+            tuple(inputs),
+            allow_unreachable=True,
+            accumulate_grad=False,
+        )
     pairs = zip(inputs, found, strict=True)
     return cotangents, [torch.zeros_like(x) if grad is None else grad for x, grad in pairs]
 

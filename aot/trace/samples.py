@@ -92,7 +92,7 @@ def example_sizes(declaration: OpDeclaration) -> Iterator[Sizes]:
     ]
     names = list(typical[0])
     backwards = dict(zip(names, reversed(list(wishes[0].values())), strict=True))
-    wishes += [backwards, *(dict.fromkeys(names, size) for size in (24, 384, 2, 1))]
+    wishes += [backwards, *(dict.fromkeys(names, size) for size in (24, 384, 3, 2))]
     tried = []
     for at, wish in enumerate(wishes):
         sizes = fit_sizes(declaration, wish)

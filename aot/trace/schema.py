@@ -15,8 +15,7 @@ from aot.trace.rules.table import RULES, Rule
 # Arguments that only describe the result, which eager has already made.
 _DESCRIPTIVE = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 
-# Questions that are answered by what they decompose into.
-PASSED_THROUGH = {"aten::item", "aten::is_nonzero", "aten::is_same_size"}
+VALUE_READS = {"aten::item", "aten::is_nonzero", "aten::_local_scalar_dense"}
 
 # Ops whose decomposition in torch's Python is as accurate as eager, and keeps sizes symbolic.
 _DECOMPOSED = {
@@ -63,7 +62,9 @@ def find_rule(op: OpOverload) -> Rule | None:
         return RULES.get(custom_name(op))
     name = _functional_name(op)
     # The rule for a view serves its copying twin, since the tracer follows eager's aliasing.
-    keys = [key for x in (name, name.removesuffix("_copy")) for key in (f"{x}.{op._overloadname}", x)]
+    keys = [
+        key for x in (name, name.removesuffix("_copy")) for key in (f"{x}.{op._overloadname}", x)
+    ]
     return next((RULES[key] for key in keys if key in RULES), None)
 
 

@@ -70,7 +70,7 @@ class Selections:
         contents = mask.as_tensor()
         size = self._sizes.setdefault(contents, Size(f"kept {len(self._sizes)}"))
         self._masks[as_index(size)] = View.of(contents)
-        self._path.sizes[size.name] = self._path.example(product(mask.shape))
+        self._path.add_unknown(size, self._path.example(product(mask.shape)))
 
         def along(dim: int) -> View:
             places = generate([size], lambda index: index_value(unravel(index[0], mask.shape)[dim]))

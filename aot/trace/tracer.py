@@ -47,7 +47,9 @@ class Traced(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: OpOverload, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        if op is torch.ops.aten._has_compatible_shallow_copy_type.default:  # setting `.data`
+            return True
         raise _leaked()
 
     def __repr__(self, **_: object) -> str:  # type: ignore[override]
@@ -122,7 +124,7 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if op is torch.ops.aten._local_scalar_dense.default and not isinstance(args[0], Traced):
+        if op.name() in schema.VALUE_READS and not isinstance(args[0], Traced):
             return op(*args)
         if op is torch.ops.aten.lift_fresh.default:  # torch.tensor(...), which may be written
             op = torch.ops.aten.clone.default
@@ -130,12 +132,12 @@ class Tracer(TorchDispatchMode):
         self._count += 1
         if self._count > MAX_OPS:
             raise refuse(f"the function runs more than {MAX_OPS:,} ops", "Split it into several.")
-        if op.name() in schema.PASSED_THROUGH:
-            return self._decompose(op, args, kwargs)
         refuse_early(op, self.externs)
         if op is torch.ops.aten.view.default and self.inside_torch:
             op = torch.ops.aten.reshape.default
-        if written := schema.written_arguments(op, args, kwargs):
+        if torch.Tag.inplace_view in op.tags:
+            result = self._change_view(op, args, kwargs)
+        elif written := schema.written_arguments(op, args, kwargs):
             result = self._mutate(op, args, kwargs, written)
         else:
             result = self._evaluate(op, args, kwargs)
@@ -153,6 +155,8 @@ class Tracer(TorchDispatchMode):
     def _evaluate(self, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
         """An op that writes into nothing."""
         eager = self._run_eagerly(op, args, kwargs)
+        for result in filter(torch.is_tensor, tree_leaves(eager)):
+            from_torch(result.dtype)  # refuses complex numbers by that name
         views: Any = NotImplemented
         if found := schema.find_rule(op):
             views = self._apply(found, op, args, kwargs, eager)
@@ -263,6 +267,18 @@ class Tracer(TorchDispatchMode):
             for target, result in zip(written, results, strict=True):
                 self.assign(target.traced, result.traced)
         return written[0] if len(written) == 1 else tuple(written)
+
+    def _change_view(self, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Traced:
+        """An op such as `unsqueeze_`, which changes a tensor's shape and not its elements."""
+        tensor, twin = args[0], schema.functional_twin(op)
+        if twin is None or (tensor.traced.storage.home and not tensor.traced.maps):
+            raise refuse(
+                f"{schema.plain_name(op)} changes the layout of a tensor that it was given",
+                "Use the form that returns a new view.",
+            )
+        changed = self._evaluate(twin, args, kwargs)
+        tensor.data, tensor.traced, tensor.example = changed, changed.traced, changed.example
+        return tensor  # type: ignore[no-any-return]
 
     def assign(self, target: View, source: View) -> None:
         self._check_writable(target)

@@ -45,10 +45,12 @@ def refuse_early(op: OpOverload, externs: Collection[str]) -> None:
             )
     elif name in _SORTING:
         raise refuse(f"{name} sorts, which cannot be fused", _OUTSIDE)
-    elif name in _SHAPED_BY_DATA:
+    elif name in _SHAPED_BY_DATA or op is torch.ops.aten.repeat_interleave.Tensor:
         raise shaped_by_data(name)
-    elif name in ("_local_scalar_dense", "equal", "allclose"):
-        raise reads_a_value(".item()" if name.startswith("_") else name)
+    elif op.name() in schema.VALUE_READS:
+        raise reads_a_value("a condition" if name == "is_nonzero" else ".item()")
+    elif name in ("equal", "allclose"):
+        raise reads_a_value(name)
     elif torch.Tag.nondeterministic_seeded in op.tags and not schema.find_decomposition(op):
         raise refuse(
             f"{name} draws random numbers",

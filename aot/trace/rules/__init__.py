@@ -13,6 +13,7 @@ from aot.trace.rules import (  # noqa: F401
     reductions,
     resampling,
     special,
+    transposes,
     views,
     windows,
 )

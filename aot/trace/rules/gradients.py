@@ -1,6 +1,7 @@
 """The ops that autograd records in place of the layers, and their backward passes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from aot.ir.expr import Expr, const, index_value, select
 from aot.ir.index import IndexLike, product, unravel
@@ -14,6 +15,7 @@ from aot.trace.rules.losses import MEAN, Labels
 from aot.trace.rules.norms import (
     affine,
     by_groups,
+    channel_statistics,
     inverse_root,
     per_channel,
     standardized,
@@ -100,6 +102,33 @@ def _group_norm_backward(
     weighted = reshape(affine(step, grad, per_channel(step, x, weight), None), grouped.shape)
     of_x = reshape(_through_standardizing(step, weighted, normal, scale, dims), x.shape)
     return [of_x, *_of_affine(step, grad, reshape(normal, x.shape), [0, *range(2, x.rank)])]
+
+
+@rule("native_batch_norm")
+def _batch_norm(
+    step: Step, x: View, weight: View | None, bias: View | None, *rest: Any
+) -> list[View]:
+    mean, scale = channel_statistics(step, x, *rest)
+    result = standardized(step, x, mean, scale)
+    result = affine(step, result, per_channel(step, x, weight), per_channel(step, x, bias))
+    is_training = rest[2]
+    saved = [reshape(s, x.shape[1:2]) if is_training else full(step, [0], 0) for s in (mean, scale)]
+    return [result, *saved]
+
+
+@rule("native_batch_norm_backward")
+def _batch_norm_backward(
+    step: Step, grad: View, x: View, weight: View | None, *rest: Any
+) -> Gradients:
+    *running, _, _, is_training, eps, _ = rest
+    running = [None, None] if is_training else running
+    mean, scale = channel_statistics(step, x, running[0], running[1], is_training, 0, eps)
+    dims, normal = [0, *range(2, x.rank)], standardized(step, x, mean, scale)
+    weighted = affine(step, grad, per_channel(step, x, weight), None)
+    of_x = affine(step, weighted, scale, None)
+    if is_training:
+        of_x = _through_standardizing(step, weighted, normal, scale, dims)
+    return [of_x, *_of_affine(step, grad, normal, dims)]
 
 
 @rule("nll_loss_forward", "nll_loss2d_forward")

@@ -1,11 +1,12 @@
 """Normalisation layers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from aot.ir.expr import Expr, apply, at_least
-from aot.ir.index import IndexLike, product
+from aot.ir.index import ZERO, IndexLike, product
 from aot.ir.ops import Op
 from aot.trace.dtypes import Scalar, convert, to_torch
 from aot.trace.rules.build import count_of, elementwise
@@ -82,22 +83,19 @@ def _group_norm(
     return affine(step, result, per_channel(step, x, weight), per_channel(step, x, bias))
 
 
-@rule("batch_norm", "instance_norm")
-def _batch_norm(
+def channel_statistics(
     step: Step,
     x: View,
-    weight: View | None,
-    bias: View | None,
     running_mean: View | None,
     running_variance: View | None,
-    uses_own_statistics: bool,
+    is_training: bool,
     momentum: Scalar,
     eps: Scalar,
-    _: bool,
-) -> View:
+) -> tuple[View, View]:
+    """The mean to subtract and the scale to apply. Training updates the running statistics."""
     mean, variance = per_channel(step, x, running_mean), per_channel(step, x, running_variance)
-    if uses_own_statistics:
-        dims = [0] * (step.name == "batch_norm") + list(range(2, x.rank))
+    if is_training:
+        dims = [0] * (step.name != "instance_norm") + list(range(2, x.rank))
         mean, variance = moments(step, x, dims)
         count = convert(count_of(x, dims), variance.dtype)
         unbiased = mapped(variance, lambda value: value * count / (count - 1))
@@ -106,7 +104,14 @@ def _batch_norm(
             if running is not None and step.path.holds(at_least(product(x.shape), 1)):
                 _blend(step, running, reshape(mean_over(current, [0]), running.shape), momentum)
     assert mean is not None and variance is not None
-    result = standardized(step, x, mean, inverse_root(variance, eps))
+    return mean, inverse_root(variance, eps)
+
+
+@rule("batch_norm", "instance_norm")
+def _batch_norm(step: Step, x: View, weight: View | None, bias: View | None, *rest: Any) -> View:
+    if ZERO in x.shape:
+        return x
+    result = standardized(step, x, *channel_statistics(step, x, *rest[:5]))
     return affine(step, result, per_channel(step, x, weight), per_channel(step, x, bias))
 
 

@@ -4,13 +4,13 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
 from aot.ir.dtypes import DType
 from aot.ir.expr import Expr, apply, at_least, cast, index_value, same_index, select
 from aot.ir.index import Index, IndexLike, Indirect, as_index, ceil_divide
 from aot.ir.ops import Op
 from aot.trace.dtypes import Scalar, convert
+from aot.trace.numbers import scaled_down
 from aot.trace.refusal import refuse
 from aot.trace.rules.arithmetic import clamp, larger
 from aot.trace.rules.build import fold_with
@@ -67,10 +67,7 @@ def _scaled(step: Step, extent: Index, factor: Scalar | None) -> Index:
         raise refuse(
             "a scale factor must be known at build time", "Give `size`, or use `constants`."
         )
-    ratio = Fraction(factor)
-    if ratio.denominator <= 1 << 10:  # and so eager's product is exact
-        return extent * ratio.numerator // ratio.denominator
-    return as_index(math.floor(step.path.pin(extent) * factor))
+    return scaled_down(extent, factor) or as_index(math.floor(step.path.pin(extent) * factor))
 
 
 def _nearest(

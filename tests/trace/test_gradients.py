@@ -1,0 +1,74 @@
+"""`backward`: gradients against autograd's, at several sizes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import aot
+from aot.ir.tensor import Role
+from tests.trace.tracing import checked, refusal, trace
+
+ARGS = {"x": "float32[M, N]", "w": "float32[N]"}
+
+
+def writes_into_a_view(x, w):
+    y = x * 2
+    y[:, ::2] *= w[::2]
+    return y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: F.rms_norm(x, w.shape, w),
+        lambda x, w: F.layer_norm(x, w.shape, w, w * w),
+        lambda x, w: F.group_norm(x[:, :, None].expand(-1, -1, 3).cumsum(2), 1, w, w),
+        lambda x, w: F.silu(x) * F.gelu(x + w) + F.softplus(x) * w.relu(),
+        lambda x, w: (x * w).softmax(-1) + x.log_softmax(0),
+        lambda x, w: F.cross_entropy(x * w, (x > 0).sum(1) % x.shape[1]),
+        lambda x, w: (x @ w, x.argmax(1), x.t().contiguous().var(0, correction=0)),
+        lambda x, w: torch.cat((x, w[None])).flip(0).amax(0),
+        lambda x, w: x[:, (w > 0).long()] * w.detach(),
+        lambda x, w: F.avg_pool1d(F.conv1d(x[:, None], w[None, None, :1]), 1),
+        writes_into_a_view,
+    ],
+)
+def test_matches_autograd(function):
+    assert checked(function, ARGS, backward=True).differentiable == ("x", "w")
+
+
+def test_leading_dimensions_run_time_floats_and_absent_arguments():
+    def function(x, w, eps):
+        return F.layer_norm(x, x.shape[-1:], w, eps=eps)
+
+    args = {"x": "bfloat16[..., N]", "w": "bfloat16[N]?", "eps": "float"}
+    present, absent = (
+        x.program.interface.arrays for x in checked(function, args, backward=True).gradient.variants
+    )
+    assert [x.leading for x in present] == [0, None, 0, 0, None]
+    assert sum(x.role is Role.RESULT for x in absent) == 1
+
+
+class Recurrence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return aot.scan(lambda a, b: (a[0] + b[0],), (x.round(),))[0]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return aot.scan(lambda a, b: (a[0] + b[0],), (grad,), reverse=True)[0]
+
+
+def test_an_autograd_function_is_honoured():
+    checked(lambda x, w: Recurrence.apply(x * 4) * w, ARGS, backward=["x"])
+
+
+def test_a_fold_has_no_gradient_of_its_own():
+    error = refusal(lambda x, w: Recurrence.forward(None, x), ARGS, backward=True)
+    assert "autograd.Function" in error.way_out
+
+
+def test_an_op_that_writes_cannot_be_recomputed():
+    args = ARGS | {"w": "float32[N]!"}
+    trace(lambda x, w: x * w.add_(1), args)
+    assert "written into w" in refusal(lambda x, w: x * w.add_(1), args, backward=True).cause

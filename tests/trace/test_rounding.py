@@ -1,0 +1,45 @@
+"""Which of eager's roundings to 16 bits are kept."""
+
+import pytest
+import torch
+
+from aot.ir.expr import Round
+from aot.reference.interpreted import interpreted
+from tests.trace.tracing import nodes, trace
+
+ARGS = {"a": "bfloat16[N]", "b": "bfloat16[N]"}
+
+
+@pytest.fixture(scope="module")
+def inputs():
+    generator = torch.Generator().manual_seed(0)
+    return {name: (torch.randn(4096, generator=generator) * 8).bfloat16() for name in ARGS}
+
+
+def test_a_chain_is_rounded_once(inputs):
+    traced = trace(lambda a, b: a * b + a * a, ARGS)
+    a, b = (x.float() for x in inputs.values())
+    assert len(nodes(Round, traced)) == 1
+    assert torch.equal(interpreted(traced)(**inputs), (a * b + a * a).bfloat16())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: a * b + a > b * b,
+        lambda a, b: (a * b + a).floor(),
+        lambda a, b: (a * b - b).to(torch.int32),
+        lambda a, b: (a * 0.01 + 100).argmax(),
+        lambda a, b: (a * b + a) % 7,
+        lambda a, b: (a.float() * b.float()).bfloat16().float() * 3,
+        lambda a, b: (a + b, (a + b).float() * 3),
+    ],
+)
+def test_roundings_that_show_are_eagers(function, inputs):
+    found = interpreted(trace(function, ARGS))(**inputs)
+    torch.testing.assert_close(found, function(**inputs), rtol=0, atol=0)
+
+
+def test_moving_values_rounds_nothing():
+    traced = trace(lambda a, b: torch.cat((a.abs().flip(0), torch.where(a > b, a, -b))), ARGS)
+    assert not nodes(Round, traced)

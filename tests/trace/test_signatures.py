@@ -1,0 +1,105 @@
+"""The signature language, as tracing sees it."""
+
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from aot.ir.tensor import Role
+from tests.trace.tracing import agrees, checked, refusal, trace
+
+
+def result_of(traced):
+    return next(x for x in traced.variants[0].program.interface.arrays if x.role is Role.RESULT)
+
+
+def test_every_combination_is_a_variant():
+    def function(x, mode="relu", bias=None, scale=None, negate=False, shift=1):
+        """Does a bit of everything."""
+        y = getattr(F, mode)(x if bias is None else x + bias) + shift
+        y = y if scale is None else y * scale
+        return -y if negate else y
+
+    traced = checked(
+        function,
+        {"negate": "bool", "x": "T[N]", "bias": "T[N]?", "scale": "float?"},
+        dtypes={"T": ["float32", "float16"]},
+        constants={"mode": ["relu", "gelu"], "shift": 3},
+    )
+    assert len(traced.variants) == 32
+    assert traced.parameters == ("x", "bias", "scale", "negate", "mode")
+    assert traced.defaults == {"bias": None, "scale": None, "negate": False, "mode": "relu"}
+    assert traced.doc == "Does a bit of everything."
+    assert pickle.loads(pickle.dumps(traced)) == traced
+
+
+@pytest.mark.parametrize(
+    ("function", "leading"),
+    [
+        (lambda x: x.sum(-1), 0),
+        (lambda x: torch.stack((x, -x)), 1),
+        (lambda x: x.reshape(-1, x.shape[-1]), None),
+        (lambda x: x.sum(), None),
+    ],
+)
+def test_a_result_knows_where_its_leading_dimensions_go(function, leading):
+    assert result_of(trace(function, {"x": "float32[..., D]"})).leading == leading
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.sum(0),
+        lambda x: x.softmax(1),
+        lambda x: x.cumsum(-2),
+        lambda x: x * x.ndim,
+        lambda x: x / x.shape[0],
+        lambda x: x.t(),
+    ],
+)
+def test_leading_dimensions_must_flatten(function):
+    assert "`...`" in refusal(function, {"x": "float32[..., D]"}).cause
+
+
+def test_a_dimension_that_may_be_1_must_broadcast():
+    args = {"x": "float32[B, S]", "mask": "float32[B|1, S]"}
+    checked(lambda x, mask: x + mask, args)
+    assert "does not broadcast" in refusal(lambda x, mask: x + mask.sum(0), args).cause
+
+
+def test_a_module_brings_its_weights():
+    layers = torch.nn.Linear(5, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(), torch.nn.GELU()
+    traced = checked(torch.nn.Sequential(*layers).eval(), {"input": "float32[N, 5]"})
+    assert sum(map(len, traced.variants[0].program.constants.values())) == 4 * (20 + 5 * 4)
+
+
+def test_a_captured_tensor_may_be_viewed_and_read():
+    table, scale = torch.arange(12.0).reshape(3, 4).t(), torch.tensor(2.5)
+    checked(
+        lambda x: x * table[1:, 0].contiguous() * scale.item() + torch.tensor([1, 2, 3]),
+        {"x": "float32[N, 3]"},
+    )
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "float8_e4m3fn", "float8_e5m2"])
+def test_storage_dtypes_load_cast_and_store(dtype):
+    def function(x):
+        return (x.float() * 200).to(x.dtype), x.t(), x.to(torch.float64)
+
+    traced = checked(function, {"x": f"{dtype}[M, N]"})
+    assert result_of(traced).dtype.name == dtype
+
+
+def test_the_author_may_make_the_samples(monkeypatch):
+    def make(sizes, dtypes):
+        return {"edges": torch.rand(sizes["E"], dtype=dtypes["T"]).sort().values}
+
+    monkeypatch.setattr(torch, "make_edges", make, raising=False)
+    args = {"x": "T[N]", "edges": "T[E]"}
+
+    def function(x, edges):
+        return torch.bucketize(x, edges)
+
+    traced = checked(function, args, dtypes={"T": ["float32"]}, samples="torch:make_edges")
+    agrees(traced, function, x=torch.rand(9), edges=torch.linspace(0, 1, 5000))
