@@ -124,10 +124,10 @@ def rows(name: str, function: Any, kernel: Any) -> Iterator[list[str]]:
         x = np.random.default_rng(0).standard_normal(shape, np.float32)
         tensor = torch.tensor(x)
         torch.compiler.reset()
-        compiled = torch.compile(lambda x: function(x).contiguous(), dynamic=False)
+        compiled = torch.compile(function, dynamic=False)
         contenders = {
             "numpy": partial(ARRAY_CODE[name], np, x),
-            "eager": partial(lambda x: function(x).contiguous(), tensor),
+            "eager": partial(function, tensor),
             "inductor": partial(compiled, tensor),
             "jax": partial(lambda x: jitted(x).block_until_ready(), jax.numpy.asarray(x)),
             "numba": partial(serial, x),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 def normalize_image(pixels: Tensor, mean: Tensor, std: Tensor) -> Tensor:
     """From (batch, height, width, 3) bytes to a model's (batch, 3, height, width) input."""
-    return ((pixels / 255 - mean) / std).permute(0, 3, 1, 2)
+    return ((pixels / 255 - mean) / std).permute(0, 3, 1, 2).contiguous()
 
 
 def grayscale(pixels: Tensor) -> Tensor:
@@ -47,9 +47,9 @@ def max_pool(x: Tensor) -> Tensor:
 
 def channels_last(x: Tensor) -> Tensor:
     """Copies (batch, channels, height, width) to (batch, height, width, channels)."""
-    return x.movedim(1, -1)
+    return x.movedim(1, -1).contiguous()
 
 
 def transpose(x: Tensor) -> Tensor:
     """A contiguous copy of a matrix's transpose."""
-    return x.T
+    return x.T.contiguous()

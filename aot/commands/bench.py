@@ -136,7 +136,7 @@ def _plot(measurements: Sequence[Measurement], title: str, file: Path) -> None:
         ratios = [(getattr(each, contender) or float("nan")) / each.copy for each in measurements]
         axes.plot(ratios, rows, marker, color=color, label=label)
     axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_major_formatter("{x:.3g}")
     axes.set_xlabel("time, in plain copies of the same bytes (less is better)")
     axes.set_yticks(rows, [each.case for each in measurements], fontsize=8)
     axes.set_ylim(len(rows) - 0.4, -0.6)

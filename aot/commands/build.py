@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import platform
 import sys
 import time
 from dataclasses import replace
@@ -19,6 +20,7 @@ from aot.link.platform_tag import foreign_libraries
 from aot.link.toolchain import MACHINES
 from aot.manifest.model import Project
 from aot.manifest.targets import parse_cpu, parse_cuda
+from aot.runtime.sources import INCLUDE_FOLDER, LIBRARY_FOLDER
 
 if TYPE_CHECKING:
     from aot.pipeline import Build
@@ -55,10 +57,11 @@ def build(arguments: argparse.Namespace) -> tuple[Path, bool]:
         project = replace(project, cuda=parse_cuda(arguments.cuda))
     if arguments.format not in ("package", "c"):
         wheel.check_metadata(project)
+    verify = not arguments.no_verify and arguments.machine in (None, platform.machine())
     options = Options(
-        verify=not arguments.no_verify,
+        verify=verify,
         keep_going=arguments.keep_going,
-        python=arguments.format != "c",
+        python=verify or arguments.format != "c",
         jobs=arguments.jobs,
         machine=arguments.machine,
     )
@@ -82,9 +85,10 @@ def _write(project: Project, built: Build, arguments: argparse.Namespace) -> Pat
         case "package":
             publish(built.folder, place := folder.joinpath(*project.module.split(".")))
             return place
-    for file in sorted(built.folder.glob("*/**/*.*")):
+    (library,) = (built.folder / LIBRARY_FOLDER).iterdir()
+    for file in (*(built.folder / INCLUDE_FOLDER).rglob("*.h"), library):
         publish(file, folder / file.relative_to(built.folder))
-    return folder / "lib" / f"lib{project.name}.so"
+    return folder / LIBRARY_FOLDER / library.name
 
 
 def _summarize(built: Build, path: Path, seconds: float) -> None:

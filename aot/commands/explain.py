@@ -19,6 +19,7 @@ from aot.ir.node import substitute
 from aot.ir.printer import axes_text, index_text, kernel_text
 from aot.ir.tensor import Buffer
 from aot.manifest.load import load_project
+from aot.manifest.model import TUNING_FILE
 from aot.manifest.targets import CPU_TIERS
 
 if TYPE_CHECKING:
@@ -53,7 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise AuthorError(f"no variant matches `{arguments.variant}`", f"There are: {labels}.")
     for label, variant in chosen if arguments.variant else chosen[:1]:
         _explain_plan(label, variant.plan, next(iter(project.ops[name].sizes), {}))
-        _explain_targets(label, variant, "cuda" in targets, not arguments.no_source)
+        _explain_cpu(variant, not arguments.no_source)
+        if "cuda" in targets:
+            _explain_gpu(label, variant, project.root / TUNING_FILE, not arguments.no_source)
     if len(variants) > 1 and not arguments.variant:
         print(f"Choose another with --variant: {labels}")
     return 0
@@ -87,11 +90,9 @@ def _explain_plan(label: str, plan: Plan, sizes: Mapping[str, int]) -> None:
     print()
 
 
-def _explain_targets(label: str, variant: LoweredVariant, on_gpu: bool, with_source: bool) -> None:
+def _explain_cpu(variant: LoweredVariant, with_source: bool) -> None:
     from aot.cpu.explain import describe
     from aot.cpu.tiers import TIERS
-    from aot.cuda.generate import explain
-    from aot.cuda.model import Request
 
     for tier, unit in variant.units.items():
         for number, step in enumerate(variant.plan.steps):
@@ -99,7 +100,13 @@ def _explain_targets(label: str, variant: LoweredVariant, on_gpu: bool, with_sou
                 schedules = describe(step, variant.plan, TIERS[tier])
                 print(f"{tier}, kernel {number}:", *schedules, sep="\n  ")
         print(textwrap.indent(unit.source, "    ") if with_source else "")
-    for kernel in explain(Request(label, variant.cuda_plan or variant.plan)) if on_gpu else ():
+
+
+def _explain_gpu(label: str, variant: LoweredVariant, tuning: Path, with_source: bool) -> None:
+    from aot.cuda.generate import explain
+    from aot.cuda.model import Request
+
+    for kernel in explain(Request(label, variant.cuda_plan or variant.plan), tuning):
         print(f"cuda, kernel {kernel.step}: {kernel.name}\n  {kernel.schedule}; {kernel.when}")
         print(textwrap.indent(kernel.source, "    ") if with_source else "")
 

@@ -69,5 +69,6 @@ def _installed_from() -> str:
     source = json.loads(text)
     url: str = source["url"]
     if version_control := source.get("vcs_info"):
+        url = url.replace("file:///", "file://localhost/")  # older pips insist on a host
         url = f"{version_control['vcs']}+{url}@{version_control['commit_id']}"
     return f"{url}#subdirectory={source['subdirectory']}" if "subdirectory" in source else url

@@ -3,10 +3,10 @@
 import argparse
 from collections.abc import Sequence
 
-from aot.commands import bench, build, check, explain, init, inspect, verify
+from aot.commands import bench, build, check, explain, init, inspect, tune, verify
 from aot.commands.common import reporting_mistakes
 
-_COMMANDS = (init, check, build, verify, explain, inspect, bench)
+_COMMANDS = (init, check, build, verify, tune, explain, inspect, bench)
 
 
 def main(words: Sequence[str] | None = None) -> int:

@@ -10,7 +10,9 @@ import torch
 
 from aot.driver import timing
 from aot.driver.lower import load_function, variant_label
-from aot.manifest.model import ArrayType, Project
+from aot.ir.index import evaluate, product
+from aot.ir.tensor import Program, Role, Scattered
+from aot.manifest.model import Project
 from aot.trace.functions import authors_arguments
 from aot.trace.model import TracedOp
 from aot.trace.samples import sample_arguments, variant_sizes
@@ -46,7 +48,8 @@ def measure_op(
         if sizes is not None and wanted.items() <= sizes.items() and label not in measured:
             measured.add(label)
             arguments = sample_arguments(op, variant, sizes, device)
-            times = _time(op, function, kernel, arguments, device)
+            moved = _bytes_moved(variant.program, sizes)
+            times = _time(op, function, kernel, arguments, moved, device)
             inductor = times.get("inductor")
             yield Measurement(label, sizes, times["copy"], times["eager"], inductor, times["ours"])
 
@@ -56,13 +59,14 @@ def _time(
     function: Callable[..., Any],
     kernel: Callable[..., Any],
     arguments: Mapping[str, Any],
+    moved: int,
     device: str,
 ) -> dict[str, float]:
     args, keywords = authors_arguments(op.declaration, function, arguments)
     torch.compiler.reset()
     compiled = torch.compile(function, dynamic=False)
     # Half of the bytes are read and half written. A `copy_` might go to a slower engine.
-    source = torch.ones(_bytes_moved(op, arguments, kernel(**arguments)) // 8, device=device)
+    source = torch.ones(moved // 8, device=device)
     contenders: dict[str, Callable[[], object]] = {
         "copy": functools.partial(torch.neg, source, out=torch.empty_like(source)),
         "eager": functools.partial(function, *args, **keywords),
@@ -77,9 +81,15 @@ def _time(
         return (timing.time_on_gpu if device == "cuda" else timing.time_on_cpu)(contenders)
 
 
-def _bytes_moved(op: TracedOp, arguments: Mapping[str, Any], returned: Any) -> int:
-    results = returned if isinstance(returned, tuple) else (returned,)
-    declared = op.declaration.args.items()
-    written = [arguments[name] for name, x in declared if isinstance(x, ArrayType) and x.written]
-    values = (*arguments.values(), *written, *results)
-    return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
+def _bytes_moved(program: Program, sizes: Mapping[str, int]) -> int:
+    """Each array once and a written argument twice, but an indexed write only where it writes."""
+    moved = 0
+    for array in program.interface.arrays:
+        value = program.outputs.get(array)
+        count = product(array.shape)
+        if array.role is Role.ARGUMENT and isinstance(value, Scattered):
+            count = product(axis.extent for axis in value.axes)
+        elif array.role is Role.ARGUMENT and value is not None:
+            count *= 2
+        moved += evaluate(count, sizes) * array.dtype.itemsize
+    return moved

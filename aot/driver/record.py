@@ -21,7 +21,7 @@ from aot.manifest.model import ArrayType, Project, ScalarType
 def write_record(
     folder: Path, project: Project, machine: str, ops: Ops, gpu: Gpu, library: Library
 ) -> dict[str, Any]:
-    drivers = gpu.code.oldest_drivers
+    sizes, drivers = gpu.code.image_bytes, gpu.code.oldest_drivers
     record = {
         "format": RECORD_FORMAT,
         "module": project.module,
@@ -31,8 +31,9 @@ def write_record(
         "library_bytes": library.file.stat().st_size,
         "cpu": project.cpu,
         "cuda": {
-            target: {"image_bytes": size, "oldest_driver": drivers.get(target)}
-            for target, size in gpu.code.image_bytes.items()
+            target: {"image_bytes": sizes[target], "oldest_driver": drivers.get(target)}
+            for target in (*project.cuda, "ptx")
+            if target in sizes
         },
         "ops": {name: _op_record(name, op, gpu) for name, op in ops.items()},
         "left_out": [name for name in project.ops if name not in ops],

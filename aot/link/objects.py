@@ -1,5 +1,6 @@
 """Compiles sources to objects, through the cache and ninja."""
 
+import errno
 import functools
 import os
 import re
@@ -75,7 +76,11 @@ class Compiler:
     def _result(self, key: str) -> Compiled:
         if (file := self.folder / f"{key}.o").exists():
             return Compiled(key, file)
-        return Compiled(key, None, (self.folder / f"{key}.log").read_text(errors="replace"))
+        messages = (self.folder / f"{key}.log").read_text(errors="replace")
+        if not messages or os.strerror(errno.ENOSPC) in messages:
+            way_out = "Make room there or set TMPDIR; if memory ran out, use fewer --jobs."
+            raise AuthorError(f"the compiler could not finish in {self.folder.parent}", way_out)
+        return Compiled(key, None, messages)
 
     def _write_build_file(self, sources: dict[str, Source]) -> None:
         includes = [f"-I{'aot' / folder.relative_to(_ROOT)}" for folder in INCLUDE_DIRS]

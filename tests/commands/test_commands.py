@@ -117,6 +117,13 @@ def test_builds_at_once_see_their_own_helper_modules(built, tmp_path):
     assert [module.scale(np.ones(1, np.float32))[0] for module in modules] == [8, 10]
 
 
+def test_the_c_format_holds_nothing_of_python(project, built, tmp_path):
+    assert "verified" in aot("build", project, "--format", "c", "-o", tmp_path).stdout
+    files = {str(file.relative_to(tmp_path)) for file in tmp_path.rglob("*") if file.is_file()}
+    headers = {f"include/{name}.h" for name in ("Awkward_Kernels", "aot/abi", "aot/extern")}
+    assert files == {"lib/libAwkward_Kernels.so", *headers}
+
+
 def test_inspect(built, capsys):
     main(["inspect", str(built[0])])
     text = capsys.readouterr().out
