@@ -1,12 +1,13 @@
 """Reading a tensor by computing it on the spot."""
 
 import itertools
+import math
 from collections.abc import Mapping
 from typing import TypeVar, cast
 
 from aot.ir.dtypes import DType
 from aot.ir.expr import Checked, Expr, Load, Parameter, Tensor, checked, load
-from aot.ir.index import Axis, as_index, product
+from aot.ir.index import Axis, Index, as_index
 from aot.ir.node import Node, postorder, rewrite, substitute
 from aot.ir.reduce import Component, Reduce, Values
 from aot.ir.tensor import Buffer, Computed
@@ -20,14 +21,17 @@ _MOST_UNROLLED = 64
 _WANTED = Parameter(DType.bool, "the element is wanted")
 
 
+def is_short(extent: Index) -> bool:
+    return extent.constant is not None and extent.constant <= _SHORT_AXIS
+
+
 def unroll_short_axes(body: Expr) -> Expr:
     if not (isinstance(body, Component) and isinstance(reduce := body.fold, Reduce)):
         return body
     short: dict[Axis, int] = {}
     for axis in reversed(reduce.axes):
-        extent = axis.extent.constant
-        copies = product([*short.values(), extent or 0]).constant or 0
-        if extent is not None and extent <= _SHORT_AXIS and copies <= _MOST_UNROLLED:
+        extent = axis.extent.constant or 0
+        if is_short(axis.extent) and extent * math.prod(short.values()) <= _MOST_UNROLLED:
             short = {axis: extent, **short}
     values: Values | None = None
     for point in itertools.product(*map(range, short.values())):

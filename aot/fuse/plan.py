@@ -6,6 +6,7 @@ from aot.fuse.hazards import aliasable_pairs
 from aot.fuse.merge import merge_kernels
 from aot.fuse.pieces import cut_at_seams
 from aot.fuse.stages import unfused_steps
+from aot.ir.check import check_kernel
 from aot.ir.index import ZERO
 from aot.ir.kernel import ExternalCall, Kernel, Plan, Step
 from aot.ir.layout import memory_shape
@@ -18,15 +19,14 @@ _SHORT_ROW = 8
 def make_plan(program: Program) -> Plan:
     interface = program.interface
     merged = merge_kernels([step for step in unfused_steps(program) if not _is_empty(step)])
-    steps = tuple(
-        piece
-        for step in merged
-        for piece in (cut_at_seams(step) if isinstance(step, Kernel) else [step])
-    )
+    steps: list[Step] = []
+    for step in merged:
+        if isinstance(step, Kernel):
+            check_kernel(step)
+        steps += cut_at_seams(step) if isinstance(step, Kernel) else [step]
     dense_ranks = {array: _dense_rank(array, steps) for array in interface.arrays}
-    return Plan(
-        interface, steps, share_slots(steps), dense_ranks, aliasable_pairs(interface, merged)
-    )
+    may_alias = aliasable_pairs(interface, merged) - program.reads_after_writes
+    return Plan(interface, tuple(steps), share_slots(steps), dense_ranks, may_alias)
 
 
 def share_slots(steps: Sequence[Step]) -> tuple[tuple[Buffer, ...], ...]:

@@ -12,7 +12,8 @@ from aot.ir.tensor import Role
 
 # These pass a small relative error on as a small relative error.
 _SCALING = frozenset([Op.MUL, Op.DIV, Op.NEG, Op.ABS, Op.SQRT, Op.RSQRT])
-_ADDING = frozenset([Op.ADD, Op.SUB, Op.FMA])
+# And these pass a small error on as no larger, wherever their argument lies.
+_GENTLE = frozenset([Op.ADD, Op.SUB, Op.FMA, Op.ERF, Op.TANH, Op.ATAN])
 
 
 def coarse_values(kernel: Kernel) -> frozenset[Node]:
@@ -29,7 +30,7 @@ def coarse_values(kernel: Kernel) -> frozenset[Node]:
 
 
 def smooth_values(kernel: Kernel) -> frozenset[Node]:
-    """Values that reach the results through sums and products alone.
+    """Values that reach the results through sums, products and gentle functions alone.
 
     No comparison, rounding function, integer cast or edge of a function's domain can turn a
     change in their last bit into a large one.
@@ -42,7 +43,7 @@ def smooth_values(kernel: Kernel) -> frozenset[Node]:
             return []
         return (
             node.operands
-            if isinstance(node, Apply) and node.op in _ADDING
+            if isinstance(node, Apply) and node.op in _GENTLE
             else _terms(node) or _factors(node)
         )
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from aot.fuse.cost import total_cost
-from aot.fuse.inline import Bodies
+from aot.fuse.inline import Bodies, is_short
 from aot.ir.expr import TRUE, Expr, Load, Tensor, load
-from aot.ir.index import ONE, Axis, axes_of
+from aot.ir.index import ONE, Axis, Index, axes_of
 from aot.ir.node import Node, find, postorder, walk
 from aot.ir.reduce import Component, Fold
 from aot.ir.tensor import Buffer, Computed, Returned, Scattered, inputs_of, make_axes, positions
@@ -29,10 +29,14 @@ class _Access:
     load: Load
 
     @property
+    def place(self) -> tuple[Index, ...]:
+        """The index but for short dimensions, whose elements are all computed together."""
+        dimensions = zip(self.load.index, self.load.tensor.shape, strict=True)
+        return tuple(at for at, extent in dimensions if not is_short(extent))
+
+    @property
     def in_step(self) -> bool:
-        return self.load.mask is TRUE and all(
-            isinstance(at.atom, Axis) or at.constant == 0 for at in self.load.index
-        )
+        return self.load.mask is TRUE and all(isinstance(at.atom, Axis) for at in self.place)
 
     @property
     def repeats(self) -> bool:
@@ -109,8 +113,9 @@ def _is_worth_storing(body: Expr, cost: int, accesses: Sequence[_Access]) -> boo
         return False
     if cost > _CHEAP and any(access.repeats for access in accesses):
         return True
-    in_step = sum(access.in_step for access in accesses)
-    places = len(accesses) - in_step + bool(in_step)
+    distinct = {(x.reader, x.place, x.load.mask): x.in_step for x in accesses}
+    in_step = sum(distinct.values())
+    places = len(distinct) - in_step + bool(in_step)
     return (places - 1) * cost > _ROUND_TRIP or (in_step - 1) * cost > _ROUND_TRIP_IN_STEP
 
 

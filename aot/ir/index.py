@@ -304,6 +304,8 @@ def _proves(index: Index, positive: frozenset[Index], depth: int) -> bool:
         case Axis(_, limit) | Indirect(_, limit) if rises or falls:
             return _proves(rest if rises else slope * (limit - 1) + rest, positive | {limit}, depth)
         case Quotient(dividend, divisor) if rises or falls:
+            if rises and all(_proves(part, positive, depth - 1) for part in (dividend, rest)):
+                return True
             # Scaled by the divisor, since divisor * quotient is in (dividend - divisor, dividend].
             worst = dividend - divisor + 1 if rises else dividend
             scaled = slope * worst + (rest + 1) * divisor - 1

@@ -117,6 +117,8 @@ class Program:
     outputs: Mapping[Buffer, Tensor]
     # The row-major bytes of each captured constant.
     constants: Mapping[Buffer, bytes] = field(default_factory=dict)
+    # Pairs (written, argument) where the function reads the second after it writes the first.
+    reads_after_writes: frozenset[tuple[Buffer, Buffer]] = field(default=frozenset(), kw_only=True)
     origins: Mapping[Tensor, Origin] = field(default_factory=dict, compare=False)
 
     def tensors(self) -> list[Tensor]:

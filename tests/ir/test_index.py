@@ -83,5 +83,9 @@ def test_substitution_simplifies_again():
     assert substitute(flat % N, {flat: row * N + column}) is ix.as_index(column)
 
 
+def test_a_multiple_of_a_quotient_is_nonnegative():
+    assert ix.is_nonnegative(4 * (N // 4))
+
+
 def test_an_unproved_range_keeps_its_division():
     assert isinstance(((AXES[1] + OFFSET) // (N + 2)).atom, ix.Quotient)
