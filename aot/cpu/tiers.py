@@ -36,6 +36,8 @@ _EXACT_ARITHMETIC = (
     # Vectors wider than a register pass only between inlined functions.
     "-Wno-psabi",
 )
+# For Clang alone, whose scheduler would otherwise undo the interleaving to save registers.
+CLANG_FLAGS = ("-mllvm", "-enable-misched=false", "-mllvm", "-pre-RA-sched=source")
 _AVX2 = ("avx2", "fma", "f16c")
 
 TIERS = {
