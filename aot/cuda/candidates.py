@@ -15,7 +15,7 @@ def candidates(step: Step, rows: int, length: int) -> list[Schedule]:
     """Some may not fit the call: a vector needs alignment."""
     kernel = step.dense
     if not kernel.inner:
-        found = [*_flat(step), *(_tiles(step) if layout.crossing_axis(kernel) else ())]
+        found = [*_flat(step), *(_tiles(step) if len(kernel.outer) > 1 else ())]
     elif layout.runs_down_columns(kernel):
         found = [*_columns(step, length)]
     else:

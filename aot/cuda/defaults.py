@@ -19,7 +19,7 @@ Choice = tuple[Schedule, Expr]
 
 # The longest row that each resident schedule takes.
 _WIDTHS = (16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
-_FEWER_WIDTHS = (16, 64, 256, 1024, 4096)
+_FEWER_WIDTHS = (16, 64, 256, 512, 1024, 4096)
 
 
 def default_schedules(step: Step) -> Iterator[Choice]:
@@ -64,6 +64,7 @@ def _pointwise(step: Step) -> Iterator[Choice]:
     # Enough vectors that each thread has 32 bytes on their way.
     loaded = vector * sum(x.itemsize for x in streams if not x.is_store)
     repeats = 1 if loaded >= 32 or thinning > 1 else 2 if loaded >= 16 else 4
+    repeats = max(repeats, 4 // vector // thinning)  # and four elements
     aligned = Schedule(Style.FLAT, fast=128 * repeats, vector=vector)
     peeled = replace(aligned, peeled=True, dense=True)
     if crossing := layout.crossing_axis(kernel):
@@ -73,6 +74,10 @@ def _pointwise(step: Step) -> Iterator[Choice]:
         if vector > 1 and channels * crossed <= layout.VECTOR_BYTES // vector:
             yield aligned, TRUE
         yield from _tiles(step, crossing.extent, fastest.extent, thinning)
+    elif stencil := layout.stencil_axis(kernel):
+        # Neighbouring rows in one block find each other's elements in the L1 cache.
+        large = _between(stencil.extent, 6) & _between(fastest.extent, 96)
+        yield Schedule(Style.TILES, 8, 128, warps=8 if thinning > 1 else 4), large
 
     whole = ravel(kernel.outer, [axis.extent for axis in kernel.outer])
     in_step = all(
@@ -117,7 +122,9 @@ def _rows(step: Step) -> Iterator[Choice]:
     # Peeling serves aligned rows too, but then loads what rows share element by element.
     any_alignment = (vector, True) if peels else (1, False)
     forms = [any_alignment]
-    if vector > 4 and (stores_rows or not peels):
+    looping = [x for x in layout.accesses(shaped) if x.is_contiguous_along(shaped.inner[-1])]
+    shares = any(not x.offset.free.issuperset(shaped.outer) for x in looping)
+    if (vector > 4 and (stores_rows or not peels)) or (peels and shares):
         forms.insert(0, (vector, False))
 
     def looped(form: tuple[int, bool], warps: int) -> Schedule:
@@ -126,13 +133,13 @@ def _rows(step: Step) -> Iterator[Choice]:
         return Schedule(Style.ROWS, 1, fast, form[0], warps, unroll, peeled=form[1], dense=dense)
 
     # Below this many rows, one block for each leaves most of a large GPU idle.
-    few = _between(rows, 1, 48 if stores_rows else 512) & _between(length, 32769)
+    few = _between(rows, 1, 48 if stores_rows else 640) & _between(length, 32769)
     yield replace(looped(any_alignment, 8), split=True), few
     for at, form in enumerate(forms):
         widths = _WIDTHS if rereads and not at else _FEWER_WIDTHS
         longest = 1024 * 32 // thinning
         if not stores_rows:
-            longest = 4096 if rereads else 1024
+            longest = 4096 if rereads else 512
         elif vector > 4:
             longest = min(longest, 16384)
         shortest = 1
@@ -146,7 +153,9 @@ def _rows(step: Step) -> Iterator[Choice]:
                 yield looped(form, 8), _between(length, shortest, 16384)
             yield looped(form, 32 if vector <= 4 else 16), _between(length, 16385)
         else:
-            yield looped(form, 4 if rereads or vector > 4 else 8), _between(length, shortest)
+            if shortest <= 4096:
+                yield replace(looped(form, 4), slow=4, fast=32), _between(length, shortest, 4096)
+            yield looped(form, 4), _between(length, 4097)
     general = Schedule(Style.ROWS, 4, 32, unroll=4 // thinning, wide=True)
     if dense or rows.constant is not None:
         yield replace(general, slow=1, fast=256, warps=8, split=True), few
@@ -158,13 +167,17 @@ def _columns(step: Step) -> Iterator[Choice]:
     dense = len(kernel.inner) < len(step.strided.inner)
     unroll = 4 // _thinning(kernel)
     tile = Schedule(Style.COLUMNS, 8, 32, warps=8, unroll=2 * unroll, dense=dense)
-    # Four bytes for each thread already fill the memory system.
     vector = layout.vector_along(kernel, layout.fastest_outer(kernel))
     plenty = _between(columns, 1 << 18) | at_least(16, length)
     few = _between(columns, 1, 1 << 14) & _between(length, 1024)
     yield replace(tile, slow=64, fast=4, split=True), few & at_least(12, columns)
-    for width in (vector // 2, 1) if vector > 4 else (1,):
-        yield replace(tile, slow=1, fast=256, vector=width), plenty
-        yield replace(tile, vector=width, unroll=unroll, split=True), few
-        yield replace(tile, vector=width), TRUE
-    yield replace(tile, unroll=unroll, dense=False, wide=True), TRUE
+    for width in dict.fromkeys((vector, 1)):
+        shorter = replace(tile, vector=width, unroll=unroll)
+        yield replace(shorter if width > 1 else tile, slow=1, fast=256), plenty
+        if width > 1:
+            yield replace(shorter, split=True), few & at_least(columns, 24 * width)
+        if vector > 4 and width > 1:
+            yield replace(shorter, slow=16, fast=16), at_least(columns, 24 * width)
+    general = replace(tile, unroll=unroll, dense=False, wide=True)
+    yield replace(general, split=True), few
+    yield general, TRUE

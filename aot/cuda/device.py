@@ -31,6 +31,8 @@ class Device:
             raise RuntimeError(f"{name} failed with CUDA error {status}")
 
     def load(self, source: Source, kernel: Compiled) -> None:
+        if source in self._functions:
+            return
         module, function = ctypes.c_void_p(), ctypes.c_void_p()
         self._call("cuModuleLoadData", ctypes.byref(module), kernel.images[self._target])
         self._call("cuModuleGetFunction", ctypes.byref(function), module, kernel.name.encode())

@@ -132,8 +132,8 @@ class _Block:
 
     def _tiles(self) -> None:
         kernel, slow, fast = self._kernel, self._slow, self._fast
-        down, across = layout.crossing_axis(kernel), layout.fastest_outer(kernel)
-        assert down and across
+        *_, down, across = self._outer_run().axes
+        down = layout.crossing_axis(kernel) or down
         others, (row, column) = self._grid(
             [axis for axis in kernel.outer if axis not in (down, across)],
             ceil_divide(down.extent, slow.count),
@@ -155,6 +155,8 @@ class _Block:
         if schedule.resident:
             self._condition &= at_least(inner.length, 1) & at_least(schedule.step, inner.length)
         for each in kernel.passes:
+            if len(kernel.passes) > 1 and not schedule.resident:
+                self._memory.eviction = "evict_first" if each is kernel.passes[-1] else "evict_last"
             if each.reductions:
                 self._reduce(each.reductions, outer, inner, edge)
             else:

@@ -104,14 +104,13 @@ def default_routes(step: Step) -> list[Route]:
 
 
 def _tuned_routes(step: Step, entries: Sequence[Entry]) -> dict[Entry, Route]:
-    key = tuning_file.kernel_key(step) if entries else None
     return {
         entry: replace(
             step.route(entry.schedule, tuning_file.near(step, entry)),
             architecture=entry.architecture,
         )
         for entry in entries
-        if entry.kernel == key
+        if tuning_file.applies(entry, step)
     }
 
 

@@ -1,13 +1,15 @@
 """What an addressed kernel's offsets say about its memory traffic and its index width."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from aot.cuda.arguments import coefficients, is_fixed
 from aot.cuda.tile import longest
-from aot.ir.expr import Expr, Load, all_of, at_least
+from aot.ir.expr import Expr, Load, Tensor, all_of, at_least
 from aot.ir.index import (
     ONE,
+    ZERO,
     Atom,
     Axis,
     Index,
@@ -30,9 +32,13 @@ _NARROW_LIMIT = 2**31 - 2**20
 
 @dataclass(frozen=True)
 class Access:
+    buffer: Tensor
     offset: Index
-    itemsize: int
     is_store: bool
+
+    @property
+    def itemsize(self) -> int:
+        return self.buffer.dtype.itemsize
 
     def is_contiguous_along(self, axis: Axis) -> bool:
         return self.offset.stride(axis) is ONE
@@ -40,8 +46,8 @@ class Access:
 
 def accesses(kernel: Kernel) -> list[Access]:
     """Those that span the most axes come first, and among them the stores."""
-    found = [Access(x.index[0], x.value.dtype.itemsize, True) for x in kernel.stores]
-    found += [Access(x.index[0], x.dtype.itemsize, False) for x in kernel.loads]
+    found = [Access(x.buffer, x.index[0], True) for x in kernel.stores]
+    found += [Access(x.tensor, x.index[0], False) for x in kernel.loads]
     axes = {*kernel.outer, *kernel.inner}
     return sorted(found, key=lambda access: -len(access.offset.free & axes))
 
@@ -65,6 +71,27 @@ def crossing_axis(kernel: Kernel) -> Axis | None:
                 if fastest in access.offset.free and access.is_contiguous_along(axis):
                     return axis
     return None
+
+
+def stencil_axis(kernel: Kernel) -> Axis | None:
+    """The axis before the last, if one step along it comes to elements that were just loaded."""
+    if len(kernel.outer) < 2 or fastest_outer(kernel) is not kernel.outer[-1]:
+        return None
+    axis = kernel.outer[-2]
+    rows: dict[Tensor, set[Index]] = {}
+    for access in accesses(kernel):
+        if not access.is_store:
+            rows.setdefault(access.buffer, set()).add(_without_constant(access.offset))
+    for offsets in rows.values():
+        for offset, steps in itertools.product(offsets, (1, 2)):
+            later = _without_constant(offset + steps * (offset.stride(axis) or ZERO))
+            if later is not offset and later in offsets:
+                return axis
+    return None
+
+
+def _without_constant(index: Index) -> Index:
+    return Index(tuple(term for term in index.terms if term[0]))
 
 
 def runs_down_columns(kernel: Kernel) -> bool:

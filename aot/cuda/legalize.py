@@ -2,6 +2,8 @@
 
 import math
 
+from aot.cuda import functions
+from aot.cuda.functions import instruction
 from aot.fuse.contract import contractions
 from aot.fuse.precision import coarse_values, smooth_values
 from aot.ir.dtypes import DType
@@ -10,30 +12,6 @@ from aot.ir.index import axes_of
 from aot.ir.kernel import Kernel, Store
 from aot.ir.node import Node, replace, walk
 from aot.ir.ops import Op
-
-LOG2_E = math.log2(math.e)
-# log2(erfc(x)) / x for x >= 0, highest power first. It gives erfc to within 1e-7.
-_LOG2_ERFC = (
-    -1.6555544789298438e-05,
-    0.0002034264471149072,
-    -0.0007034576847217977,
-    -0.002035137265920639,
-    0.0293112825602293,
-    -0.14893263578414917,
-    -0.9183299541473389,
-    -1.6279139518737793,
-)
-
-
-class Instruction(Expr):
-    """One PTX instruction on float32 values."""
-
-    name: str
-    operands: tuple[Expr, ...]
-
-
-def instruction(name: str, *operands: Expr) -> Expr:
-    return Instruction(DType.float32, name, operands)
 
 
 def cheapened(kernel: Kernel) -> Kernel:
@@ -90,13 +68,9 @@ def _by_reciprocal(dividend: Expr, divisor: Expr, exact: bool) -> Expr:
 def _approximate(value: Apply) -> Expr:
     match value.op, value.operands:
         case Op.EXP, (x,):
-            return instruction("ex2.approx.f32", x * LOG2_E)
+            return functions.rough_exp(x, subnormals=True)
         case Op.ADD, (Apply(_, Op.ERF, (x,)), Const(_, 1)) | (Const(_, 1), Apply(_, Op.ERF, (x,))):
-            exponent = const(_LOG2_ERFC[0], DType.float32)
-            for coefficient in _LOG2_ERFC[1:]:
-                exponent = apply(Op.FMA, exponent, abs(x), coefficient)
-            tail = instruction("ex2.approx.ftz.f32", exponent * abs(x))
-            return select(x < 0, tail, 2 - tail)
+            return functions.one_plus_erf(x)
         case Op.DIV, operands:
             return instruction("div.full.f32", *operands)
         case Op.SQRT, operands:
@@ -105,7 +79,7 @@ def _approximate(value: Apply) -> Expr:
 
 
 def expansion(node: Node) -> Expr | None:
-    """The value in other terms, if Triton has no operation that means the same on every GPU."""
+    """The value in other terms, where Triton's own operation is missing, differs or is slow."""
     match node:
         case Round(_, operand, precision):
             return Cast(DType.float32, Cast(precision, operand))
@@ -121,6 +95,8 @@ def expansion(node: Node) -> Expr | None:
                 )
         case Apply(dtype, Op.NEG, (operand,)) if dtype.is_float:
             return operand * -1  # Triton's own is 0 - x, which loses the sign of zero
+        case Apply(DType.float32, Op.ERF, (operand,)):
+            return functions.erf(operand)
         case Const(dtype, value) if dtype in _FLOAT8:
             return bitcast(_to_float8(const(value, DType.float32), dtype), dtype)
         case Const(dtype, _) if dtype.is_narrow_float:

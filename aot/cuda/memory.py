@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from aot.cuda.arguments import coefficients
 from aot.cuda.legalize import merge
 from aot.cuda.schedule import Schedule, Style
-from aot.cuda.tile import Held, Vectors, lanes_of
+from aot.cuda.tile import Held, Vectors, lane, lanes_of, shape_of
 from aot.cuda.values import Values, type_name
 from aot.emit.writer import Writer
 from aot.ir.dtypes import DType, unsigned
-from aot.ir.expr import Expr, bitcast, cast, select
+from aot.ir.expr import TRUE, Expr, Load, bitcast, cast, select
 from aot.ir.index import ONE, ZERO, Axis, Index, Minimum, axes_of, total
 from aot.ir.ops import Op
 from aot.ir.tensor import Buffer
@@ -30,6 +30,8 @@ class Memory(Values):
         self.aligned: dict[Buffer, None] = {}
         # Of a peeled row: where it starts, and how far from there its first vector is.
         self.row_start = self.head = ZERO
+        # What the cache should do with a row's own elements once they are loaded.
+        self.eviction = ""
 
     def require_multiple(self, index: Index) -> bool:
         """Have the host prove that an index is always a whole number of vectors, if it can be."""
@@ -78,12 +80,42 @@ class Memory(Values):
                     # The same value, in a form from which Triton sees that it is a multiple.
                     terms[-1] = self.let(f"({terms[-1]} >> {vector.bit_length() - 1}) * {vector}")
         terms += [self.index(element)] * (vector > 1)
-        return self.spread(self.let(" + ".join(terms)), lanes_of(offset), lanes)
+        address = self.spread(self.let(" + ".join(terms)), lanes_of(offset), lanes)
+        is_tile = min(shape_of(lanes)[:2], default=1) > 1
+        return self.let(self._ordered(address, offset)) if is_tile else address
+
+    def _ordered(self, address: str, offset: Index) -> str:
+        """Tells Triton to put neighbouring threads on the fast lanes, and not on the slow ones.
+
+        It orders dimensions by their contiguity, and its versions break a tie differently. The
+        claim widens no access: that also takes alignment, which only a vector is known to have.
+        """
+        slow = lane("slow", self._schedule.slow).atom
+        if not isinstance(slow, Axis) or offset.stride(slow) is ONE:
+            return address
+        if self._schedule.vector == 1:
+            return f"tl.max_contiguous({address}, (1, 2, 1))"
+        element = lane("element", self._schedule.vector).atom
+        if isinstance(element, Axis) and offset.stride(element) is ONE:
+            return f"tl.max_contiguous({address}, (1, 2, {max(self._schedule.vector, 4)}))"
+        return address
+
+    def _load(self, load: Load) -> str:
+        assert isinstance(load.tensor, Buffer)
+        options = self._mask(load.mask)
+        if self.eviction and any(axis.name == "block" for axis in axes_of(load.index[0])):
+            options += f', eviction_policy="{self.eviction}"'
+        name, address = self.fresh(), self.address(load.tensor, load.index[0], lanes_of(load))
+        self.out.line(f"{name} = tl.load({address}{options})")
+        return f"{name} != 0" if load.dtype is DType.bool else name
+
+    def _mask(self, mask: Expr) -> str:
+        return "" if mask is TRUE else f", mask={self(mask)}"
 
     def store(self, buffer: Buffer, offset: Index, value: Expr, mask: Expr) -> None:
         address = self.address(buffer, offset, lanes_of(offset, value, mask))
         stored = cast(value, DType.uint8) if value.dtype is DType.bool else value
-        self.out.line(f"tl.store({address}, {self(stored)}{self.mask(mask)})")
+        self.out.line(f"tl.store({address}, {self(stored)}{self._mask(mask)})")
 
     def merge(
         self, buffer: Buffer, offset: Index, value: Expr, mask: Expr, op: Op, lanes: Sequence[Axis]
@@ -92,7 +124,7 @@ class Memory(Values):
         address, dtype = self.address(buffer, offset, lanes), value.dtype
         name = _INTEGER_ATOMICS.get(op) if dtype.is_integer or op is Op.ADD else None
         if name and dtype.itemsize >= 4:
-            operands = f"{address}, {self.over(value, lanes)}{self.mask(mask)}"
+            operands = f"{address}, {self.over(value, lanes)}{self._mask(mask)}"
             self.out.line(f'tl.atomic_{name}({operands}, sem="relaxed")')
         else:
             self._swap_until_merged(self.argument(buffer), address, value, mask, op, tuple(lanes))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from aot.cuda.legalize import LOG2_E, instruction
+from aot.cuda.functions import rough_exp
 from aot.ir.dtypes import DType
 from aot.ir.expr import (
     Apply,
@@ -57,7 +57,7 @@ def welford(dtype: DType) -> Combiner:
 def _small_exp(x: Expr) -> Expr:
     """exp(x) for x <= 0, to add to at least 1: the error grows more slowly than the term falls."""
     if x.dtype is DType.float32:
-        return instruction("ex2.approx.ftz.f32", x * LOG2_E)
+        return rough_exp(x, subnormals=False)
     return apply(Op.EXP, x)
 
 

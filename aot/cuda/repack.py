@@ -24,7 +24,7 @@ def flat_copy() -> Source:
     out.line(f"rest = tl.program_id(0).to(tl.int64) * {_FLAT_BLOCK} + tl.arange(0, {_FLAT_BLOCK})")
     out.line("inside = rest < count")
     _write_offsets(out, first=0)
-    _write_move(out, "tl.load({}, mask=inside)")
+    _write_move(out, "tl.load({}, mask=inside)", "{}")
     return Source("", _PARAMETERS, out.text(), 8)
 
 
@@ -36,12 +36,12 @@ def tiled_copy() -> Source:
         out.line(f"at{dim} = rest % tiles * {_TILE_SIDE} + tl.arange(0, {_TILE_SIDE})")
         out.line("rest //= tiles")
     _write_offsets(out, first=2)
-    # Neighbouring threads take neighbours along a tensor's last dimension.
     out.line("read = read + at0[:, None] * of0 + at1[None, :] * of1")
     out.line("written = written + at1[:, None] * to1 + at0[None, :] * to0")
     out.line("readable = (at0 < extent0)[:, None] & (at1 < extent1)[None, :]")
     out.line("inside = (at1 < extent1)[:, None] & (at0 < extent0)[None, :]")
-    _write_move(out, "tl.trans(tl.load({}, mask=readable))")
+    # The hint puts neighbouring threads along the last dimension.
+    _write_move(out, "tl.trans(tl.load({}, mask=readable))", "tl.max_contiguous({}, (1, 2))")
     return Source("", _PARAMETERS, out.text(), 8)
 
 
@@ -54,9 +54,11 @@ def _write_offsets(out: Writer, first: int) -> None:
             out.line(f"rest //= extent{dim}")
 
 
-def _write_move(out: Writer, load: str) -> None:
+def _write_move(out: Writer, load: str, hint: str) -> None:
     for size in (1, 2, 4, 8):
-        pointer = f"tl.pointer_type(tl.uint{8 * size})"
+        source, target = (
+            hint.format(f"({address}).to(tl.pointer_type(tl.uint{8 * size}))")
+            for address in ("source + read", "target + written")
+        )
         with out.indented(f"if piece == {size}:"):
-            value = load.format(f"(source + read).to({pointer})")
-            out.line(f"tl.store((target + written).to({pointer}), {value}, mask=inside)")
+            out.line(f"tl.store({target}, {load.format(source)}, mask=inside)")

@@ -52,6 +52,10 @@ class Call:
         device = "meta" if buffer.role is Role.ARGUMENT else self._device
         return torch.empty(shape, dtype=getattr(torch, buffer.dtype.name), device=device)
 
+    @property
+    def results(self) -> tuple[torch.Tensor, ...]:
+        return tuple(x for buffer, x in self.arrays.items() if buffer.role is Role.RESULT)
+
     def value(self, index: Index) -> int:
         return evaluate(index, self.sizes)
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from enum import Enum
 
 MAX_WARPS = 32
-_MAX_TILE = 1 << 16
 _FLAGS = ("resident", "peeled", "split", "dense", "wide", "magic_zero")
 _TEXT = re.compile(r"(\w+) (\d+)x(\d+)x(\d+) warps=(\d+)(?: unroll=(\d+))?((?: \w+)*)")
 
@@ -63,9 +62,6 @@ class Schedule:
         if not (match := _TEXT.fullmatch(text)) or not {*match[7].split()} <= {*_FLAGS}:
             raise ValueError(f"{text!r} is not a schedule")
         slow, fast, vector, warps, unroll = (int(match[at] or 1) for at in range(2, 7))
-        tile = slow * fast * vector * unroll
-        if (tile * warps).bit_count() != 1 or tile > _MAX_TILE or warps > MAX_WARPS:
-            raise ValueError(f"{text!r} has a size that is too large, or no power of two")
         flags = dict.fromkeys(match[7].split(), True)
         return Schedule(Style(match[1]), slow, fast, vector, warps, unroll, **flags)
 

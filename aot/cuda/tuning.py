@@ -1,17 +1,23 @@
 """`aot-tuning.json`: schedules that timed better than the defaults, and where."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from aot.cuda import layout
+from aot.cuda.candidates import candidates
 from aot.cuda.routes import Step
 from aot.cuda.schedule import Schedule
 from aot.errors import AuthorError, Origin
 from aot.ir.expr import Expr, all_of, at_least
+from aot.ir.index import Index, product
 from aot.store.graphs import graph_digest
 
 FORMAT = 1
+
+# A kernel's digest, its rows and their length.
+Key = tuple[str, int, int]
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class Entry:
     # Of the kernel's content, so that an edit of the op leaves its entries stale.
     kernel: str
     architecture: str
-    # The points in the outer and the inner domain, where it was timed.
+    # Where it was timed.
     rows: int
     length: int
     schedule: Schedule
@@ -28,22 +34,51 @@ class Entry:
     tuned_us: float
 
     @property
-    def key(self) -> tuple[str, str, int, int]:
-        return self.kernel, self.architecture, self.rows, self.length
+    def key(self) -> Key:
+        return self.kernel, self.rows, self.length
 
 
 def kernel_key(step: Step) -> str:
     return graph_digest(step.strided)[:16]
 
 
+def shape(step: Step) -> tuple[Index, Index]:
+    """The number of rows and their length. With no passes, a row is along the fastest axis."""
+    fastest = layout.fastest_outer(step.dense)
+    if step.dense.inner or fastest is None or len(step.dense.outer) == 1:
+        return step.rows, step.length
+    return product(x.extent for x in step.dense.outer if x is not fastest), fastest.extent
+
+
+def applies(entry: Entry, step: Step) -> bool:
+    if entry.kernel != kernel_key(step):
+        return False
+    return entry.schedule in candidates(step, entry.rows, entry.length)
+
+
 def near(step: Step, entry: Entry) -> Expr:
     """The calls that an entry speaks for: about as many rows, of a little more or less length."""
+    rows, length = shape(step)
     return all_of(
-        at_least(step.rows, entry.rows // 2),
-        at_least(entry.rows * 4, step.rows),
-        at_least(step.length, entry.length * 3 // 4),
-        at_least(entry.length * 5 // 4, step.length),
+        at_least(rows, entry.rows // 2),
+        at_least(entry.rows * 2, rows),
+        at_least(length, entry.length * 3 // 4),
+        at_least(entry.length * 5 // 4, length),
     )
+
+
+def revised(
+    entries: Iterable[Entry], op: str, architecture: str, found: Mapping[Key, Entry | None]
+) -> list[Entry]:
+    """With what was just found for each kernel of an op, and without the op's stale entries."""
+    kernels = {kernel for kernel, _, _ in found}
+    kept = [
+        entry
+        for entry in entries
+        if (entry.op, entry.architecture) != (op, architecture)
+        or (entry.kernel in kernels and entry.key not in found)
+    ]
+    return kept + [entry for entry in found.values() if entry]
 
 
 def read(file: Path | None) -> list[Entry]:
@@ -63,18 +98,22 @@ def read(file: Path | None) -> list[Entry]:
         raise AuthorError(cause, way_out, origin) from None
 
 
-def _entry(fields: dict[str, str]) -> Entry:
+def _entry(fields: Mapping[str, str]) -> Entry:
     return Entry(
-        *(str(fields[name]) for name in ("op", "kernel", "architecture")),
-        *(int(fields[name]) for name in ("rows", "length")),
+        str(fields["op"]),
+        str(fields["kernel"]),
+        str(fields["architecture"]),
+        int(fields["rows"]),
+        int(fields["length"]),
         Schedule.parse(str(fields["schedule"])),
-        *(float(fields[name]) for name in ("default_us", "tuned_us")),
+        float(fields["default_us"]),
+        float(fields["tuned_us"]),
     )
 
 
 def write(file: Path, entries: Iterable[Entry]) -> None:
     """One entry on a line. The file is whole at every moment."""
-    ordered = sorted(entries, key=lambda entry: (entry.op, entry.key))
+    ordered = sorted(entries, key=lambda entry: (entry.op, entry.architecture, entry.key))
     lines = (json.dumps(vars(entry) | {"schedule": str(entry.schedule)}) for entry in ordered)
     draft = file.with_name(f".{file.name}.new")
     body = ",".join(f"\n  {line}" for line in lines)

@@ -14,7 +14,8 @@ from aot.cuda.arguments import (
     is_fixed,
     is_host_value,
 )
-from aot.cuda.legalize import Instruction, expansion
+from aot.cuda.functions import Instruction
+from aot.cuda.legalize import expansion
 from aot.cuda.tile import LANE_DIMENSIONS, Held, lanes_of, shape_of
 from aot.emit.writer import Writer
 from aot.ir import expr
@@ -188,16 +189,6 @@ class Values:
         return form.format(*map(self, operands))
 
     def _load(self, load: expr.Load) -> str:
-        assert isinstance(load.tensor, Buffer)
-        address = self.address(load.tensor, load.index[0], lanes_of(load))
-        name = self.fresh()
-        self.out.line(f"{name} = tl.load({address}{self.mask(load.mask)})")
-        return f"{name} != 0" if load.dtype is DType.bool else name
-
-    def mask(self, mask: Expr) -> str:
-        return "" if mask is expr.TRUE else f", mask={self(mask)}"
-
-    def address(self, buffer: Buffer, offset: Index, lanes: Sequence[Axis]) -> str:
         raise TypeError("a combiner reads no memory")
 
     def index(self, index: Index, bits: int | None = None) -> str:

@@ -9,7 +9,6 @@ from aot.cuda.replay import Call
 from aot.cuda.routes import Step
 from aot.errors import Origin
 from aot.fuse.plan import make_plan
-from aot.ir.tensor import Role
 from aot.manifest.load import parse_op
 from aot.reference.check import Expected
 from aot.trace.model import Returns
@@ -59,14 +58,14 @@ class Trial:
 
     def run(self, routes, start, arguments=None):
         call = self.call(arguments)
-        results = [x for buffer, x in call.arrays.items() if buffer.role is Role.RESULT]
-        for result in results:
+        for result in call.results:
             result.view(-1).view(torch.uint8).fill_(0x7B)
         for route in routes:
             assert call.fits(route)
             call.prepare(route, start)()
-        returns = self.case.traced.returns
-        return results[0] if returns is Returns.ARRAY else tuple(results) or None
+        return (
+            call.results[0] if self.case.traced.returns is Returns.ARRAY else call.results or None
+        )
 
     def mismatch(self, routes, start):
         return self._expected.mismatch(lambda **arguments: self.run(routes, start, arguments))

@@ -128,6 +128,9 @@ class _Language:
     def __getattr__(self, name):
         return getattr(tl, name)
 
+    def max(self, values):
+        return _like(values, _data(values).max())
+
     def load(self, pointer, mask=None):
         self._check(pointer, mask)
         # What a masked lane holds is unspecified, so make it something that would show.

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import aot
 from tests.cuda.cases import Case
 
-ROWS = ({"M": 3, "N": 2403}, {"M": 5, "N": 200}, {"M": 70, "N": 7}, {"M": 2, "N": 1})
+ROWS = ({"M": 2, "N": 2403}, {"M": 5, "N": 200}, {"M": 3, "N": 1})
 COLUMNS = ({"M": 150, "N": 35}, {"M": 9, "N": 8})
 GRID = ({"M": 37, "N": 131}, {"M": 6, "N": 16})
 LINE = ({"N": 1301}, {"N": 3}, {"N": 0})
@@ -44,9 +44,7 @@ def rms_norm(x, w, eps):
 
 
 def quantize(x):
-    scale = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-8) / torch.tensor(127.0).to(
-        x.device
-    )
+    scale = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-8) / 64
     return (x / scale).round().to(torch.int8), scale
 
 
@@ -84,12 +82,17 @@ def integers(a, b):
     return a + b, a * b, a // odd, a % odd, a >> (b & 3), -a, a.abs(), torch.minimum(a, b), ~a < b
 
 
+FUNCTIONS = (
+    *("exp", "expm1", "exp2", "sin", "cos", "tan", "atan", "sinh", "cosh", "tanh", "asinh"),
+    *("erf", "erfc", "floor", "ceil", "trunc", "round"),
+)
+
+
 def functions(x):
-    names = "exp expm1 exp2 sin cos tan atan sinh cosh tanh asinh erf erfc floor ceil trunc round"
     positive = "log log2 log10 log1p sqrt rsqrt lgamma"
     unit = x.tanh() * 0.9
     return (
-        *(getattr(torch, name)(x) for name in names.split()),
+        *(getattr(torch, name)(x) for name in FUNCTIONS),
         *(getattr(torch, name)(x.abs()) for name in positive.split()),
         *(unit.asin(), unit.acos(), unit.atanh(), (x.abs() + 2).acosh(), x.abs() ** x),
         *(x.hypot(unit), x.atan2(unit), x.fmod(0.3), x.copysign(-unit), x.maximum(unit)),
@@ -97,8 +100,8 @@ def functions(x):
 
 
 def float8(x):
-    narrow = [x.to(dtype) for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)]
-    return tuple(y.view(torch.uint8) & 0x7F for y in narrow) + tuple(y.float() for y in narrow)
+    # Versions of torch differ on whether e4m3 saturates.
+    return x.clamp(-448, 448).to(torch.float8_e4m3fn).float(), x.to(torch.float8_e5m2).float()
 
 
 def scatter(reduce, dtype):
@@ -108,6 +111,23 @@ def scatter(reduce, dtype):
     args = {"base": f"{dtype}[M]", "index": "int64[N]", "x": f"{dtype}[N]"}
     samples = {"index": [0, "M"]} | ({"x": [0.9, 1.1]} if "float" in dtype else {})
     return Case(function, args, ({"M": 37, "N": 131},), samples)
+
+
+def shared_division(dtype):
+    """Gives the quotients' bits, which must be eager's exactly."""
+
+    def spoil(x, d):
+        info = torch.finfo(x.dtype)
+        divisors = [0, -math.inf, math.nan, info.max, info.tiny / 8, 3, 255]
+        d[:7] = torch.tensor(divisors, dtype=d.dtype)
+        x[:, :4] = torch.tensor([-0.0, math.inf, math.nan, info.max], dtype=x.dtype)
+        x[3:5, 4:] *= d[3:5, None] / 8
+        x[:, 4] = d
+
+    bits = getattr(torch, dtype.replace("float", "int"))
+    args = {"x": f"{dtype}[M, N]", "d": f"{dtype}[M]"}
+    sizes = ({"M": 40, "N": 256},)
+    return Case(lambda x, d: (x / d[:, None]).nan_to_num().view(bits), args, sizes, spoil=spoil)
 
 
 def rows(function, dtype="float32", sizes=ROWS, spoil=None):

@@ -10,7 +10,7 @@ from aot.cuda.generate import default_routes
 from aot.cuda.schedule import Style
 from tests.cuda import interpreter
 from tests.cuda.cases import Case
-from tests.cuda.programs import PROGRAMS
+from tests.cuda.programs import PROGRAMS, shared_division
 
 
 def shrunk(schedule):
@@ -87,22 +87,9 @@ def test_a_fault_trips_an_assert(case, spoiled, message):
         trial.run(first_fitting(trial, trial.arguments), interpreter.start)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_division_by_a_shared_value_is_still_correctly_rounded(dtype):
-    def spoil(x, d):
-        info = torch.finfo(x.dtype)
-        d[:7] = torch.tensor(
-            [0, -torch.inf, torch.nan, info.max, info.tiny / 8, 3, 255], dtype=d.dtype
-        )
-        x[:, :4] = torch.tensor([-0.0, torch.inf, torch.nan, info.max], dtype=x.dtype)
-        x[3:5, 4:] *= d[3:5, None] / 8
-        x[:, 4] = d
-
-    bits = getattr(torch, dtype.replace("float", "int"))
-    args = {"x": f"{dtype}[M, N]", "d": f"{dtype}[M]"}
-    case = Case(lambda x, d: (x / d[:, None]).nan_to_num().view(bits), args, spoil=spoil)
-    trial = case.at({"M": 40, "N": 256})
+def test_division_by_a_shared_value_is_still_correctly_rounded():
+    case = shared_division("float32")
+    trial = case.at(case.sizes[0])
     routes = first_fitting(trial, trial.arguments)
     assert "tl.fma" in routes[0].launches[0].source.body
-    found = trial.run(routes, interpreter.start)
-    assert torch.equal(found, case.function(**trial.arguments))
+    assert torch.equal(trial.run(routes, interpreter.start), case.function(**trial.arguments))

@@ -1,0 +1,122 @@
+"""Times each kernel's candidate schedules on this machine's GPU."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from aot.cuda import tuning
+from aot.cuda.candidates import candidates
+from aot.cuda.compile import Compiled, compile_source
+from aot.cuda.device import Device
+from aot.cuda.generate import default_routes, steps_of, unspilled
+from aot.cuda.model import Request
+from aot.cuda.replay import Call
+from aot.cuda.routes import Route, Step
+from aot.cuda.schedule import Schedule
+from aot.cuda.workers import in_workers
+from aot.reference.check import Expected
+from aot.store.cache import Cache
+from aot.trace.model import Variant
+
+_FINALISTS = 3
+_QUICK_REPEATS, _CAREFUL_REPEATS = 7, 41
+# A smaller gain may be noise.
+_LEAST_GAIN, _LEAST_GAIN_US = 0.02, 0.5
+
+
+@dataclass(frozen=True)
+class Case:
+    """One variant of an op, at one size, with eager's answer."""
+
+    request: Request
+    variant: Variant
+    sizes: Mapping[str, int]
+    expected: Expected
+
+    def call(self, arguments: Mapping[str, Any]) -> Call:
+        captured = self.variant.program.constants
+        return Call(self.request.plan, self.sizes, arguments, captured, "cuda")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    key: tuning.Key
+    default_us: float
+    # None if nothing beat the default.
+    entry: tuning.Entry | None
+    # Faster schedules that gave another answer than eager, and were passed over.
+    wrong: tuple[Schedule, ...]
+
+
+class Search:
+    def __init__(self, architecture: str, cache: Cache, jobs: int) -> None:
+        import triton.compiler  # noqa: F401  (once, so that the forked workers have it)
+
+        self._architecture = architecture
+        self._cache = cache
+        self._jobs = jobs
+        self._device = Device(architecture)
+
+    def outcomes(self, case: Case) -> Iterator[Outcome]:
+        """One for each of the plan's kernels."""
+        steps = steps_of(case.request) or []
+        arguments = case.expected.arguments.items()
+        call = case.call({k: x.clone() if isinstance(x, torch.Tensor) else x for k, x in arguments})
+        defaults = [self._default(step, call) for step in steps]
+        for at, step in enumerate(steps):
+            for route in defaults[:at]:  # so that this step finds its real inputs
+                self._prepared(route, call)()
+            runs = {x.schedule: (x, self._prepared(x, call)) for x in self._candidates(step, call)}
+            quick = {x: self._device.time(run, _QUICK_REPEATS) for x, (_, run) in runs.items()}
+            finalists = sorted(quick, key=quick.__getitem__)[:_FINALISTS]
+            usual = self._prepared(defaults[at], call)
+            # Timed afresh, since the least of many noisy timings is too low.
+            before = self._device.time(usual, _CAREFUL_REPEATS)
+            careful = {x: self._device.time(runs[x][1], _CAREFUL_REPEATS) for x in finalists}
+            default_us = min(before, self._device.time(usual, _CAREFUL_REPEATS))
+            entry, wrong, kernel = None, [], tuning.kernel_key(step)
+            rows, length = map(call.value, tuning.shape(step))
+            for schedule in sorted(careful, key=careful.__getitem__):
+                if default_us - careful[schedule] < max(_LEAST_GAIN * default_us, _LEAST_GAIN_US):
+                    break
+                if self._is_right(case, [*defaults[:at], runs[schedule][0], *defaults[at + 1 :]]):
+                    place = (case.request.label, kernel, self._architecture)
+                    times = round(default_us, 1), round(careful[schedule], 1)
+                    entry = tuning.Entry(*place, rows, length, schedule, *times)
+                    break
+                wrong.append(schedule)
+            yield Outcome((kernel, rows, length), default_us, entry, tuple(wrong))
+
+    def _compile(self, route: Route) -> list[Compiled]:
+        targets = [self._architecture]
+        return [compile_source(x.source, "candidate", targets, self._cache) for x in route.launches]
+
+    def _default(self, step: Step, call: Call) -> Route:
+        fitting = (unspilled(step, x, self._compile) for x in default_routes(step) if call.fits(x))
+        return next(filter(None, fitting))
+
+    def _candidates(self, step: Step, call: Call) -> list[Route]:
+        def compiled(schedule: Schedule) -> Route | None:
+            route = step.route(schedule)
+            return route if call.fits(route) and self._compile(route) else None
+
+        schedules = candidates(step, *map(call.value, tuning.shape(step)))
+        tasks = [functools.partial(compiled, schedule) for schedule in schedules]
+        return [route for _, route in sorted(in_workers(tasks, self._jobs)) if route]
+
+    def _prepared(self, route: Route, call: Call) -> Callable[[], None]:
+        for launch, kernel in zip(route.launches, self._compile(route), strict=True):
+            self._device.load(launch.source, kernel)
+        return call.prepare(route, self._device.start)
+
+    def _is_right(self, case: Case, routes: Sequence[Route]) -> bool:
+        def kernel(**arguments: Any) -> tuple[torch.Tensor, ...] | None:
+            call = case.call(arguments)
+            for route in routes:
+                self._prepared(route, call)()
+            return call.results or None
+
+        return case.expected.mismatch(kernel) is None
