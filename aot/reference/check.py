@@ -92,11 +92,12 @@ def _judge(
     except Exception as error:
         problem = f"it raises {type(error).__name__}: {error}"
     if problem is not None:
+        declaration = expected.traced.declaration
         settings: dict[str, Any] = {**variant.dtypes, **variant.choices, **sizes}
         case = ", ".join(f"{name} = {value}" for name, value in settings.items())
         raise AuthorError(
-            f"{expected.traced.declaration.name} differs from eager on {target} ({case}): {problem}",
+            f"{declaration.name} differs from eager on {target} ({case}): {problem}",
             "If the function is undefined on the values drawn, bound them in `samples`. "
             "Otherwise this is a fault in aotwheel: please report it.",
-            expected.traced.declaration.origin,
+            declaration.origin,
         )

@@ -24,7 +24,8 @@ from aot.trace.run import Case, Outcome, run, specialised
 from aot.trace.samples import example_sizes
 
 MAX_BRANCHES = 16
-_MAX_RUNS = 8 * MAX_BRANCHES
+# A launcher has one for each block size, times its heuristics' answers.
+MAX_LAUNCHER_BRANCHES = 64
 
 
 @dataclass
@@ -45,7 +46,7 @@ def explore(case: Case) -> list[Branch]:
     branches = [first]
     pending = deque(_alternatives(path))
     seen: set[frozenset[Expr]] = set()
-    runs = 0
+    runs, limit = 0, MAX_LAUNCHER_BRANCHES if case.launches_kernels else MAX_BRANCHES
     while pending:
         fork, near, optimistic = pending.popleft()
         if frozenset(fork.other_way) in seen:
@@ -60,9 +61,9 @@ def explore(case: Case) -> list[Branch]:
         except EagerError:  # and so the built op refuses such a call too
             pending += ((special, near, optimistic) for special in _with_broadcasts(fork))
         pending += _alternatives(path)
-        if len(branches) > MAX_BRANCHES or runs > _MAX_RUNS:
+        if len(branches) > limit or runs > 8 * limit:
             raise AuthorError(
-                f"the function goes more than {MAX_BRANCHES} ways, depending on its sizes",
+                f"the function goes more than {limit} ways, depending on its sizes",
                 "Rule out the cases that you do not need in `require`: "
                 '["N > 1"], say, or one name for sizes that are always equal.',
                 fork.origin or case.declaration.origin,

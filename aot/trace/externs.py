@@ -29,15 +29,20 @@ def shape_function(op: OpOverload) -> Callable[..., Any]:
     return fake
 
 
+def in_memory(view: View) -> Tensor:
+    """The contents in their own dtype, however narrow, for code that is not ours."""
+    tensor = view.as_tensor()
+    if tensor.dtype is view.dtype:
+        return tensor
+    return compute(view.shape, lambda index: cast(view.load(index), view.dtype))
+
+
 def call_extern(op: OpOverload, arguments: Sequence[Any], outputs: Sequence[View]) -> list[View]:
     name = schema.custom_name(op)
 
     def operand(formal: Any, value: Any) -> Tensor | Expr:
         if isinstance(value, View):
-            tensor = value.as_tensor()
-            if tensor.dtype is value.dtype:
-                return tensor
-            return compute(value.shape, lambda index: cast(value.load(index), value.dtype))
+            return in_memory(value)
         if str(formal.type) not in _SCALARS:
             raise refuse(
                 f"{name} takes {formal.name} as {formal.type}, which an extern cannot",

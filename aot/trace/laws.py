@@ -39,7 +39,7 @@ def _check(combine: Combine, pool: Sequence[torch.Tensor], init: Sequence[float]
             join(a, join(b, c)),
             {"a": a, "b": b, "c": c},
             "`combine` is not associative: (a, b) then c gives {}, but a then (b, c) gives {}",
-            "Carry enough in the tuple that partial results can be merged: a count with a mean, say.",
+            "Carry enough that partial results can be merged: a count with a mean, say.",
         )
         if init is None:
             continue

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from aot.ir.index import ZERO, Axis, Index, ravel
+from aot.ir.node import substitute
 from aot.trace import folds
 from aot.trace.combiners import trace_reduce, trace_scan
 from aot.trace.numbers import SYMBOLIC
@@ -17,6 +19,7 @@ from aot.trace.unsupported import reads_a_value
 
 _FOLDS: dict[object, Callable[..., Any]] = {folds.reduce: trace_reduce, folds.scan: trace_scan}
 _LAYOUT = {"stride", "storage_offset", "data_ptr", "untyped_storage", "storage"}
+_ON_GPU = {"is_cuda": True, "is_cpu": False, "device": torch.device("cuda", 0)}
 _VALUES = {"tolist", "numpy", "__array__", "__dlpack__"}
 
 _aten = torch.ops.aten
@@ -81,3 +84,44 @@ class Methods(TorchFunctionMode):
             if name == "contiguous":
                 return args[0]
         return function(*args, **kwargs)
+
+
+class GpuMethods(Methods):
+    """For a launcher of Triton kernels, whose tensors seem to be on a GPU, and have strides."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        if args and isinstance(args[0], Traced):
+            if name == "__get__" and function.__self__.__name__ in _ON_GPU:  # type: ignore[attr-defined]
+                return _ON_GPU[function.__self__.__name__]  # type: ignore[attr-defined]
+            if name == "cuda":
+                return args[0]
+            if name == "stride":
+                strides = tuple(map(self.tracer.numbers.integer, layout_of(args[0])[1]))
+                dims = (*args[1:], *(kwargs or {}).values())
+                return strides[dims[0]] if dims else strides
+        keywords = {key: _off_gpu(value) for key, value in (kwargs or {}).items()}
+        return super().__torch_function__(function, types, [*map(_off_gpu, args)], keywords)
+
+
+def _off_gpu(value: Any) -> Any:
+    names_gpu = isinstance(value, str | torch.device) and str(value).startswith("cuda")
+    return "cpu" if names_gpu else value
+
+
+def layout_of(tensor: Traced) -> tuple[Index, list[Index]]:
+    """The offset and strides in its storage, which is row-major."""
+    view, example = tensor.traced, tensor.example
+    axes = [Axis(f"i{dim}", extent + 1) for dim, extent in enumerate(view.shape)]
+    offset = ravel(view.locate(axes), view.storage.tensor.shape)
+    strides = [stride for axis in axes if (stride := offset.stride(axis)) is not None]
+    ours = [tensor.tracer.path.example(stride) for stride in strides]
+    each = zip(ours, example.stride(), example.shape, strict=False)
+    if len(ours) < view.rank or any(a != b and n > 1 and example.numel() for a, b, n in each):
+        raise refuse(
+            "this tensor's layout in memory is not that of a row-major array, nor of a view of one",
+            "Call .contiguous() on it, or make it with torch.empty.",
+        )
+    return substitute(offset, dict.fromkeys(axes, ZERO)), strides

@@ -12,6 +12,7 @@ from aot.manifest.model import OpDeclaration, ScalarType
 from aot.trace.explore import Branch, explore
 from aot.trace.functions import Function, call_authors_function, docstring, parameters_of
 from aot.trace.gradient import with_gradient
+from aot.trace.launcher import with_launcher
 from aot.trace.laws import CheckingLaws
 from aot.trace.model import TracedOp, Variant
 from aot.trace.ranks import settle_ranks
@@ -36,6 +37,8 @@ def trace_op(
         if branch.outcome.has_own_combiner:
             _check_laws(traced, function, variant, branch.sizes)
     traced = replace(traced, variants=settle_ranks(traced, function, [x.sizes for x in branches]))
+    if declaration.cuda_function:
+        traced = with_launcher(traced, cases)
     return with_gradient(traced, cases) if declaration.backward else traced
 
 

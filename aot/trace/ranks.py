@@ -93,7 +93,8 @@ class _Probe:
                 is_right &= list(value.shape) == shape
             if not is_right:
                 raise AuthorError(
-                    f"with `...` as {tuple(leading)}, the function does not do what it does with one dimension",
+                    f"the function gives other results when `...` is {tuple(leading)} "
+                    "than when that is flattened",
                     "Count dimensions from the end (dim=-1), or name each one in `args`.",
                     self.declaration.origin,
                 )

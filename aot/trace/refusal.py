@@ -26,7 +26,8 @@ def _first_of_author(frames: Iterable[tuple[FrameType, int]]) -> Origin | None:
         if frame.f_code.co_name == "call_authors_function":
             break
         is_pythons = file.startswith(_PYTHON) and "site-packages" not in file
-        if not (is_pythons or file.startswith(_NOT_THE_AUTHORS)):
+        is_tritons = frame.f_globals.get("__name__", "").partition(".")[0] == "triton"
+        if not (is_pythons or is_tritons or file.startswith(_NOT_THE_AUTHORS)):
             return Origin(file, line)
     return None
 

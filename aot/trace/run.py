@@ -18,7 +18,8 @@ from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, Interface, Program, Ro
 from aot.manifest.model import ArrayType, OpDeclaration, ScalarType
 from aot.manifest.signature import MAX_RANK, named_integers
 from aot.trace.functions import Function, call_authors_function
-from aot.trace.methods import Methods
+from aot.trace.launches import capturing_launches
+from aot.trace.methods import GpuMethods, Methods
 from aot.trace.model import Returns
 from aot.trace.path import Path
 from aot.trace.refusal import EagerError, failing_line
@@ -45,6 +46,8 @@ class Case:
     reals: Mapping[str, float]
     # If there are any, the run gives these arguments' gradients in place of the results.
     differentiated: tuple[str, ...] = ()
+    # Whether the function is a `cuda_function`.
+    launches_kernels: bool = False
 
     @property
     def present(self) -> dict[str, ArrayType | ScalarType]:
@@ -90,10 +93,11 @@ def run(case: Case, path: Path) -> Outcome:
 
 
 def _run(case: Case, tracer: Tracer) -> Outcome:
-    methods = Methods(tracer)
+    methods = (GpuMethods if case.launches_kernels else Methods)(tracer)
+    launches = capturing_launches(tracer) if case.launches_kernels else contextlib.nullcontext()
     with _blaming_the_author(case.declaration), _autograd(enabled=bool(case.differentiated)):
         arguments = _arguments(case, tracer)
-        with methods, tracer:
+        with launches, methods, tracer:
             given = arguments | dict(case.choices)
             returns, results = unpack(call_authors_function(case.declaration, case.function, given))
         arrays = [x.traced for x in arguments.values() if isinstance(x, Traced)]
@@ -102,6 +106,7 @@ def _run(case: Case, tracer: Tracer) -> Outcome:
                 cotangents, results = _gradients(case, tracer, arguments, results)
             returns, arrays = Returns.TUPLE, arrays + cotangents
         views = [tracer.adopt(result).traced for result in results]
+    tracer.note_reads(views)
     extents = [extent for view in views for extent in view.shape]
     if tracer.selections.occur_in([*extents, *tracer.path.guards]):
         raise tracer.selections.refusal()
@@ -230,7 +235,9 @@ def _program(
         (*arguments, *(x for x in finals if x.role is Role.RESULT), *constants),
     )
     origins = {tensor: line for tensor, line in tracer.origins.items() if line}
-    return _rewritten(Program(interface, outputs, constants, origins), settled)
+    late = frozenset(tracer.reads_after_writes)
+    program = Program(interface, outputs, constants, origins, reads_after_writes=late)
+    return _rewritten(program, settled)
 
 
 def _final_tensor(view: View, path: Path) -> Tensor:
@@ -256,6 +263,9 @@ def _rewritten(program: Program, new: Rewritten) -> Program:
         {renamed(buffer): new[tensor] for buffer, tensor in program.outputs.items()},
         {renamed(buffer): data for buffer, data in program.constants.items()},
         origins,
+        reads_after_writes=frozenset(
+            (renamed(a), renamed(b)) for a, b in program.reads_after_writes
+        ),
     )
 
 

@@ -210,6 +210,8 @@ def draw(
         return (values * (bounds[1] - bounds[0]) + bounds[0]).to(to_torch(dtype))
     usual = {Kind.BOOL: (0, 2), Kind.SIGNED: (-100, 100)}.get(dtype.kind, (0, 256))
     low, high = map(math.ceil, bounds or usual)
+    if high <= low and math.prod(shape):
+        raise ValueError(f"no integer lies in [{low}, {high})")
     values = torch.randint(low, max(high, low + 1), shape, generator=generator)
     return values.to(to_torch(dtype))
 

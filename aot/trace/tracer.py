@@ -7,7 +7,7 @@ and a check of every rule's shapes.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -76,6 +76,8 @@ class Tracer(TorchDispatchMode):
         self.origins: dict[Tensor, Origin | None] = {}
         # The arguments that the op may write into.
         self.writable: set[Buffer] = set()
+        self.written: dict[Buffer, None] = {}
+        self.reads_after_writes: set[tuple[Buffer, Buffer]] = set()
         # Torch's own code takes every tensor for row-major, so its views are really reshapes.
         self.inside_torch = False
         self._captured: dict[int, tuple[torch.Tensor, Traced]] = {}
@@ -133,6 +135,7 @@ class Tracer(TorchDispatchMode):
         if self._count > MAX_OPS:
             raise refuse(f"the function runs more than {MAX_OPS:,} ops", "Split it into several.")
         refuse_early(op, self.externs)
+        self.note_reads(x.traced for x in tree_leaves((args, kwargs)) if isinstance(x, Traced))
         if op is torch.ops.aten.view.default and self.inside_torch:
             op = torch.ops.aten.reshape.default
         if torch.Tag.inplace_view in op.tags:
@@ -145,6 +148,11 @@ class Tracer(TorchDispatchMode):
             self._check_selected_rows(op, (args, kwargs), result)
         self.note_origin([x.traced for x in tree_leaves(result) if isinstance(x, Traced)])
         return result
+
+    def note_reads(self, views: Iterable[View]) -> None:
+        for home in (view.storage.home for view in views) if self.written else ():
+            if home is not None and home.role is Role.ARGUMENT:
+                self.reads_after_writes |= {(x, home) for x in self.written if x is not home}
 
     def note_origin(self, views: Sequence[View]) -> None:
         tensors = [view.storage.tensor for view in views]
@@ -243,7 +251,7 @@ class Tracer(TorchDispatchMode):
         self, op: OpOverload, args: Sequence[Any], kwargs: Any, written: Sequence[Traced]
     ) -> Any:
         for target in written:
-            self._check_writable(target.traced)
+            self.prepare_write(target.traced)
         found = schema.find_rule(op)
         twin = schema.functional_twin(op)
         if found and found.writes and schema.is_in_place(op):
@@ -281,11 +289,11 @@ class Tracer(TorchDispatchMode):
         return tensor  # type: ignore[no-any-return]
 
     def assign(self, target: View, source: View) -> None:
-        self._check_writable(target)
+        self.prepare_write(target)
         source = self.roundings.cast(source, target.dtype, required=False)
         target.assign(broadcast(self.path, source, target.shape))
 
-    def _check_writable(self, view: View) -> None:
+    def prepare_write(self, view: View) -> None:
         home = view.storage.home
         if view.storage.is_reinterpreted:
             raise refuse(
@@ -295,13 +303,15 @@ class Tracer(TorchDispatchMode):
         if home is not None and home.role is Role.CONSTANT:
             raise refuse(
                 "this writes into a captured tensor",
-                "Pass it as an argument marked `!`, write into a clone, or call .eval() on a module.",
+                "Pass it as an argument marked `!`, write into a clone, or call .eval().",
             )
         if home is not None and home not in self.writable:
             raise refuse(
                 f"this writes into the argument {home.name}",
                 "Put `!` after its type in `args`, or write into a clone.",
             )
+        if home is not None:
+            self.written[home] = None
 
     def _decompose(self, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
         decomposition = schema.find_decomposition(op)

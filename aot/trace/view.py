@@ -22,6 +22,8 @@ class Storage:
     home: Buffer | None = None
     # Eager shares this memory with a tensor of another dtype, which a write would not reach.
     is_reinterpreted: bool = False
+    # The contents that `torch.empty` gave it, which nothing needs.
+    blank: Tensor | None = None
 
     @property
     def is_in_memory(self) -> bool:
@@ -93,6 +95,7 @@ class View:
         """Overwrite the elements with those of a view of the same shape and dtype."""
         if ZERO in self.shape or (source.storage, source.maps) == (self.storage, self.maps):
             return
+        self.storage.blank = None
         if not self.maps:
             self.storage.tensor = source.as_tensor()
             return

@@ -36,14 +36,16 @@ LAYOUT = """
 {a}.transpose({d}, -1) ; {a}.movedim(0, -1) ; {a}.flatten() ; {a}.flatten(-2) ; {a}.unsqueeze({d})
 {a}.reshape({b}.shape) ; {a}.expand_as({b}) ; {a}.flip({d}) ; {a}.roll({n}, {d}) ; {a}[..., {n}:]
 {a}[::2] ; {a}[..., :-1] ; {a}.select({d}, -1) ; {a}.diagonal({n} - 1) ; {a}.tril({n} - 1)
-torch.cat(({a}, {b}), {d}) ; torch.stack(({a}, {b}), {d}) ; F.pad({a}, ({n}, 1)) ; {a}.repeat(1, 1, 2)
-F.pad({a}, (1, {n}), "replicate") ; {a}.unfold({d}, 3, {n} + 1) ; {a}.repeat_interleave(2, {d})
+torch.cat(({a}, {b}), {d}) ; torch.stack(({a}, {b}), {d}) ; F.pad({a}, ({n}, 1))
+F.pad({a}, (1, {n}), "replicate") ; {a}.unfold({d}, 3, {n} + 1)
+{a}.repeat_interleave(2, {d}) ; {a}.repeat(1, 1, 2)
 """
 FOLDS = """
-{a}.sum({d}) ; {a}.sum({d}, True) ; {a}.sum() ; {a}.sum((0, -1)) ; {a}.mean({d}, True) ; {a}.amax({d})
+{a}.sum({d}) ; {a}.sum({d}, True) ; {a}.sum() ; {a}.sum((0, -1)) ; {a}.mean({d}, True)
 {a} - {a}.amin({d}, True) ; {a}.any({d}) ; {a}.var({d}, correction=0) ; {a}.softmax({d})
 {a}.logsumexp({d}) ; {a}.cumsum({d}) ; {a}.cummax({d})[0] ; whole({a}).argmax({d}) ; {a} @ {b}
 F.layer_norm({a}, {a}.shape[-1:], eps=0.1) ; F.max_pool1d({a}, 3, 2, 1) ; F.avg_pool2d({a}, 2)
+{a}.amax({d})
 """
 INDEXING = """
 {a}[places({b}, {a}, 0)] ; {a}.index_select({d}, places({b}, {a}, {d}).flatten())
@@ -51,8 +53,9 @@ INDEXING = """
 whole({a}).scatter_add({d}, places({a}, {a}, {d}), whole({b}))
 """
 WRITES = """
-{a}.add_({b}.clone()) ; {a}[::2].mul_({n}) ; {a}.copy_({a}.flip({d})) ; {a}.select({d}, 0).fill_({n})
+{a}.add_({b}.clone()) ; {a}[::2].mul_({n}) ; {a}.copy_({a}.flip({d}))
 {a}.masked_fill_({b} > 1, {n}) ; {a}[..., 1:].copy_({a}[..., :-1].clone())
+{a}.select({d}, 0).fill_({n})
 """
 STEPS = [
     [step.strip() for line in group.strip().splitlines() for step in line.split(";")]

@@ -1,6 +1,6 @@
 """Random programs against eager, on each tier, at random sizes and strides.
 
-For a long run: AOT_FUZZ_PROGRAMS=500 AOT_FUZZ_SEED=1 pytest tests/conformance/test_random_programs.py
+For a long run, set AOT_FUZZ_PROGRAMS to how many, and AOT_FUZZ_SEED to a new number.
 """
 
 import os

@@ -138,3 +138,13 @@ def test_a_write_into_an_unmarked_argument_is_refused():
     error = refusal(through_a_transpose, {"x": "float32[M, N]"})
     assert "writes into the argument x" in error.cause
     assert error.origin.line == through_a_transpose.__code__.co_firstlineno + 1
+
+
+def test_an_argument_that_is_read_after_a_write_may_not_be_the_written_one():
+    args = {"x": "float32[N]!", "y": "float32[N]"}
+    early, late = (
+        trace(function, args).variants[0].program.reads_after_writes
+        for function in (lambda x, y: x.mul_(y).add_(1), lambda x, y: x.add_(1).mul_(y))
+    )
+    assert not early
+    assert [(written.name, read.name) for written, read in late] == [("x", "y")]

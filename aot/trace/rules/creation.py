@@ -19,17 +19,22 @@ def full(step: Step, shape: Sequence[IndexLike], value: Operand) -> View:
     return generate(shape, lambda _: element(value, (), step.dtype)).typed(step.dtype)
 
 
-rule("zeros", "empty", "empty_strided", "_efficientzerotensor")(
-    lambda step, shape, *_: full(step, shape, 0)
-)
+def _empty(step: Step, shape: Sequence[IndexLike], *_: object) -> View:
+    result = full(step, shape, 0)
+    result.storage.blank = result.storage.tensor
+    return result
+
+
+rule("empty", "empty_strided")(_empty)
+rule("empty_like")(lambda step, x: _empty(step, x.shape))
+rule("new_empty", "new_empty_strided")(lambda step, _, *layout: _empty(step, *layout))
+rule("zeros", "_efficientzerotensor")(lambda step, shape: full(step, shape, 0))
 rule("ones")(lambda step, shape: full(step, shape, 1))
 rule("scalar_tensor")(lambda step, value: full(step, (), value))
-rule("zeros_like", "empty_like", "zero")(lambda step, x: full(step, x.shape, 0))
+rule("zeros_like", "zero")(lambda step, x: full(step, x.shape, 0))
 rule("ones_like")(lambda step, x: full(step, x.shape, 1))
 rule("full_like", "fill")(lambda step, x, value: full(step, x.shape, value))
-rule("new_zeros", "new_empty", "new_empty_strided")(
-    lambda step, _, shape, *__: full(step, shape, 0)
-)
+rule("new_zeros")(lambda step, _, shape: full(step, shape, 0))
 rule("new_ones")(lambda step, _, shape: full(step, shape, 1))
 rule("new_full")(lambda step, _, shape, value: full(step, shape, value))
 

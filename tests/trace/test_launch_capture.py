@@ -1,0 +1,76 @@
+"""`cuda_function`: what is captured of the author's Triton launches."""
+
+import pickle
+
+import torch.nn.functional as F
+
+from aot.ir.index import ONE, ZERO, Size, as_index
+from aot.ir.launch import Pointer
+from aot.ir.tensor import Returned
+from aot.trace.conditions import is_met
+from tests.trace import triton_launchers
+from tests.trace.tracing import refusal, trace
+
+MODULE = triton_launchers.__name__
+ROWS = {"x": "float32[M, N]"}
+
+
+def softmax(x):
+    return x.softmax(-1)
+
+
+def launch_for(traced, **sizes):
+    variant = next(x for x in traced.variants if is_met(x.condition, sizes))
+    (call,) = {x.call for x in variant.cuda_program.tensors() if isinstance(x, Returned)}
+    return call.callee
+
+
+def test_a_block_size_is_enumerated_over_what_require_allows():
+    traced = trace(softmax, ROWS, cuda_function=f"{MODULE}:softmax", require=["1 <= N <= 65536"])
+    assert len(traced.variants) == 17
+    for length, block, warps in [(1, 1, 4), (1024, 1024, 4), (1025, 2048, 4), (65536, 65536, 16)]:
+        launch = launch_for(traced, M=3, N=length)
+        (candidate,) = launch.candidates
+        assert (candidate.constants, candidate.options) == (
+            (("BLOCK", block),),
+            (("num_warps", warps),),
+        )
+        assert candidate.grid == (as_index(Size("M")), ONE, ONE)
+        assert dict(candidate.arguments)["out"] is Pointer(True, 0, ZERO)
+        assert dict(candidate.arguments)["x"] is Pointer(False, 0, ZERO)
+        assert (launch.kernel, launch.initial) == (f"{MODULE}:softmax_kernel", (None,))
+    assert pickle.loads(pickle.dumps(traced)) == traced
+
+
+def test_an_unbounded_block_size_is_refused():
+    error = refusal(softmax, ROWS, cuda_function=f"{MODULE}:softmax")
+    assert "N <= 65536" in error.way_out
+    assert error.origin.file == triton_launchers.__file__
+
+
+def test_configs_are_candidates_and_heuristics_fork():
+    args = {"x": "float16[M, K]", "weight": "float16[N, K]"}
+    traced = trace(lambda x, weight: F.linear(x, weight), args, cuda_function=f"{MODULE}:linear")
+    for inner, is_even in [(128, True), (100, False)]:
+        large, small = launch_for(traced, M=5, N=7, K=inner).candidates
+        assert dict(large.constants) == {"BM": 128, "BN": 128, "BK": 64, "EVEN": is_even}
+        assert dict(small.options)["num_stages"] == 4
+        assert small.grid[0] is (Size("M") + 63) // 64
+        assert dict(small.arguments)["b_inner"] is ONE
+
+
+def test_what_a_kernel_stores_into_starts_with_its_old_contents():
+    function, launcher = triton_launchers.scale_tail_in_torch, f"{MODULE}:scale_tail"
+    args = {"x": "float32[N+1]!", "scale": "float"}
+    launch = launch_for(trace(function, args, cuda_function=launcher), N=9)
+    assert launch.initial == (0, 1)
+    assert dict(launch.candidates[0].arguments)["x"] is Pointer(True, 0, ONE)
+    error = refusal(lambda x, scale: x.sum(), args | {"x": "float32[N+1]"}, cuda_function=launcher)
+    assert "writes into the argument x" in error.cause
+
+
+def test_the_two_functions_must_return_the_same():
+    error = refusal(
+        lambda x: x.sum(-1), ROWS, cuda_function=f"{MODULE}:softmax", require=["N == 64"]
+    )
+    assert "cuda_function returns" in error.cause
