@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from aot.cpu.tiers import TIERS
+from aot.cpu.tiers import CLANG_FLAGS, TIERS
 from aot.emit.cxx import Unit
 from aot.errors import AuthorError
 from aot.link.externs import CONSTRUCTORS_SOURCE, extern_link_flags, extern_sources, isolate_tier
 from aot.link.objects import Compiled, Compiler, Source, write_text
-from aot.link.toolchain import python_include_dirs, run
+from aot.link.toolchain import Toolchain, python_include_dirs, run
 from aot.manifest.model import Project
 from aot.runtime import sources as runtime
 from aot.store.cache import digest
@@ -56,9 +56,8 @@ def link_library(
     progress: Callable[[int, int], None],
 ) -> Library:
     flags = (*runtime.COMPILE_FLAGS, *_LEAN_FLAGS, *extra_flags)
-    kernel_flags = (*flags, "-fexceptions") if project.externs else flags
     tiers = sorted({target for units in code.units.values() for target in units} & set(TIERS))
-    kernels = dict(_kernel_sources(code, kernel_flags))
+    kernels = dict(_kernel_sources(code, flags, _cpu_flags(compiler.toolchain, project)))
     externs = {tier: extern_sources(compiler, project, tier, extra_flags) for tier in tiers}
     generated = [Source(Path(name).name, text, flags) for name, text in code.files.items()]
     files = [*runtime.LIBRARY_SOURCES, *_CUDA_SOURCES]
@@ -98,13 +97,20 @@ def link_extension(compiler: Compiler, extra_flags: Sequence[str]) -> Path:
     return file
 
 
-def _kernel_sources(code: Code, flags: tuple[str, ...]) -> Iterable[tuple[Source, str]]:
+def _cpu_flags(toolchain: Toolchain, project: Project) -> tuple[str, ...]:
+    tuning = CLANG_FLAGS if toolchain.is_clang and toolchain.machine == "x86_64" else ()
+    return (*tuning, "-fexceptions") if project.externs else tuning
+
+
+def _kernel_sources(
+    code: Code, flags: tuple[str, ...], cpu_flags: tuple[str, ...]
+) -> Iterable[tuple[Source, str]]:
     defined: set[str] = set()
     for op, targets in code.units.items():
         for target, units in targets.items():
             new = {unit.symbol: unit.source for unit in units if unit.symbol not in defined}
             defined.update(new)
-            tier_flags = TIERS[target].flags if target in TIERS else ()
+            tier_flags = (*cpu_flags, *TIERS[target].flags) if target in TIERS else ()
             for text in _concatenated(new.values()):
                 yield Source(f"{target}.cpp", text, (*flags, *tier_flags)), op
 

@@ -26,6 +26,7 @@ class Toolchain:
     plain_link_command: tuple[str, ...]
     # Changes whenever the compiler's output may.
     identity: str
+    is_clang: bool
     launcher: tuple[str, ...]
 
 
@@ -51,6 +52,7 @@ def find_toolchain(compiler: str | None = None, machine: str | None = None) -> T
         link_command,
         plain_link_command,
         digest(version, *command[1:]),
+        not named or "clang" in version,
         _installed(launcher, "AOT_COMPILER_LAUNCHER", "Install it, or unset the variable."),
     )
 
