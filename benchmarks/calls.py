@@ -8,7 +8,6 @@ import compileall
 import statistics
 import subprocess
 import sys
-import time
 import timeit
 
 import numpy as np
@@ -77,7 +76,7 @@ def alternation(pkg):
     x = torch.randn(1 << 18)
     names = {"ours": pkg.gelu, "torch": torch, "x": x, "y": x.clone(), "z": x.clone()}
     ours, theirs = "ours(x, out=y)", "torch.sigmoid(x, out=z)"
-    times = microseconds([ours, theirs, f"{ours}; {theirs}"], names, 20, lambda: time.sleep(0.01))
+    times = microseconds([ours, theirs, f"{ours}; {theirs}"], names, 8)
     report(f"alternating with torch on {torch.get_num_threads()} threads", times)
     *apart, together = times.values()
     print(f"  together they take {together / sum(apart):.2f} times as long as apart")

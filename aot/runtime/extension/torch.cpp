@@ -102,8 +102,9 @@ bool is_plain_tensor(PyObject* object) {
 
 bool read_torch(Place place, Held& held, Operand& array) {
   DLTensor tensor;
-  if (!exchange || exchange->view(held.object, &tensor) ||
-      (!held.made && is_negated(held.object))) {
+  // The view comes last: it borrows the tensor's shape, and `is_neg` lets other threads run.
+  if (!exchange || (!held.made && is_negated(held.object)) ||
+      exchange->view(held.object, &tensor)) {
     return read_through_python(place, held, array);
   }
   return read_dlpack(place, tensor, array);
