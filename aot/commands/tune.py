@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _work(project: Project, options: Options) -> Iterator[Work]:
     from aot import pipeline
-    from aot.cuda.generate import steps_of
+    from aot.cuda.steps import runs_on_gpu
     from aot.cuda.model import Request
     from aot.driver.failures import FailedOpsError
     from aot.driver.lower import variant_label
@@ -88,7 +88,7 @@ def _work(project: Project, options: Options) -> Iterator[Work]:
         for variant, lowered in zip(op.traced.variants, op.variants, strict=True):
             label = variant_label(name, op.traced, variant)
             request = Request(label, lowered.cuda_plan or lowered.plan)
-            for wanted in op.traced.declaration.sizes if steps_of(request) else ():
+            for wanted in op.traced.declaration.sizes if runs_on_gpu(request.plan) else ():
                 sizes = variant_sizes(op.traced, variant, wanted)
                 if sizes is not None and wanted.items() <= sizes.items():
                     yield name, op.traced, variant, request, sizes

@@ -1,14 +1,31 @@
 """A generated kernel's parameters. Whatever is fixed during a call is worked out by the host."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import Apply, Cast, Const, Expr, IndexValue, Parameter
+from aot.ir.expr import Apply, Cast, Const, Expr, IndexValue, NonNegative, Parameter
 from aot.ir.index import Atom, Axis, Index, Indirect, Monomial, Variable, total
 from aot.ir.ops import Op
 from aot.ir.tensor import Buffer
 
-HOST_OPERATORS = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/"}
+# What the host can compute, as C++. Generated kernels leave it the arithmetic alone.
+_ARITHMETIC = {
+    Op.ADD: "{} + {}",
+    Op.SUB: "{} - {}",
+    Op.MUL: "{} * {}",
+    Op.DIV: "{} / {}",
+    Op.NEG: "-{}",
+}
+HOST_FORMATS = _ARITHMETIC | {
+    Op.SQRT: "__builtin_sqrt({})",
+    Op.RSQRT: "1 / __builtin_sqrt({})",
+    Op.POW: "__builtin_pow({}, {})",
+    Op.EXP: "__builtin_exp({})",
+    Op.LOG: "__builtin_log({})",
+    Op.LOG2: "__builtin_log2({})",
+    Op.ABS: "__builtin_fabs({})",
+}
 _HOST_DEPTH = 8
 
 
@@ -34,7 +51,20 @@ class Shift:
     bits: int
 
 
-Argument = Buffer | Expr | Integer | Multiplier | Shift
+@dataclass(frozen=True)
+class Offset:
+    buffer: Buffer
+    elements: Index
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A condition on sizes."""
+
+    condition: Expr
+
+
+Argument = Buffer | Offset | Flag | Expr | Integer | Multiplier | Shift
 
 
 def is_fixed(node: Index | Atom) -> bool:
@@ -54,17 +84,27 @@ def coefficients(index: Index) -> dict[Monomial, Index]:
     return {varying: total(parts) for varying, parts in terms.items()}
 
 
-def is_host_value(value: Expr, depth: int = _HOST_DEPTH) -> bool:
-    """Whether it is short floating-point arithmetic on a call's scalars and sizes."""
+def is_host_value(value: Expr, ops: Container[Op] = _ARITHMETIC, depth: int = _HOST_DEPTH) -> bool:
+    """Whether it is a short floating-point formula of a call's scalars and sizes."""
     if depth == 0 or value.dtype not in (DType.float32, DType.float64):
         return False
     match value:
         case Const() | Parameter():
             return True
-        case Cast(_, IndexValue(DType.int64, index)):
+        case IndexValue(_, index) | Cast(_, IndexValue(DType.int64, index)):
             return is_fixed(index)
         case Cast(_, operand):
-            return is_host_value(operand, depth - 1)
-        case Apply(_, op, operands) if op in HOST_OPERATORS:
-            return all(is_host_value(operand, depth - 1) for operand in operands)
+            return is_host_value(operand, ops, depth - 1)
+        case Apply(_, op, operands) if op in ops:
+            return all(is_host_value(operand, ops, depth - 1) for operand in operands)
     return False
+
+
+def is_computable(value: Expr) -> bool:
+    """Whether the host can work it out at all."""
+    match value:
+        case Const() | NonNegative():
+            return True
+        case Apply(DType.bool, Op.AND | Op.OR | Op.NOT, operands):
+            return all(map(is_computable, operands))
+    return is_host_value(value, HOST_FORMATS, 2 * _HOST_DEPTH)

@@ -1,4 +1,7 @@
-"""Triton source to PTX, and that one PTX to a cubin for each architecture, with no GPU."""
+"""Triton to PTX to cubins, with no GPU.
+
+A generated kernel has one PTX, sm_80's, which is assembled for every architecture.
+"""
 
 import functools
 import importlib.metadata
@@ -10,10 +13,9 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from aot.cuda.model import Resources
-from aot.cuda.source import Source
 from aot.errors import AuthorError
 from aot.store.cache import Cache, digest
 
@@ -21,17 +23,46 @@ T = TypeVar("T")
 
 PTX = "ptx"
 PTX_CAPABILITY = 80
-_OPTIONS = {
-    "ptx_version": 80,
-    "num_stages": 1,
-    "enable_fp_fusion": False,
-    "enable_reflect_ftz": False,
-    "debug": True,  # or asserts vanish
-    "sanitize_overflow": False,
-}
-_ASSEMBLER_FLAGS = ("-v", "--fmad=false")
 # For each major version of CUDA, the first driver release.
 DRIVER_RELEASES = {12: 525, 13: 580}
+
+
+# The shared memory that one block may have, on the least of the GPUs that run a major version.
+_SHARED_BYTES = {9: 227 << 10, 10: 227 << 10}
+_LEAST_SHARED_BYTES = 99 << 10
+
+
+@dataclass(frozen=True)
+class TritonInput:
+    function: Any
+    parameters: Sequence[tuple[str, str, int]]
+    constants: Mapping[str, object]
+    options: Mapping[str, object]
+    # What Triton generates code for.
+    target: str
+
+
+class Compilable(Protocol):
+    """A kernel whose `repr` settles what it compiles to."""
+
+    @property
+    def parameters(self) -> Sequence[tuple[str, str, int]]:
+        """Each one's name, Triton type, and what it is known to be a multiple of, or 0."""
+
+    def text(self, name: str) -> str: ...
+
+    def triton_input(self, name: str) -> TritonInput: ...
+
+
+@dataclass(frozen=True)
+class _Ptx:
+    text: str
+    name: str
+    threads: int
+    shared_bytes: int
+    # Whether it has instructions that one architecture alone runs, as sm_90a's are.
+    is_specific: bool
+    may_contract: bool
 
 
 @dataclass(frozen=True)
@@ -39,6 +70,7 @@ class Compiled:
     name: str
     threads: int
     shared_bytes: int
+    is_specific: bool
     # By architecture, with the PTX as one more.
     images: Mapping[str, bytes]
     resources: Mapping[str, Resources]
@@ -76,18 +108,40 @@ def triton_version() -> str:
     return importlib.metadata.version("triton")
 
 
-def compile_source(source: Source, name: str, targets: Sequence[str], cache: Cache) -> Compiled:
-    inputs = (triton_version(), repr(_OPTIONS), repr(source), name)
-    ptx, shared_bytes = cached(cache, digest(*inputs), lambda: _to_ptx(source, name))
-    images, resources = {}, {}
-    for target in targets:
-        if target == PTX:
-            images[PTX] = ptx.encode() + b"\0"
-            continue
-        key = digest(ptx, target, str(assembler_for(target).version), *_ASSEMBLER_FLAGS)
-        images[target], *usage = cached(cache, key, functools.partial(_assemble, ptx, target))
-        resources[target] = Resources(usage[0], usage[1], shared_bytes)
-    return Compiled(name, 32 * source.warps, shared_bytes, images, resources)
+@dataclass(frozen=True)
+class Compiler:
+    # Architectures, and PTX. With none, nothing is compiled.
+    targets: Sequence[str]
+    cache: Cache | None = None
+    # What a profiler calls the generated kernels.
+    name: str = "kernel"
+
+    def compile(self, source: Compilable, only: str | None = None) -> Compiled:
+        if not self.cache:
+            return Compiled(self.name, 0, 0, False, {}, {})
+        key = digest(triton_version(), _own_digest(), repr(source), self.name)
+        ptx = cached(self.cache, key, lambda: _to_ptx(source, self.name))
+        images, resources = {}, {}
+        for target in [only] if only else self.targets:
+            limit = _SHARED_BYTES.get(capability(target) // 10, _LEAST_SHARED_BYTES)
+            if ptx.shared_bytes > limit:
+                raise AuthorError(f"it needs {ptx.shared_bytes} bytes of shared memory, of {limit}")
+            if target == PTX:
+                images[PTX] = ptx.text.encode() + b"\0"
+                continue
+            flags = [f"--gpu-name={target}{'a' * ptx.is_specific}"]
+            flags += [f"--fmad={str(ptx.may_contract).lower()}"]
+            key = digest(ptx.text, str(assembler_for(target).version), *flags)
+            assemble = functools.partial(_assemble, ptx.text, assembler_for(target), flags)
+            images[target], registers, spill_bytes = cached(self.cache, key, assemble)
+            resources[target] = Resources(registers, spill_bytes, ptx.shared_bytes)
+        return Compiled(ptx.name, ptx.threads, ptx.shared_bytes, ptx.is_specific, images, resources)
+
+
+@functools.cache
+def _own_digest() -> str:
+    """Of the files that hold Triton's options."""
+    return digest(*(Path(__file__).with_name(x).read_bytes() for x in ("compile.py", "source.py")))
 
 
 def cached(cache: Cache, key: str, make: Callable[[], T]) -> T:
@@ -99,31 +153,38 @@ def cached(cache: Cache, key: str, make: Callable[[], T]) -> T:
     return value
 
 
-def _to_ptx(source: Source, name: str) -> tuple[str, int]:
-    """Runs Triton's stages but the last. sm_80's PTX serves every later GPU."""
+def _to_ptx(source: Compilable, name: str) -> _Ptx:
     from triton import knobs
+    from triton.errors import TritonError
 
     with knobs.compilation.scope(), knobs.runtime.scope():
         knobs.compilation.disable_line_info = True
         knobs.runtime.interpret = False
-        return _run_stages(source, name)
+        try:
+            return _run_stages(source.triton_input(name))
+        except TritonError as error:
+            raise AuthorError(f"Triton refuses it: {error}") from None
 
 
-def _run_stages(source: Source, name: str) -> tuple[str, int]:
+def _run_stages(given: TritonInput) -> _Ptx:
+    """All but Triton's last, which would pick the assembler and drop its report."""
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget
+    from triton.backends.nvidia.compiler import ptx_get_version
     from triton.compiler import ASTSource, make_backend
 
-    signature = {parameter: kind for parameter, kind, _ in source.parameters}
-    hints = {
-        (at,): [["tt.divisibility", alignment]]
-        for at, (_, _, alignment) in enumerate(source.parameters)
-        if alignment
-    }
-    tree = ASTSource(source.define(name)[name], signature, attrs=hints)
-    target = GPUTarget("cuda", PTX_CAPABILITY, 32)
+    names = given.function.arg_names
+    kinds = {name: kind for name, kind, _ in given.parameters}
+    hints = {(names.index(x),): [["tt.divisibility", by]] for x, _, by in given.parameters if by}
+    signature = {name: kinds.get(name, "constexpr") for name in names}
+    tree = ASTSource(given.function, signature, dict(given.constants), hints)
+    target = GPUTarget("cuda", capability(given.target), 32)
     backend = make_backend(target)
-    options = backend.parse_options(_OPTIONS | {"num_warps": source.warps})
+    release = (
+        (min(DRIVER_RELEASES), 0) if given.target == PTX else assembler_for(given.target).version
+    )
+    version = ptx_get_version(".".join(map(str, release)))
+    options = backend.parse_options({**given.options, "ptx_version": version})
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, tree.language)
     context = ir.context()
@@ -131,19 +192,22 @@ def _run_stages(source: Source, name: str) -> tuple[str, int]:
     backend.load_dialects(context)
     functions = backend.get_codegen_implementation(options)
     module = tree.make_ir(target, options, functions, backend.get_module_map(), context)
-    metadata: dict[str, Any] = {}
+    found: dict[str, Any] = {"num_warps": options.num_warps}
     for stage in ("ttir", "ttgir", "llir", "ptx"):
-        module = stages[stage](module, metadata)
-    assert not metadata["global_scratch_size"]
-    return module, metadata["shared"]
+        module = stages[stage](module, found)
+    if found["global_scratch_size"] or options.num_ctas > 1:
+        raise AuthorError("tensor descriptors and clusters of blocks cannot be launched")
+    threads, is_specific = 32 * found["num_warps"], target.arch >= 90
+    return _Ptx(
+        module, found["name"], threads, found["shared"], is_specific, options.enable_fp_fusion
+    )
 
 
-def _assemble(ptx: str, architecture: str) -> tuple[bytes, int, int]:
+def _assemble(ptx: str, assembler: Assembler, flags: Sequence[str]) -> tuple[bytes, int, int]:
     """The cubin, its registers and its spilled bytes."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
-        flags = (*_ASSEMBLER_FLAGS, f"--gpu-name={architecture}", "-o", "kernel.cubin")
-        log = _run(assembler_for(architecture).path, *flags, "kernel.ptx", folder=folder)
+        log = _run(assembler.path, "-v", *flags, "-o", "kernel.cubin", "kernel.ptx", folder=folder)
         cubin = Path(folder, "kernel.cubin").read_bytes()
     registers = max(map(int, re.findall(r"Used (\d+) registers", log)))
     return cubin, registers, sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from aot.cuda import layout
-from aot.cuda.routes import Step
+from aot.cuda.layout import Addressings
 from aot.cuda.schedule import MAX_WARPS, Schedule, Style, resident_rows
 from aot.ir.expr import TRUE, Apply, Expr, at_least
 from aot.ir.index import Index, ravel
@@ -22,11 +22,11 @@ _WIDTHS = (16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
 _FEWER_WIDTHS = (16, 64, 256, 512, 1024, 4096)
 
 
-def default_schedules(step: Step) -> Iterator[Choice]:
+def default_schedules(kernels: Addressings) -> Iterator[Choice]:
     """In the order that a call tries them. The last is right for every call."""
-    if not step.dense.inner:
-        return _pointwise(step)
-    return _columns(step) if layout.runs_down_columns(step.dense) else _rows(step)
+    if not kernels.dense.inner:
+        return _pointwise(kernels)
+    return _columns(kernels) if layout.runs_down_columns(kernels.dense) else _rows(kernels)
 
 
 def relieved(schedule: Schedule) -> Iterator[Schedule]:
@@ -51,8 +51,8 @@ def _between(size: Index, low: int, high: int | None = None) -> Expr:
     return at_least(size, low) & (TRUE if high is None else at_least(high, size))
 
 
-def _pointwise(step: Step) -> Iterator[Choice]:
-    kernel = step.dense
+def _pointwise(kernels: Addressings) -> Iterator[Choice]:
+    kernel = kernels.dense
     fastest, thinning = layout.fastest_outer(kernel), _thinning(kernel)
     scalar = Schedule(Style.FLAT, fast=512 // thinning)
     streams = [x for x in layout.accesses(kernel) if x.offset.free.issuperset(kernel.outer)]
@@ -73,7 +73,7 @@ def _pointwise(step: Step) -> Iterator[Choice]:
         crossed = sum(x.itemsize for x in streams if x.is_contiguous_along(crossing))
         if vector > 1 and channels * crossed <= layout.VECTOR_BYTES // vector:
             yield aligned, TRUE
-        yield from _tiles(step, crossing.extent, fastest.extent, thinning)
+        yield from _tiles(kernels, crossing.extent, fastest.extent, thinning)
     elif stencil := layout.stencil_axis(kernel):
         # Neighbouring rows in one block find each other's elements in the L1 cache.
         large = _between(stencil.extent, 6) & _between(fastest.extent, 96)
@@ -85,7 +85,7 @@ def _pointwise(step: Step) -> Iterator[Choice]:
     )
     if vector > 1 and in_step and len(kernel.outer) == 1:
         yield peeled, TRUE
-    if vector > 1 and not (in_step and len(step.strided.outer) == 1):
+    if vector > 1 and not (in_step and len(kernels.strided.outer) == 1):
         yield aligned, TRUE
     if vector == 1 or not in_step:
         yield scalar, TRUE
@@ -94,26 +94,26 @@ def _pointwise(step: Step) -> Iterator[Choice]:
     yield replace(scalar, wide=True), TRUE
 
 
-def _tiles(step: Step, down: Index, across: Index, thinning: int) -> Iterator[Choice]:
+def _tiles(kernels: Addressings, down: Index, across: Index, thinning: int) -> Iterator[Choice]:
     """Where the fast axis is short, flat lanes waste nothing and the L1 cache transposes."""
-    dense = len(step.dense.outer) < len(step.strided.outer)
+    dense = len(kernels.dense.outer) < len(kernels.strided.outer)
     tile = Schedule(Style.TILES, warps=min(4 * thinning, 8), dense=dense)
     yield replace(tile, slow=4, fast=256), _between(down, 2, 6) & _between(across, 128)
     yield replace(tile, slow=16, fast=64), _between(down, 7, 16) & _between(across, 40)
     if thinning == 1:
         yield replace(tile, slow=32, fast=128), _between(down, 17) & _between(across, 80)
     yield replace(tile, slow=32, fast=64 // thinning), _between(down, 17) & _between(across, 40)
-    if dense and (down_axis := layout.crossing_axis(step.strided)):
-        across_axis = layout.fastest_outer(step.strided)
+    if dense and (down_axis := layout.crossing_axis(kernels.strided)):
+        across_axis = layout.fastest_outer(kernels.strided)
         assert across_axis
         both_long = _between(down_axis.extent, 12) & _between(across_axis.extent, 24)
         yield replace(tile, slow=32, fast=32, dense=False), both_long
 
 
-def _rows(step: Step) -> Iterator[Choice]:
-    kernel, rows, length = step.dense, step.rows, step.length
-    dense = len(kernel.inner) < len(step.strided.inner)
-    shaped, thinning = kernel if dense else step.strided, _thinning(kernel)
+def _rows(kernels: Addressings) -> Iterator[Choice]:
+    kernel, rows, length = kernels.dense, kernels.rows, kernels.length
+    dense = len(kernel.inner) < len(kernels.strided.inner)
+    shaped, thinning = kernel if dense else kernels.strided, _thinning(kernel)
     vector = layout.vector_along(shaped, shaped.inner[-1])
     peels = vector > 1 and layout.can_peel(shaped)
     rereads = len(kernel.passes) > 1
@@ -162,9 +162,9 @@ def _rows(step: Step) -> Iterator[Choice]:
     yield general, TRUE
 
 
-def _columns(step: Step) -> Iterator[Choice]:
-    kernel, columns, length = step.dense, step.rows, step.length
-    dense = len(kernel.inner) < len(step.strided.inner)
+def _columns(kernels: Addressings) -> Iterator[Choice]:
+    kernel, columns, length = kernels.dense, kernels.rows, kernels.length
+    dense = len(kernel.inner) < len(kernels.strided.inner)
     unroll = 4 // _thinning(kernel)
     tile = Schedule(Style.COLUMNS, 8, 32, warps=8, unroll=2 * unroll, dense=dense)
     vector = layout.vector_along(kernel, layout.fastest_outer(kernel))

@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
-from aot.cuda.compile import Compiled
-from aot.cuda.emit import Launch
-from aot.cuda.source import Source
+from aot.cuda.compile import Compilable, Compiled
+from aot.cuda.routes import Launch
 
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _FLUSHED_BYTES = 256 << 20
-_PACKING = {"fp32": "f4x", "fp64": "d", "i32": "q", "i64": "q"}
+_PACKING = {"fp32": "f4x", "fp64": "d", "i8": "q", "i16": "q", "i32": "q", "i64": "q"}
 
 
 class Device:
@@ -24,13 +23,13 @@ class Device:
         self._flushed.zero_()  # which also makes torch's context current
         self._capturing = torch.cuda.Stream()
         self._driver = ctypes.CDLL("libcuda.so.1")
-        self._functions: dict[Source, tuple[ctypes.c_void_p, Compiled]] = {}
+        self._functions: dict[Compilable, tuple[ctypes.c_void_p, Compiled]] = {}
 
     def _call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._driver, name)(*arguments):
             raise RuntimeError(f"{name} failed with CUDA error {status}")
 
-    def load(self, source: Source, kernel: Compiled) -> None:
+    def load(self, source: Compilable, kernel: Compiled) -> None:
         if source in self._functions:
             return
         module, function = ctypes.c_void_p(), ctypes.c_void_p()
@@ -39,7 +38,7 @@ class Device:
         self._call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, kernel.shared_bytes)
         self._functions[source] = function, kernel
 
-    def start(self, launch: Launch, blocks: int, values: Sequence[Any]) -> None:
+    def start(self, launch: Launch, grid: Sequence[int], values: Sequence[Any]) -> None:
         function, kernel = self._functions[launch.source]
         formats = "".join(_PACKING.get(kind, "Q") for _, kind, _ in launch.source.parameters)
         numbers = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in values]
@@ -49,7 +48,7 @@ class Device:
             *(ctypes.addressof(words) + 8 * at for at in range(count))
         )
         stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-        shape = (blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
+        shape = (*grid, kernel.threads, 1, 1, kernel.shared_bytes)
         self._call("cuLaunchKernel", function, *shape, stream, addresses, None)
 
     def time(self, run: Callable[[], object], repeats: int) -> float:

@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from aot.cuda import layout
 from aot.cuda.arguments import Argument, Integer
 from aot.cuda.folds import Folds
 from aot.cuda.memory import Memory
 from aot.cuda.online import Share
+from aot.cuda.routes import Launch
 from aot.cuda.schedule import Schedule, Style
 from aot.cuda.source import Source, signature_type
 from aot.cuda.tile import Cover, Placement, Run, Vectors, lane, lanes_of
@@ -17,6 +18,7 @@ from aot.emit.writer import Writer
 from aot.ir.dtypes import DType
 from aot.ir.expr import FALSE, TRUE, Expr, at_least, index_value, select
 from aot.ir.index import (
+    ONE,
     ZERO,
     Axis,
     Index,
@@ -31,18 +33,6 @@ from aot.ir.kernel import Kernel, Store
 from aot.ir.node import find, substitute
 from aot.ir.reduce import Reduce, Scan, Values
 from aot.ir.tensor import Buffer, Role
-
-
-@dataclass(frozen=True)
-class Launch:
-    source: Source
-    schedule: Schedule
-    arguments: tuple[Argument, ...]
-    blocks: Index
-    # What a call must prove: a condition on sizes, and what is a whole number of vectors.
-    condition: Expr
-    multiples: tuple[Index, ...]
-    aligned: tuple[Buffer, ...]
 
 
 def emit(kernel: Kernel, schedule: Schedule, in_place: bool) -> Launch:
@@ -84,15 +74,13 @@ class _Block:
             for argument, name in memory.arguments.items()
         )
         source = Source(self._folds.functions(), parameters, self._out.text(), schedule.warps)
-        aligned = tuple(buffer for buffer in memory.aligned if buffer.role is not Role.TEMPORARY)
         return Launch(
             source,
-            schedule,
             tuple(memory.arguments),
-            self._blocks,
+            (self._blocks, ONE, ONE),
             self._condition,
-            tuple(memory.multiples),
-            aligned,
+            dict.fromkeys(memory.multiples, schedule.vector),
+            {x: self._alignment(x) for x in memory.aligned if x.role is not Role.TEMPORARY},
         )
 
     def _alignment(self, argument: Argument) -> int:

@@ -76,7 +76,7 @@ def catalog(
             f"{{&archive{x[0]}, {x[1]}, {kernel.shared_bytes}}}" if x else "{}" for x in found
         )
         out.line(f"static const Image images{at}[] = {{{', '.join(images)}}};")
-        fields = f'"{kernel.name}", {at}, {kernel.threads}, images{at}'
+        fields = f'"{kernel.name}", {at}, {kernel.threads}, {int(kernel.is_specific)}, images{at}'
         out.line(f"extern const Kernel {symbol} = {{{fields}}};")
     _write_catalog(out, list(kernels), targets)
     return out.text(), sizes

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
-from aot.cuda.arguments import HOST_OPERATORS, Argument, Integer, Multiplier, Shift
-from aot.cuda.compile import capability
-from aot.cuda.emit import Launch
-from aot.cuda.routes import STEPS_PER_PART, Route
+from aot.cuda.arguments import HOST_FORMATS, Argument, Flag, Integer, Multiplier, Offset, Shift
+from aot.cuda.compile import PTX
+from aot.cuda.routes import STEPS_PER_PART, Launch, Route
 from aot.emit.cxx import (
     WORKSPACE_ALIGNMENT,
     FrameLayout,
@@ -31,7 +30,7 @@ MAX_ARGUMENTS = 480  # a launch's parameters must fit in 4 KiB
 def launcher(
     plan: Plan, steps: Sequence[Sequence[Route]], symbol: Callable[[Route, Launch], str]
 ) -> Unit:
-    """A call takes the first route that it fits, and each step's last fits them all."""
+    """A call takes the first route of each step that it fits."""
     out = Writer()
     code = _Launcher(plan, out, symbol)
     with out.block("namespace planned"):
@@ -45,10 +44,10 @@ def launcher(
         out.line("return planned::workspace_bytes(frame) + scratch;")
     for at, routes in enumerate(steps):
         with out.block(f"bool step{at}([[maybe_unused]] const Frame& frame)"):
-            for route in routes[:-1]:
+            for route in routes:
                 with out.block(f"if ({code.fits(route)})"):
                     code.write_launches(route)
-            code.write_launches(routes[-1])
+            out.line("return cuda::fail_as_too_large();")
     with out.block("uint32_t run([[maybe_unused]] const Frame& frame)"):
         for at in range(len(steps)):
             out.line(f"if (!step{at}(frame)) return kReported;")
@@ -87,18 +86,18 @@ class _Launcher:
         leaves = [node for node in postorder([route.condition], parts) if not parts(node)]
         tests = [condition_text(x, self._namer(route)) for x in leaves if x is not expr.TRUE]
         for launch in route.launches:
-            vector = launch.schedule.vector
-            tests += [f"({self._index(route, x)}) % {vector} == 0" for x in launch.multiples]
+            tests += [
+                f"({self._index(route, x)}) % {by} == 0" for x, by in launch.multiples.items()
+            ]
         return list(dict.fromkeys(tests))
 
     def fits(self, route: Route) -> str:
         tests = self._size_tests(route)
         for launch in route.launches:
-            for buffer in launch.aligned:
-                alignment = buffer.dtype.itemsize * launch.schedule.vector
+            for buffer, alignment in launch.aligned.items():
                 tests.append(f"cuda::word({self.layout.pointer(buffer)}) % {alignment} == 0")
-        if route.architecture:
-            tests.append(f"cuda::runs_cubins_of({capability(route.architecture)})")
+        if route.target and route.target != PTX:
+            tests.append(f"cuda::runs_cubin_of({self._symbol(route, route.launches[0])})")
         return " && ".join(dict.fromkeys(tests)) or "true"
 
     def scratch_bytes(self, route: Route, buffers: Sequence[Buffer]) -> str:
@@ -116,8 +115,9 @@ class _Launcher:
                 with self._out.indented("uint64_t arguments[] = {", "};"):
                     for argument in launch.arguments:
                         self._out.line(f"{self._word(route, argument)},")
-                kernel, blocks = self._symbol(route, launch), self._index(route, launch.blocks)
-                call = f"{kernel}, {blocks}, arguments, {len(launch.arguments)}, frame.stream"
+                grid = ", ".join(self._index(route, extent) for extent in launch.grid)
+                kernel, count = self._symbol(route, launch), len(launch.arguments)
+                call = f"{kernel}, {{{grid}}}, arguments, {count}, frame.stream"
                 self._out.line(f"if (!cuda::launch({call})) return false;")
         self._out.line("return true;")
 
@@ -130,6 +130,11 @@ class _Launcher:
                 return f"cuda::division_multiplier<{double}>({self._index(route, divisor)})"
             case Shift(divisor):
                 return f"cuda::division_shift({self._index(route, divisor)})"
+            case Flag(condition):
+                return f"uint64_t({self.layout.condition(condition)})"
+            case Offset(buffer, elements):
+                offset = self._index(route, elements * buffer.dtype.itemsize)
+                return f"cuda::word({self.layout.pointer(buffer)}) + ({offset})"
             case Buffer() if argument in route.scratch:
                 before = self.scratch_bytes(route, route.scratch[: route.scratch.index(argument)])
                 return f"cuda::word(frame.workspace + planned::workspace_bytes(frame) + {before})"
@@ -149,10 +154,10 @@ class _Launcher:
                 )
             case expr.Parameter():
                 text = f"frame.reals[{self._reals.index(value)}]"
-            case expr.Cast(_, expr.IndexValue(_, index)):
+            case expr.IndexValue(_, index) | expr.Cast(_, expr.IndexValue(DType.int64, index)):
                 text = self._index(route, index)
             case expr.Cast(_, operand):
                 text = self._real(route, operand)
             case expr.Apply(_, op, operands):
-                text = f" {HOST_OPERATORS[op]} ".join(self._real(route, x) for x in operands)
+                text = HOST_FORMATS[op].format(*(self._real(route, x) for x in operands))
         return f"static_cast<{'float' if value.dtype is DType.float32 else 'double'}>({text})"

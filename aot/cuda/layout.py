@@ -31,6 +31,22 @@ _NARROW_LIMIT = 2**31 - 2**20
 
 
 @dataclass(frozen=True)
+class Addressings:
+    """One kernel, for contiguous arrays and for arrays with run-time outer strides."""
+
+    dense: Kernel
+    strided: Kernel
+
+    @property
+    def rows(self) -> Index:
+        return product(axis.extent for axis in self.dense.outer)
+
+    @property
+    def length(self) -> Index:
+        return product(axis.extent for axis in self.dense.inner)
+
+
+@dataclass(frozen=True)
 class Access:
     buffer: Tensor
     offset: Index

@@ -1,24 +1,21 @@
 """Does in Python what the generated launch code does, to try routes without building a library."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from aot.cuda.arguments import Argument, Integer, Multiplier, Shift
-from aot.cuda.emit import Launch
-from aot.cuda.routes import STEPS_PER_PART, Route
+from aot.cuda.arguments import Argument, Flag, Integer, Multiplier, Offset, Shift
+from aot.cuda.routes import STEPS_PER_PART, Launch, Route
 from aot.ir import constants, expr
-from aot.ir.index import Index, as_index, evaluate
+from aot.ir.index import Index, Symbol, as_index, evaluate
 from aot.ir.kernel import Plan
 from aot.ir.layout import stride_symbols
-from aot.ir.node import substitute
-from aot.ir.ops import Op
+from aot.ir.node import find, substitute
 from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, Role
 
-# Starts a launch, given its number of blocks and its arguments' values.
-Start = Callable[[Launch, int, Sequence[Any]], None]
+# Starts a launch, given its grid and its arguments' values.
+Start = Callable[[Launch, Sequence[int], Sequence[Any]], None]
 
 
 class Call:
@@ -64,16 +61,15 @@ class Call:
 
     def fits(self, route: Route) -> bool:
         sizes = self._sizes_for(route)
-        values = {x: as_index(sizes[x.name]) for x in route.condition.free if hasattr(x, "name")}
-        offsets = [
-            offset % launch.schedule.vector
+        remainders = [
+            remainder
             for launch in route.launches
-            for offset in (
-                *(evaluate(index, sizes) for index in launch.multiples),
-                *(self.arrays[x].data_ptr() // x.dtype.itemsize for x in launch.aligned),
+            for remainder in (
+                *(evaluate(index, sizes) % by for index, by in launch.multiples.items()),
+                *(self.arrays[array].data_ptr() % by for array, by in launch.aligned.items()),
             )
         ]
-        return substitute(route.condition, values) is expr.TRUE and not any(offsets)
+        return _holds(route.condition, sizes) and not any(remainders)
 
     def prepare(self, route: Route, start: Start) -> Callable[[], None]:
         """A function that carries the route out."""
@@ -84,6 +80,10 @@ class Call:
             match argument:
                 case Buffer():
                     return arrays[argument]
+                case Offset(buffer, elements):
+                    return arrays[buffer].reshape(-1)[evaluate(elements, sizes) :]
+                case Flag(condition):
+                    return int(_holds(condition, sizes))
                 case Integer(index, bits):
                     return (evaluate(index, sizes) + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
                 case Multiplier(divisor, bits) | Shift(divisor, bits):
@@ -94,12 +94,15 @@ class Call:
                     )
             return self._real(argument, sizes)
 
-        work = [(x, evaluate(x.blocks, sizes), [*map(value, x.arguments)]) for x in route.launches]
+        work = [
+            (launch, [evaluate(x, sizes) for x in launch.grid], [*map(value, launch.arguments)])
+            for launch in route.launches
+        ]
 
         def run() -> None:
-            for launch, blocks, values in work:
-                if blocks > 0:
-                    start(launch, blocks, values)
+            for launch, grid, values in work:
+                if min(grid) > 0:
+                    start(launch, grid, values)
 
         return run
 
@@ -114,11 +117,14 @@ class Call:
             case expr.Cast(_, operand):
                 number = self._real(operand, sizes)
             case expr.Apply(_, op, operands):
-                left, right = (self._real(operand, sizes) for operand in operands)
-                folded = constants.fold(op, (left, right))
-                assert folded is not None or op is Op.DIV
-                number = left * math.copysign(math.inf, right) if folded is None else folded
+                numbers = [self._real(operand, sizes) for operand in operands]
+                number = getattr(torch, str(op))(*torch.tensor(numbers, dtype=torch.float64)).item()
         return constants.convert(number, value.dtype)
+
+
+def _holds(condition: expr.Expr, sizes: Mapping[str, int]) -> bool:
+    symbols = find(Symbol, condition)
+    return substitute(condition, {x: as_index(sizes[x.name]) for x in symbols}) is expr.TRUE
 
 
 def _strides(buffer: Buffer, array: torch.Tensor) -> dict[str, int]:

@@ -1,30 +1,35 @@
 """A route is one way to carry out a plan's step: its launches, and the calls that may take it."""
 
-import functools
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from aot.cuda.emit import Launch, emit
-from aot.cuda.legalize import cheapened
-from aot.cuda.online import in_fewer_passes
-from aot.cuda.schedule import Schedule, Style
-from aot.fuse.address import addressed, is_dense
-from aot.fuse.split import split_rows
-from aot.ir.expr import TRUE, Apply, Expr, NonNegative, all_of
-from aot.ir.index import ONE, Index, Size, axes_of, ceil_divide, maximum, product
-from aot.ir.kernel import Kernel, Plan
+from aot.cuda.arguments import Argument
+from aot.cuda.compile import Compilable, Compiler
+from aot.ir.expr import TRUE, Apply, Expr, NonNegative
+from aot.ir.index import ONE, Index, Size
 from aot.ir.ops import Op
 from aot.ir.printer import index_text
 from aot.ir.tensor import Buffer
 
 # How many steps of its loop each part of a split row takes.
 STEPS_PER_PART = Size("steps per part")
-# About the warps that a large GPU holds at once.
-_SPLIT_WARPS = 8192
+
+
+@dataclass(frozen=True)
+class Launch:
+    source: Compilable
+    arguments: tuple[Argument, ...]
+    grid: tuple[Index, Index, Index]
+    # What a call must prove: a condition on sizes, what divides some, and arrays' alignments.
+    condition: Expr
+    multiples: Mapping[Index, int]
+    aligned: Mapping[Buffer, int]
 
 
 @dataclass(frozen=True)
 class Route:
-    schedule: Schedule
+    schedule: str
     launches: tuple[Launch, ...]
     # The sizes that it is meant for.
     when: Expr
@@ -33,65 +38,47 @@ class Route:
     # For a split: the partial results, and the value of STEPS_PER_PART.
     scratch: tuple[Buffer, ...] = ()
     steps_per_part: Index = ONE
-    # The one architecture that it was tuned for, if any.
-    architecture: str | None = None
+    # The one target that it is built for, if it is not for all.
+    target: str | None = None
 
     def describe(self) -> str:
         """The calls that may take it, in words."""
         needs = [] if self.when is TRUE else [_condition_text(self.when)]
-        needs += [f"on {self.architecture}"] * bool(self.architecture)
-        needs += ["contiguous"] * self.schedule.dense
-        needs += ["aligned"] * (self.schedule.vector > 1)
-        needs += ["32-bit indices"] * (not self.schedule.wide)
-        return ", ".join(needs) or "any call"
+        needs += [f"on {self.target}"] * bool(self.target)
+        needs += ["aligned"] * any(launch.aligned for launch in self.launches)
+        return ", ".join(needs) or "any size"
 
 
-class Step:
-    """A kernel of a plan."""
+Wanted = Callable[[Route], bool]
 
-    def __init__(self, kernel: Kernel, plan: Plan) -> None:
-        self.kernel = kernel
-        self.plan = plan
-        self._in_place = any(
-            written is read or (written, read) in plan.may_alias
-            for written in kernel.writes
-            for read in kernel.reads
-        )
 
-    @functools.cached_property
-    def dense(self) -> Kernel:
-        return addressed(self.kernel, self.plan, dense=True)
+class Step(ABC):
+    """A kernel of a plan: one that fusion made, or the author's own."""
 
-    @functools.cached_property
-    def strided(self) -> Kernel:
-        return addressed(self.kernel, self.plan, dense=False)
+    # In the plan.
+    position: int
 
     @property
-    def rows(self) -> Index:
-        return product(axis.extent for axis in self.dense.outer)
+    @abstractmethod
+    def key(self) -> str:
+        """A digest of what it computes."""
 
     @property
-    def length(self) -> Index:
-        return product(axis.extent for axis in self.dense.inner)
+    @abstractmethod
+    def shape(self) -> tuple[Index, Index]:
+        """Two sizes that tell one tuned case from another: its rows, and their length."""
 
-    def route(self, schedule: Schedule, when: Expr = TRUE) -> Route:
-        kernel = self.dense if schedule.dense else self.strided
-        kernel = cheapened(kernel if schedule.resident else in_fewer_passes(kernel))
-        layout_fits = is_dense(self.kernel, self.plan) if schedule.dense else TRUE
-        kernels, scratch, steps = [kernel], list[Buffer](), ONE
-        if schedule.split:
-            kernels, scratch = split_rows(kernel, STEPS_PER_PART * schedule.step, "part")
-            steps = self._steps_per_part(schedule)
-        launches = tuple(emit(x, _for_piece(x, schedule), self._in_place) for x in kernels)
-        condition = all_of(when, layout_fits, *(launch.condition for launch in launches))
-        return Route(schedule, launches, when, condition, tuple(scratch), steps)
+    @abstractmethod
+    def default_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:
+        """In the order that a call tries them. One that is not wanted is not compiled."""
 
-    def _steps_per_part(self, schedule: Schedule) -> Index:
-        """Depends on sizes alone, so that every GPU gives the same bits."""
-        down = schedule.style is Style.COLUMNS
-        blocks = ceil_divide(self.rows, schedule.fast * schedule.vector if down else schedule.slow)
-        work = ceil_divide(self.length, schedule.step) * blocks
-        return maximum(ceil_divide(work, _SPLIT_WARPS // schedule.warps), 1)
+    @abstractmethod
+    def candidates(self, rows: int, length: int) -> Sequence[str]:
+        """The schedules that are worth timing at one shape."""
+
+    @abstractmethod
+    def routes(self, schedule: str, when: Expr, target: str) -> Sequence[Route]:
+        """For a candidate. A call may fit none of them."""
 
 
 def _condition_text(condition: Expr) -> str:
@@ -101,15 +88,3 @@ def _condition_text(condition: Expr) -> str:
     assert isinstance(condition, NonNegative)
     larger = Index(tuple(term for term in condition.index.terms if term[1] > 0))
     return f"{index_text(larger - condition.index)} <= {index_text(larger)}"
-
-
-def _for_piece(kernel: Kernel, schedule: Schedule) -> Schedule:
-    """The pieces of a split that only join partial results are small, and wait on latency."""
-    if not schedule.split or axes_of(*(axis.extent for axis in kernel.inner)):
-        return schedule
-    plain = Schedule(Style.FLAT, wide=schedule.wide)
-    if not kernel.inner:
-        return plain
-    if schedule.style is Style.ROWS:
-        return replace(plain, style=Style.ROWS, unroll=4)
-    return replace(plain, style=Style.COLUMNS, slow=128, fast=8, warps=8, unroll=2)

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from aot.cuda import tuning
-from aot.cuda.candidates import candidates
-from aot.cuda.compile import Compiled, compile_source
+from aot.cuda.compile import Compiler
 from aot.cuda.device import Device
-from aot.cuda.generate import default_routes, steps_of, unspilled
 from aot.cuda.model import Request
 from aot.cuda.replay import Call
 from aot.cuda.routes import Route, Step
-from aot.cuda.schedule import Schedule
+from aot.cuda.steps import steps_of
 from aot.cuda.workers import in_workers
+from aot.errors import AuthorError
+from aot.ir.expr import TRUE
 from aot.reference.check import Expected
 from aot.store.cache import Cache
 from aot.trace.model import Variant
@@ -37,7 +37,7 @@ class Case:
     expected: Expected
 
     def call(self, arguments: Mapping[str, Any]) -> Call:
-        captured = self.variant.program.constants
+        captured = (self.variant.cuda_program or self.variant.program).constants
         return Call(self.request.plan, self.sizes, arguments, captured, "cuda")
 
 
@@ -48,7 +48,7 @@ class Outcome:
     # None if nothing beat the default.
     entry: tuning.Entry | None
     # Faster schedules that gave another answer than eager, and were passed over.
-    wrong: tuple[Schedule, ...]
+    wrong: tuple[str, ...]
 
 
 class Search:
@@ -56,16 +56,16 @@ class Search:
         import triton.compiler  # noqa: F401  (once, so that the forked workers have it)
 
         self._architecture = architecture
-        self._cache = cache
+        self._compiler = Compiler([architecture], cache)
         self._jobs = jobs
         self._device = Device(architecture)
 
     def outcomes(self, case: Case) -> Iterator[Outcome]:
         """One for each of the plan's kernels."""
-        steps = steps_of(case.request) or []
+        steps = list(steps_of(case.request.plan))
         arguments = case.expected.arguments.items()
         call = case.call({k: x.clone() if isinstance(x, torch.Tensor) else x for k, x in arguments})
-        defaults = [self._default(step, call) for step in steps]
+        defaults = [next(step.default_routes(self._compiler, call.fits)) for step in steps]
         for at, step in enumerate(steps):
             for route in defaults[:at]:  # so that this step finds its real inputs
                 self._prepared(route, call)()
@@ -77,8 +77,8 @@ class Search:
             before = self._device.time(usual, _CAREFUL_REPEATS)
             careful = {x: self._device.time(runs[x][1], _CAREFUL_REPEATS) for x in finalists}
             default_us = min(before, self._device.time(usual, _CAREFUL_REPEATS))
-            entry, wrong, kernel = None, [], tuning.kernel_key(step)
-            rows, length = map(call.value, tuning.shape(step))
+            entry, wrong, kernel = None, [], step.key
+            rows, length = map(call.value, step.shape)
             for schedule in sorted(careful, key=careful.__getitem__):
                 if default_us - careful[schedule] < max(_LEAST_GAIN * default_us, _LEAST_GAIN_US):
                     break
@@ -90,26 +90,25 @@ class Search:
                 wrong.append(schedule)
             yield Outcome((kernel, rows, length), default_us, entry, tuple(wrong))
 
-    def _compile(self, route: Route) -> list[Compiled]:
-        targets = [self._architecture]
-        return [compile_source(x.source, "candidate", targets, self._cache) for x in route.launches]
-
-    def _default(self, step: Step, call: Call) -> Route:
-        fitting = (unspilled(step, x, self._compile) for x in default_routes(step) if call.fits(x))
-        return next(filter(None, fitting))
-
     def _candidates(self, step: Step, call: Call) -> list[Route]:
-        def compiled(schedule: Schedule) -> Route | None:
-            route = step.route(schedule)
-            return route if call.fits(route) and self._compile(route) else None
+        """Those that fit the call, each compiled into the cache."""
 
-        schedules = candidates(step, *map(call.value, tuning.shape(step)))
+        def compiled(schedule: str) -> Route | None:
+            route = next(filter(call.fits, step.routes(schedule, TRUE, self._architecture)), None)
+            try:
+                for launch in route.launches if route else ():
+                    self._compiler.compile(launch.source)
+            except AuthorError:  # one of the author's configs is too large for this GPU
+                return None
+            return route
+
+        schedules = step.candidates(*map(call.value, step.shape))
         tasks = [functools.partial(compiled, schedule) for schedule in schedules]
         return [route for _, route in sorted(in_workers(tasks, self._jobs)) if route]
 
     def _prepared(self, route: Route, call: Call) -> Callable[[], None]:
-        for launch, kernel in zip(route.launches, self._compile(route), strict=True):
-            self._device.load(launch.source, kernel)
+        for launch in route.launches:
+            self._device.load(launch.source, self._compiler.compile(launch.source))
         return call.prepare(route, self._device.start)
 
     def _is_right(self, case: Case, routes: Sequence[Route]) -> bool:

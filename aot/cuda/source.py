@@ -5,13 +5,21 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any
 
-from aot.cuda.arguments import Argument, Integer, Multiplier, Shift
+from aot.cuda.arguments import Argument, Flag, Integer, Multiplier, Offset, Shift
+from aot.cuda.compile import PTX, TritonInput
 from aot.ir.dtypes import DType, Kind
 from aot.ir.tensor import Buffer
 
 _IMPORTS = (
     "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 )
+_OPTIONS: dict[str, object] = {
+    "num_stages": 1,
+    "enable_fp_fusion": False,
+    "enable_reflect_ftz": False,
+    "debug": True,  # or asserts vanish
+    "sanitize_overflow": False,
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,10 @@ class Source:
         body = textwrap.indent(self.body, "    ")
         return f"{_IMPORTS}\n\n{self.functions}@triton.jit\n{heading}\n{body}"
 
+    def triton_input(self, name: str) -> TritonInput:
+        options = _OPTIONS | {"num_warps": self.warps}
+        return TritonInput(self.define(name)[name], self.parameters, {}, options, PTX)
+
     def define(self, name: str) -> dict[str, Any]:
         """Runs the text as a module that has no file, so that no path gets into an image."""
         text, file = self.text(name), f"<{name}>"
@@ -40,6 +52,10 @@ def signature_type(argument: Argument) -> str:
     match argument:
         case Integer(_, bits):
             return f"i{bits}"
+        case Flag():
+            return "u1"
+        case Offset(buffer):
+            return signature_type(buffer)
         case Multiplier(_, bits) | Shift(_, bits):
             return f"u{bits}"
     return "*" * isinstance(argument, Buffer) + _element_type(argument.dtype)

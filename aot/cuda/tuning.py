@@ -1,18 +1,13 @@
 """`aot-tuning.json`: schedules that timed better than the defaults, and where."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from aot.cuda import layout
-from aot.cuda.candidates import candidates
-from aot.cuda.routes import Step
-from aot.cuda.schedule import Schedule
+from aot.cuda.routes import Route, Step
 from aot.errors import AuthorError, Origin
-from aot.ir.expr import Expr, all_of, at_least
-from aot.ir.index import Index, product
-from aot.store.graphs import graph_digest
+from aot.ir.expr import all_of, at_least
 
 FORMAT = 1
 
@@ -29,7 +24,7 @@ class Entry:
     # Where it was timed.
     rows: int
     length: int
-    schedule: Schedule
+    schedule: str
     default_us: float
     tuned_us: float
 
@@ -38,33 +33,20 @@ class Entry:
         return self.kernel, self.rows, self.length
 
 
-def kernel_key(step: Step) -> str:
-    return graph_digest(step.strided)[:16]
-
-
-def shape(step: Step) -> tuple[Index, Index]:
-    """The number of rows and their length. With no passes, a row is along the fastest axis."""
-    fastest = layout.fastest_outer(step.dense)
-    if step.dense.inner or fastest is None or len(step.dense.outer) == 1:
-        return step.rows, step.length
-    return product(x.extent for x in step.dense.outer if x is not fastest), fastest.extent
-
-
 def applies(entry: Entry, step: Step) -> bool:
-    if entry.kernel != kernel_key(step):
-        return False
-    return entry.schedule in candidates(step, entry.rows, entry.length)
+    return entry.kernel == step.key and entry.schedule in step.candidates(entry.rows, entry.length)
 
 
-def near(step: Step, entry: Entry) -> Expr:
-    """The calls that an entry speaks for: about as many rows, of a little more or less length."""
-    rows, length = shape(step)
-    return all_of(
+def routes(entry: Entry, step: Step) -> Sequence[Route]:
+    """For calls of about as many rows, of a little more or less length."""
+    rows, length = step.shape
+    near = all_of(
         at_least(rows, entry.rows // 2),
         at_least(entry.rows * 2, rows),
         at_least(length, entry.length * 3 // 4),
         at_least(entry.length * 5 // 4, length),
     )
+    return step.routes(entry.schedule, near, entry.architecture)
 
 
 def revised(
@@ -105,7 +87,7 @@ def _entry(fields: Mapping[str, str]) -> Entry:
         str(fields["architecture"]),
         int(fields["rows"]),
         int(fields["length"]),
-        Schedule.parse(str(fields["schedule"])),
+        str(fields["schedule"]),
         float(fields["default_us"]),
         float(fields["tuned_us"]),
     )
@@ -114,7 +96,7 @@ def _entry(fields: Mapping[str, str]) -> Entry:
 def write(file: Path, entries: Iterable[Entry]) -> None:
     """One entry on a line. The file is whole at every moment."""
     ordered = sorted(entries, key=lambda entry: (entry.op, entry.architecture, entry.key))
-    lines = (json.dumps(vars(entry) | {"schedule": str(entry.schedule)}) for entry in ordered)
+    lines = (json.dumps(vars(entry)) for entry in ordered)
     draft = file.with_name(f".{file.name}.new")
     body = ",".join(f"\n  {line}" for line in lines)
     draft.write_text(f'{{"format": {FORMAT}, "entries": [{body}\n]}}\n')

@@ -17,7 +17,7 @@ constexpr int kMaxDynamicSharedBytes = 8;
 constexpr unsigned kPlainSharedBytes = 48 << 10;
 constexpr unsigned kNonBlockingStream = 1;
 constexpr int kRelaxedCapture = 2;
-constexpr int64_t kMaxBlocks = INT32_MAX;
+constexpr Grid kMaxGrid = {INT32_MAX, 65535, 65535};
 
 struct Constant {
   const Constant* next;
@@ -29,6 +29,7 @@ struct Constant {
 struct Loaded {
   Loaded* next;
   unsigned long long id;  // unlike a context's address, never reused
+  int capability;
   int target;
   const Constant* constants;
   void** functions;
@@ -124,7 +125,7 @@ Loaded* add_loaded(unsigned long long id, int device, bool is_primary) {
   void* memory = allocate(sizeof(Loaded) + kCatalog.kernel_count * sizeof(void*));
   if (!memory) return nullptr;
   auto* loaded = static_cast<Loaded*>(memory);
-  *loaded = {all_loaded, id, target, nullptr, reinterpret_cast<void**>(loaded + 1)};
+  *loaded = {all_loaded, id, capability, target, nullptr, reinterpret_cast<void**>(loaded + 1)};
   publish(all_loaded, loaded);
   return loaded;
 }
@@ -145,13 +146,18 @@ const unsigned char* unpacked(const Archive& archive) {
   return bytes;
 }
 
+const Image& image_of(const Kernel& kernel) {
+  const Image& own = kernel.images[current->target];
+  return own.archive ? own : kernel.images[kCatalog.target_count - 1];
+}
+
 void* function_of(const Kernel& kernel) {
   void*& slot = current->functions[kernel.position];
   if (void* function = acquire(slot)) return function;
   const Loading lock;
   if (slot) return slot;
   const Driver& d = driver();
-  const Image& image = kernel.images[current->target];
+  const Image& image = image_of(kernel);
   const unsigned char* bytes = unpacked(*image.archive);
   void *module, *function;
   if (!bytes || !check(d.module_load(&module, bytes + image.offset), "load", kernel.name) ||
@@ -219,26 +225,28 @@ Context::~Context() {
   driver().primary_release(device_);
 }
 
-bool launch(const Kernel& kernel, int64_t blocks, uint64_t* arguments, int count, void* stream) {
-  if (blocks <= 0) return true;
-  if (blocks > kMaxBlocks) {
-    return fail("the arrays are too large for one launch of %s. Split the call.", kernel.name);
-  }
+bool fail_as_too_large() { return fail("the sizes are too large for one launch. Split the call."); }
+
+bool launch(const Kernel& kernel, Grid grid, uint64_t* arguments, int count, void* stream) {
+  if (grid.x <= 0 || grid.y <= 0 || grid.z <= 0) return true;
+  if (grid.x > kMaxGrid.x || grid.y > kMaxGrid.y || grid.z > kMaxGrid.z) return fail_as_too_large();
   void* function = function_of(kernel);
   if (!function) return false;
   // Triton ends each kernel's parameters with two scratch pointers, which these do not use.
   void *addresses[kMaxArguments + 2], *no_scratch = nullptr;
   for (int at = 0; at < count; ++at) addresses[at] = arguments + at;
   addresses[count] = addresses[count + 1] = &no_scratch;
-  const unsigned shared_bytes = kernel.images[current->target].shared_bytes;
-  return check(driver().launch(function, static_cast<unsigned>(blocks), 1, 1, kernel.threads, 1, 1,
-                               shared_bytes, stream, addresses, nullptr),
-               "launch", kernel.name);
+  const auto blocks = [](int64_t extent) { return static_cast<unsigned>(extent); };
+  return check(
+      driver().launch(function, blocks(grid.x), blocks(grid.y), blocks(grid.z), kernel.threads, 1,
+                      1, image_of(kernel).shared_bytes, stream, addresses, nullptr),
+      "launch", kernel.name);
 }
 
-bool runs_cubins_of(int capability) {
+bool runs_cubin_of(const Kernel& kernel) {
   const Target& target = kCatalog.targets[current->target];
-  return !target.is_ptx && target.capability == capability;
+  return kernel.images[current->target].archive &&
+         (!kernel.is_specific || target.capability == current->capability);
 }
 
 void* constant(const void* host, size_t bytes) {
@@ -261,9 +269,14 @@ bool synchronize(void* stream) {
 }
 
 bool load_all() {
+  const Target& target = kCatalog.targets[current->target];
+  // The authors' kernels for such a target are specific to it, so a later GPU takes their PTX.
+  const bool needs_ptx = target.capability >= 90 && target.capability != current->capability;
   for (int at = 0; at < kCatalog.kernel_count; ++at) {
     const Kernel& kernel = *kCatalog.kernels[at];
-    if (kernel.images[current->target].archive && !function_of(kernel)) return false;
+    const bool has_only_ptx = !kernel.images[current->target].archive && image_of(kernel).archive;
+    if ((runs_cubin_of(kernel) || (needs_ptx && has_only_ptx)) && !function_of(kernel))
+      return false;
   }
   return true;
 }

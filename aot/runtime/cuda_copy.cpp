@@ -87,10 +87,11 @@ bool copy(void* target, const int64_t* target_strides, const void* source,
   int64_t blocks = blocks_for(count, kFlatBlock);
   if (tiled) {
     const int64_t width = walk.dimensions[0].extent, height = walk.dimensions[1].extent;
-    blocks = count / (width * height) * blocks_for(width, kTileSide) * blocks_for(height, kTileSide);
+    blocks =
+        count / (width * height) * blocks_for(width, kTileSide) * blocks_for(height, kTileSide);
   }
   const Kernel* kernel = tiled ? kCatalog.tiled_copy : kCatalog.flat_copy;
-  return launch(*kernel, blocks, arguments, 5 + 3 * kMaxRank, stream);
+  return launch(*kernel, {blocks, 1, 1}, arguments, 5 + 3 * kMaxRank, stream);
 }
 
 }  // namespace aot::cuda

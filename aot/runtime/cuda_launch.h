@@ -22,7 +22,9 @@ struct Kernel {
   const char* name;
   int position;  // in the catalog
   unsigned threads;
-  const Image* images;  // one for each of the catalog's targets
+  bool is_specific;  // its cubin runs on its target's very capability, and no later one
+  const Image*
+      images;  // one for each of the catalog's targets; the PTX stands in for a missing one
 };
 
 struct Target {
@@ -47,11 +49,18 @@ extern const Catalog kCatalog;
 
 inline constexpr int kMaxArguments = 480;
 
-// Queues a kernel in the current `Context`. An argument narrower than 8 bytes is in the low ones.
-bool launch(const Kernel& kernel, int64_t blocks, uint64_t* arguments, int count, void* stream);
+struct Grid {
+  int64_t x, y, z;
+};
 
-// Whether the current `Context` runs the cubins of this capability.
-bool runs_cubins_of(int capability);
+// Queues a kernel in the current `Context`. An argument narrower than 8 bytes is in the low ones.
+bool launch(const Kernel& kernel, Grid grid, uint64_t* arguments, int count, void* stream);
+
+// Whether the current `Context` runs the cubin of a kernel that was built for one target.
+bool runs_cubin_of(const Kernel& kernel);
+
+// Reports that no kernel takes the call's sizes, and returns false.
+bool fail_as_too_large();
 
 inline uint64_t word(int64_t value) { return static_cast<uint64_t>(value); }
 inline uint64_t word(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from aot.cuda.replay import Call
-from aot.cuda.routes import Step
+from aot.cuda.steps import steps_of
 from aot.errors import Origin
 from aot.fuse.plan import make_plan
 from aot.manifest.load import parse_op
@@ -46,7 +46,7 @@ class Trial:
         self.case, self.variant, self.sizes = case, variant, sizes
         self.arguments, self.device = arguments, device
         self.plan = make_plan(variant.program)
-        self.steps = [Step(kernel, self.plan) for kernel in self.plan.steps]
+        self.steps = list(steps_of(self.plan))
 
     def call(self, arguments=None):
         captured = self.variant.program.constants

@@ -131,7 +131,7 @@ class _Language:
     def max(self, values):
         return _like(values, _data(values).max())
 
-    def load(self, pointer, mask=None):
+    def load(self, pointer, mask=None, eviction_policy=""):
         self._check(pointer, mask)
         # What a masked lane holds is unspecified, so make it something that would show.
         loaded = tl.load(pointer, mask=mask)
@@ -191,5 +191,5 @@ def run(source, blocks, values):
             kernel(*arguments)
 
 
-def start(launch, blocks, values):
-    run(launch.source, blocks, values)
+def start(launch, grid, values):
+    run(launch.source, grid[0], values)

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from aot.cuda.compile import Compiler
 from aot.cuda.defaults import default_schedules
-from aot.cuda.generate import default_routes
 from aot.cuda.schedule import Style
 from tests.cuda import interpreter
 from tests.cuda.cases import Case
@@ -25,9 +25,9 @@ def shrunk(schedule):
 def one_of_each_kind(step, call):
     """Routes that are right for the call, whether or not they are meant for its sizes."""
     routes = {}
-    for schedule, _ in default_schedules(step):
+    for schedule, _ in default_schedules(step.kernels):
         kind = replace(schedule, slow=1, fast=1, warps=1, unroll=1)
-        too_short = schedule.resident and schedule.step < call.value(step.length)
+        too_short = schedule.resident and schedule.step < call.value(step.kernels.length)
         if (
             kind not in routes
             and not too_short
@@ -45,12 +45,12 @@ def test_every_kind_of_route_gives_eagers_answer(name):
         for turn in range(max(map(len, choices), default=1)):
             routes = [fitting[turn % len(fitting)] for fitting in choices]
             problem = trial.mismatch(routes, interpreter.start)
-            assert problem is None, (sizes, [str(route.schedule) for route in routes])
+            assert problem is None, (sizes, [route.schedule for route in routes])
 
 
 def first_fitting(trial, arguments):
     call = trial.call(arguments)
-    return [next(filter(call.fits, default_routes(step))) for step in trial.steps]
+    return [next(step.default_routes(Compiler([]), call.fits)) for step in trial.steps]
 
 
 @pytest.mark.parametrize("name", ["softmax", "rms_norm", "column_sum", "rotate"])
@@ -61,7 +61,7 @@ def test_slices_run_in_place_with_only_the_vectors_that_they_allow(name, start, 
     wider = x.new_full((len(x), start + x.shape[1] + spare), torch.nan)
     trial.arguments["x"] = wider[:, start : start + x.shape[1]].copy_(x)
     routes = first_fitting(trial, trial.arguments)
-    assert any(route.schedule.vector > 1 for route in routes) == ((start, spare) == (0, 8))
+    assert any(route.launches[0].aligned for route in routes) == ((start, spare) == (0, 8))
     assert trial.mismatch(routes, interpreter.start) is None
 
 

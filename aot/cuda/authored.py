@@ -1,0 +1,166 @@
+"""The routes of the author's own Triton kernel, specialized much as Triton's JIT would."""
+
+import functools
+import pkgutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from aot.cuda.arguments import Argument, Flag, Integer, Offset, is_computable
+from aot.cuda.compile import Compiler, TritonInput
+from aot.cuda.routes import Launch, Route, Step, Wanted
+from aot.cuda.source import signature_type
+from aot.errors import AuthorError, Origin
+from aot.ir.dtypes import DType
+from aot.ir.expr import TRUE, Expr, all_of, cast, within
+from aot.ir.index import ONE, Index, product, total
+from aot.ir.kernel import ExternalCall
+from aot.ir.launch import Candidate, Pointer, TritonLaunch
+from aot.store.cache import digest
+
+_ALIGNMENT = 16
+_POINTER_TYPES = {DType.float8_e4m3fn: "*fp8e4nv", DType.float8_e5m2: "*fp8e5", DType.bool: "*i1"}
+
+
+@dataclass(frozen=True)
+class AuthoredSource:
+    kernel: str
+    source_hash: str
+    # Each one's name, Triton type, and what it is a multiple of, or 0.
+    parameters: tuple[tuple[str, str, int], ...]
+    constants: tuple[tuple[str, object], ...]
+    options: tuple[tuple[str, object], ...]
+    # Compiled for this very GPU, so that tl.dot gets its matrix instructions.
+    target: str
+
+    def text(self, name: str) -> str:
+        return str(_jit_function(self.kernel).src)
+
+    def triton_input(self, name: str) -> TritonInput:
+        function = _jit_function(self.kernel)
+        constants, options = dict(self.constants), dict(self.options)
+        return TritonInput(function, self.parameters, constants, options, self.target)
+
+
+def _jit_function(reference: str) -> Any:
+    from triton.runtime import JITFunction
+
+    kernel = pkgutil.resolve_name(reference)
+    while not isinstance(kernel, JITFunction):
+        kernel = kernel.fn
+    return kernel
+
+
+class AuthoredStep(Step):
+    def __init__(self, position: int, call: ExternalCall, launch: TritonLaunch) -> None:
+        self.position = position
+        self._call = call
+        self._launch = launch
+        self._configs = {_config_text(candidate): candidate for candidate in launch.candidates}
+
+    @property
+    def key(self) -> str:
+        dtypes = (str(x.dtype) for x in (*self._call.reads, *self._call.writes))
+        return digest(self._launch.source_hash, *dtypes, *self._configs)[:16]
+
+    @property
+    def shape(self) -> tuple[Index, Index]:
+        """The elements that it may write, and read."""
+        writes, reads = self._call.writes, self._call.reads
+        return total(product(x.shape) for x in writes), total(product(x.shape) for x in reads)
+
+    def default_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:
+        for target in compiler.targets:
+            yield from filter(wanted, self._first_usable(target, compiler))
+
+    def _first_usable(self, target: str, compiler: Compiler) -> Sequence[Route]:
+        problems = []
+        for config in self._configs:
+            routes = self.routes(config, TRUE, target)
+            try:
+                for route in routes:
+                    compiler.compile(route.launches[0].source, target)
+            except AuthorError as error:
+                problems.append(error.cause)
+            else:
+                return routes
+        cause = f"{self._launch.kernel} does not compile for {target}: {problems[0]}"
+        way_out = "Mend it, add a smaller config, or leave that GPU out of `cuda`."
+        raise AuthorError(cause, way_out, self._origin)
+
+    @functools.cached_property
+    def _origin(self) -> Origin:
+        code = _jit_function(self._launch.kernel).fn.__code__
+        return Origin(code.co_filename, code.co_firstlineno)
+
+    def candidates(self, rows: int, length: int) -> list[str]:
+        return list(self._configs)
+
+    def routes(self, schedule: str, when: Expr, target: str) -> list[Route]:
+        """One for calls whose arrays and row lengths are all aligned, and one for the others."""
+        launches = (self._launched(self._configs[schedule], target, x) for x in (True, False))
+        return [Route(schedule, (x,), when, when & x.condition, target=target) for x in launches]
+
+    def _launched(self, config: Candidate, target: str, is_aligned: bool) -> Launch:
+        declared = {x.name: x.annotation_type for x in _jit_function(self._launch.kernel).params}
+        constants = dict(config.constants)
+        parameters, arguments, limits, multiples, aligned = [], [], [], {}, {}
+        for name, value in config.arguments:
+            if value is ONE and not declared[name]:
+                constants[name] = 1
+                continue
+            argument = self._argument(name, value, declared[name])
+            kind, hinted = declared[name] or signature_type(argument), False
+            if isinstance(argument, Offset):
+                array, offset = argument.buffer, argument.elements * argument.buffer.dtype.itemsize
+                kind = _POINTER_TYPES.get(array.dtype, signature_type(array))
+                if hinted := is_aligned and _may_be_aligned(offset):
+                    aligned[array] = multiples[offset] = _ALIGNMENT
+            elif isinstance(argument, Integer):
+                if argument.bits == 32:
+                    limits.append(within(argument.index, -(2**31), 2**31))
+                if hinted := is_aligned and self._shapes_rows(argument.index):
+                    multiples[argument.index] = _ALIGNMENT
+            parameters.append((name, kind, _ALIGNMENT * hinted))
+            arguments.append(argument)
+        source = AuthoredSource(
+            self._launch.kernel,
+            self._launch.source_hash,
+            tuple(parameters),
+            tuple(constants.items()),
+            config.options,
+            target,
+        )
+        return Launch(source, tuple(arguments), config.grid, all_of(*limits), multiples, aligned)
+
+    def _argument(self, name: str, value: Pointer | Index | Expr, declared: str) -> Argument:
+        if isinstance(value, Pointer):
+            buffers = self._call.writes if value.is_written else self._call.reads
+            return Offset(buffers[value.position], value.offset)
+        if isinstance(value, Index):
+            is_wide = declared in ("i64", "u64") or abs(value.constant or 0) >= 2**31
+            return Integer(value, 64 if is_wide else 32)
+        if not is_computable(value) or declared in ("fp16", "bf16"):
+            cause = f"the host cannot work out the argument {name} of {self._launch.kernel}"
+            way_out = "Pass the plain scalars, and compute it in the kernel."
+            raise AuthorError(cause, way_out, self._origin)
+        if value.dtype is DType.bool:
+            return Flag(value)
+        return cast(value, DType.float64 if declared == "fp64" else DType.float32)
+
+    def _shapes_rows(self, index: Index) -> bool:
+        """Whether vectors may hang on its being aligned. A count of rows is left free."""
+        arrays = (*self._call.reads, *self._call.writes)
+        row_sizes = {size for array in arrays for last in array.shape[-1:] for size in last.free}
+        return _may_be_aligned(index) and not (index.free and index.free.isdisjoint(row_sizes))
+
+
+def _may_be_aligned(index: Index) -> bool:
+    return all(atoms or factor % _ALIGNMENT == 0 for atoms, factor in index.terms)
+
+
+def _config_text(config: Candidate) -> str:
+    settings = (*config.constants, *config.options)
+    return (
+        " ".join(f"{name}={value}" for name, value in settings if value is not None) or "as written"
+    )

@@ -1,0 +1,35 @@
+"""A plan's steps, as the GPU takes them."""
+
+from collections.abc import Iterator
+
+from aot.cuda.authored import AuthoredStep
+from aot.cuda.fused import FusedStep
+from aot.cuda.routes import Step
+from aot.ir.expr import TRUE, load
+from aot.ir.kernel import ExternalCall, Kernel, Plan, Store
+from aot.ir.launch import TritonLaunch
+from aot.ir.tensor import Buffer, make_axes, positions
+
+
+def runs_on_gpu(plan: Plan) -> bool:
+    """Not if it calls the author's C++."""
+    calls = (step for step in plan.steps if isinstance(step, ExternalCall))
+    return all(isinstance(call.callee, TritonLaunch) for call in calls)
+
+
+def steps_of(plan: Plan) -> Iterator[Step]:
+    for position, step in enumerate(plan.steps):
+        if isinstance(step, Kernel):
+            yield FusedStep(position, step, plan)
+            continue
+        assert isinstance(step.callee, TritonLaunch)
+        for output, operand in zip(step.writes, step.callee.initial, strict=True):
+            if operand is not None and step.reads[operand] is not output:
+                yield FusedStep(position, _copy(step.reads[operand], output), plan)
+        yield AuthoredStep(position, step, step.callee)
+
+
+def _copy(source: Buffer, target: Buffer) -> Kernel:
+    axes = make_axes("o", target.shape)
+    index = positions(axes)
+    return Kernel(axes, (Store(target, (), index, load(source, index), TRUE, None),))
