@@ -13,8 +13,9 @@ all: $(READY)
 	$(PIP) --force-reinstall --no-deps wheels/aot_kernels-*.whl
 	$(BIN)/python examples/first_call.py
 
+# Spinning threads of one worker would starve the other.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
 
 lint: $(READY)
 	$(BIN)/ruff check

@@ -6,7 +6,6 @@ The cold build starts with empty caches, zig's and Triton's included.
 import argparse
 import contextlib
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -28,8 +27,8 @@ def memory_of_session(session: int) -> int:
 
 
 def processor_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+    """Of this process and the children that have ended."""
+    return sum(os.times()[:4])
 
 
 def timed_build(scratch: Path) -> list[str]:

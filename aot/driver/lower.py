@@ -58,7 +58,8 @@ def variant_label(name: str, op: TracedOp, variant: Variant) -> str:
 def load_function(project: Project, op: str) -> Any:
     if "." in project.module:
         # The author's package may import its kernels, which do not exist yet.
-        sys.modules.setdefault(project.module, _UnbuiltModule(project.module))
+        for name in (project.module, f"{project.module}.runtime", f"{project.module}.torch"):
+            sys.modules.setdefault(name, _UnbuiltModule(name))
     declaration = project.ops[op]
     # Bytecode would litter the project, and could hide an edit made within the same second.
     with mock.patch.object(sys, "dont_write_bytecode", True):

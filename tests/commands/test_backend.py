@@ -14,7 +14,7 @@ module = "mylib._kernels"
 path = "src"
 ops.twice = { function = "mylib.functions:twice", args = { x = "int32[N]" } }
 """,
-    "src/mylib/__init__.py": "from ._kernels import twice\n",
+    "src/mylib/__init__.py": "from ._kernels import twice\nfrom ._kernels.runtime import info\n",
     "src/mylib/functions.py": "def twice(x):\n    return x * 2\n",
     ".venv/lib/stray.py": "",
 }
