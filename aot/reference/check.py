@@ -5,14 +5,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from aot.errors import AuthorError
-from aot.ir.index import Size
+from aot.ir.index import Size, evaluate, product
+from aot.ir.node import find
+from aot.ir.reduce import Reduce
 from aot.manifest.signature import named_integers
 from aot.reference.expected import Expected
 from aot.trace.functions import Function
 from aot.trace.model import TracedOp, Variant
 from aot.trace.samples import (
     fails_on_samples,
-    largest_argument,
+    halved,
     sample_arguments,
     shrunk,
     variant_sizes,
@@ -24,6 +26,8 @@ __all__ = ["Expected", "check_op", "sizes_to_check"]
 _RAGGED = (147, 19, 3, 5, 2)
 _SMALL_ELEMENTS = 1 << 15
 _THREADED_ELEMENTS = 1 << 19
+_MOST_ELEMENTS = 1 << 21
+_STEPS_PER_ELEMENT = 16  # of a reduction, which takes time but no memory
 
 
 def check_op(
@@ -56,15 +60,27 @@ def check_op(
 
 
 def sizes_to_check(traced: TracedOp, variant: Variant) -> list[dict[str, int]]:
+    tensors = [*variant.program.interface.arrays, *variant.program.tensors()]
+    counts = {product(tensor.shape) for tensor in tensors}
+    counts |= {
+        product(tensor.shape) * product(axis.extent for axis in fold.axes) // _STEPS_PER_ELEMENT
+        for tensor in tensors
+        for fold in find(Reduce, tensor)
+    }
+
+    def cost(sizes: Mapping[str, int]) -> int:
+        """Counts each shape once. An outer product is far larger than its arguments."""
+        return sum(evaluate(count, sizes) for count in counts)
+
     found: list[dict[str, int]] = []
     for wish in _wishes(traced):
         sizes = variant_sizes(traced, variant, wish)
+        if sizes is not None and cost(sizes) > _MOST_ELEMENTS:
+            sizes = variant_sizes(traced, variant, halved(sizes, cost, _MOST_ELEMENTS))
         if sizes is not None and sizes not in found:
             found.append(sizes)
-    affordable = [
-        x for x in found if largest_argument(traced.declaration, x) <= 8 * _THREADED_ELEMENTS
-    ]
-    return affordable or found[:1]
+    # A variant for huge sizes alone is left unchecked.
+    return [sizes for sizes in found if cost(sizes) <= _MOST_ELEMENTS * 32]
 
 
 def _wishes(traced: TracedOp) -> Iterator[Mapping[str, int]]:
@@ -77,7 +93,6 @@ def _wishes(traced: TracedOp) -> Iterator[Mapping[str, int]]:
     yield dict.fromkeys(names, 1)
     for name in (*names[:1], *names[-1:]):
         yield forwards | {name: 0}
-    # A product's work, or an outer product's result, is its sizes multiplied.
     large = {name: round(_THREADED_ELEMENTS ** (1 / len(names))) | 1 for name in names}
     yield shrunk(declaration, large, _THREADED_ELEMENTS)
     for typical in declaration.sizes[:1]:

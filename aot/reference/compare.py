@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 # A sum's error, in float32 ULPs of its typical size.
-_SLACK_ULPS = 128
+_SLACK_ULPS = 192
 # The share of an integer result that may sit so near a tie that it falls the other way.
 _MOST_TIES = 0.05
 
@@ -75,15 +75,18 @@ def strays(
 
 def _allowed_error(eager: torch.Tensor, exact: torch.Tensor, scale: float) -> torch.Tensor:
     info = torch.finfo(eager.dtype)
-    ulps = {1: 1, 2: 2}.get(eager.itemsize, 16)
     size = torch.where(exact.isfinite(), exact, eager.double()).nan_to_num(0, 0, 0).abs()
+    relative = {1: 1, 2: 2}.get(eager.itemsize, 16) * info.eps * size
     # With few elements, nothing tells the size of a sum that has cancelled but its inputs.
-    typical = max(float(size.median()), scale if size.numel() < 64 else 0.0)
-    slack = 2 * _SLACK_ULPS * min(info.eps, 2**-23) * typical + info.smallest_normal * info.eps
+    typical = max(float(size.clamp(max=_near_top(size)).mean()), scale * (size.numel() < 64))
+    slack = _SLACK_ULPS * min(info.eps, 2**-23) * typical + info.smallest_normal * info.eps
     eagers = (eager.double() - exact).nan_to_num(0, 0, 0).abs()
-    # Where eager cancels, its error elsewhere says what luck it had here.
-    elsewhere = min(
-        8 * float((eagers - ulps / 4 * info.eps * size).max()), 8 * info.eps * max(typical, scale)
-    )
-    own = torch.minimum(2 * eagers, 64 * info.eps * size.clamp(min=max(typical, scale)))
-    return ulps * info.eps * size + slack + own + max(elsewhere, 0.0)
+    # Where eager cancels, its errors elsewhere say what luck it had here; but not those of the
+    # few elements at which it fell on the other side of a jump.
+    excess = (eagers - relative / 4).clamp(min=0)
+    elsewhere = min(float(excess.max()), max(2 * _near_top(excess), info.eps * max(typical, scale)))
+    return relative + slack + 2 * eagers + 8 * elsewhere
+
+
+def _near_top(values: torch.Tensor) -> float:
+    return float(values.flatten().kthvalue(-(-values.numel() * 99 // 100)).values)

@@ -130,7 +130,7 @@ def _gradients(
     call: Callable[[Arguments], Any], arguments: Arguments, names: Sequence[str]
 ) -> dict[str, torch.Tensor]:
     leaves = {x: arguments[x].detach().requires_grad_() for x in names if arguments[x] is not None}
-    with torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
         results = unpack(call({**arguments, **leaves}))[1]
     generator = torch.Generator().manual_seed(0)
     # Sixteenths, which every dtype holds exactly.

@@ -1,6 +1,6 @@
 """Runs a program on NumPy, one tensor at a time: slowly, and with nothing to compile."""
 
-import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -184,7 +184,7 @@ class _Machine:
     def _value(self, node: Node, known: Mapping[Node, Array]) -> Array:
         match node:
             case Index(terms):
-                products = (functools.reduce(np.multiply, map(known.get, x), n) for x, n in terms)
+                products = (math.prod((known[a] for a in x), start=n) for x, n in terms)
                 return sum(products, np.int64(0))
             case Variable(name):
                 return np.int64(self.sizes[name])

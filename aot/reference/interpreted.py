@@ -7,7 +7,7 @@ import torch
 
 from aot.ir.index import evaluate
 from aot.ir.tensor import Role
-from aot.manifest.model import ArrayType, OpDeclaration
+from aot.manifest.model import ArrayType, Dimension, OpDeclaration
 from aot.reference.interpret import interpret
 from aot.trace.conditions import is_met, symbols_of
 from aot.trace.dtypes import to_torch
@@ -69,7 +69,8 @@ def _fits(variant: Variant, arguments: Mapping[str, Any], sizes: Mapping[str, in
 
 
 def _sizes(declaration: OpDeclaration, arguments: Mapping[str, Any]) -> dict[str, int]:
-    sizes, equations = {}, []
+    sizes: dict[str, int] = {}
+    equations: list[tuple[Dimension, int]] = []
     for name, declared in declaration.args.items():
         if arguments[name] is None:
             continue

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from aot.ir.expr import FALSE, TRUE, Checked, Expr, Load, Parameter, Tensor, cast, const, select
 from aot.ir.index import ONE
-from aot.ir.node import find, postorder, replace
+from aot.ir.node import find, postorder, replace, walk
 from aot.ir.reduce import Combiner, Fold, Values, combiner
 from aot.ir.tensor import Buffer, Computed, Role, inputs_of
 from aot.trace.dtypes import to_torch
@@ -77,7 +77,7 @@ def _operands(
             f"{name} has no compiled gradient",
             "Call it inside a torch.autograd.Function, and write the backward pass there.",
         )
-    operands = [tracer.adopt(x) for x in torch.broadcast_tensors(*tensors)]  # type: ignore[no-untyped-call]
+    operands = [tracer.adopt(x) for x in torch.broadcast_tensors(*tensors)]
     operands[0].size(dim)  # for eager's own error
     if tracer.selections.occur_in(operands[0].traced.shape):
         raise tracer.selections.refusal()
@@ -115,10 +115,8 @@ def _value_of(tracer: Tracer, tensor: Tensor, values: dict[Tensor, Expr]) -> Exp
         data = bytearray(tracer.constants[tensor])
         with _disable_current_modes():
             return const(torch.frombuffer(data, dtype=to_torch(tensor.dtype)).item(), tensor.dtype)
-    if (
-        not (is_single and isinstance(tensor, Computed))
-        or find(Fold, tensor)
-        or find(Checked, tensor)
+    if not (is_single and isinstance(tensor, Computed)) or any(
+        isinstance(node, Fold | Checked) for node in walk(tensor)
     ):
         raise _not_closed()
     return replace(tensor.body, {load: values[load.tensor] for load in find(Load, tensor)})

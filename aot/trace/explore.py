@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from aot.errors import AuthorError
 from aot.ir.expr import TRUE, Expr, all_of, same_index
+from aot.ir.index import Size
 from aot.ir.tensor import LEADING
 from aot.trace.conditions import (
     Sizes,
@@ -119,11 +120,11 @@ def _branch(case: Case, path: Path) -> Branch:
 
 
 def _simplified(outcome: Outcome, path: Path) -> Outcome:
-    program, ties = outcome.program, {}
+    program, ties = outcome.program, set[Size]()
     for size, value in equalities([*path.given, *path.guards]):
         # `...` keeps its name, by which it is known in memory.
         if size is not LEADING and size not in ties and value.free.isdisjoint(ties):
-            ties[size] = value
+            ties.add(size)
             program = specialised(program, size, value)
     return replace(outcome, program=program)
 

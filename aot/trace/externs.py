@@ -20,7 +20,7 @@ _SCALARS = {"int": DType.int64, "float": DType.float64, "bool": DType.bool}
 def shape_function(op: OpOverload) -> Callable[..., Any]:
     """The op's fake implementation, which makes empty outputs."""
     name = schema.custom_name(op)
-    fake = singleton.find(name).fake_impl.kernel
+    fake: Callable[..., Any] | None = singleton.find(name).fake_impl.kernel
     if fake is None:
         raise refuse(
             f"nothing says what shapes {name} returns",

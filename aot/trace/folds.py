@@ -23,8 +23,8 @@ def reduce(
     """
     _check_arguments(tensors, init)
     if has_torch_function(tuple(tensors)):
-        return handle_torch_function(reduce, tensors, combine, tensors, init, dim, keepdim)  # type: ignore[no-any-return]
-    rows = tuple(x.movedim(dim, 0) for x in torch.broadcast_tensors(*tensors))  # type: ignore[no-untyped-call]
+        return handle_torch_function(reduce, tensors, combine, tensors, init, dim, keepdim)
+    rows = tuple(x.movedim(dim, 0) for x in torch.broadcast_tensors(*tensors))
     identity = [x.new_full((1, *x.shape[1:]), value) for x, value in zip(rows, init, strict=True)]
     while len(rows[0]) != 1:
         if len(rows[0]) % 2 or not len(rows[0]):
@@ -44,8 +44,8 @@ def scan(
     """
     _check_arguments(tensors, tensors)
     if has_torch_function(tuple(tensors)):
-        return handle_torch_function(scan, tensors, combine, tensors, dim, reverse)  # type: ignore[no-any-return]
-    rows = tuple(x.movedim(dim, 0) for x in torch.broadcast_tensors(*tensors))  # type: ignore[no-untyped-call]
+        return handle_torch_function(scan, tensors, combine, tensors, dim, reverse)
+    rows = tuple(x.movedim(dim, 0) for x in torch.broadcast_tensors(*tensors))
     flips = [0] if reverse else []
     scanned = _scan_rows(combine, tuple(x.flip(flips) for x in rows))
     return tuple(x.flip(flips).movedim(0, dim).contiguous() for x in scanned)

@@ -16,7 +16,9 @@ def with_gradient(traced: TracedOp, cases: Sequence[Case]) -> TracedOp:
     declaration = traced.declaration
     names = _differentiable(declaration, cases)
     _check_results(traced)
-    explored = [(x, branch) for x in cases for branch in explore(replace(x, differentiated=names))]
+    explored = [
+        (x, branch) for x in cases for branch in _branches(replace(x, differentiated=names))
+    ]
     branches = [branch for _, branch in explored]
     cotangents = dict(_cotangent_types(declaration, branches))
     backward = replace(
@@ -31,6 +33,16 @@ def with_gradient(traced: TracedOp, cases: Sequence[Case]) -> TracedOp:
     doc = f"The gradients of {', '.join(names)} in {declaration.name}."
     gradient = TracedOp(backward, parameters, traced.defaults, doc, Returns.TUPLE, variants)
     return replace(traced, gradient=gradient, differentiable=names)
+
+
+def _branches(case: Case) -> list[Branch]:
+    """Less those at which the function returns another number of results, and is refused."""
+
+    def argument_count(branch: Branch) -> int:
+        return sum(x.role is Role.ARGUMENT for x in branch.outcome.program.interface.arrays)
+
+    branches = explore(case)
+    return [branch for branch in branches if argument_count(branch) == argument_count(branches[0])]
 
 
 def _differentiable(declaration: OpDeclaration, cases: Sequence[Case]) -> tuple[str, ...]:

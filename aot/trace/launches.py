@@ -164,7 +164,7 @@ class _Launch:
             case Index() | Expr() as number:
                 return number
         raise refuse(
-            f"the kernel's argument {name} is a {type(value).__name__}, which cannot be compiled ahead",
+            f"the kernel's argument {name} is a {type(value).__name__}",
             "Pass tensors, numbers and None, or mark the parameter tl.constexpr.",
         )
 

@@ -23,7 +23,7 @@ class CheckingLaws(TorchFunctionMode):
     ) -> Any:
         if function in (folds.reduce, folds.scan):
             combine, tensors = args[:2]
-            flat = [x.flatten() for x in torch.broadcast_tensors(*tensors)]  # type: ignore[no-untyped-call]
+            flat = [x.flatten() for x in torch.broadcast_tensors(*tensors)]
             if flat[0].numel():
                 _check(combine, flat, args[2] if function is folds.reduce else None)
         return function(*args, **(kwargs or {}))

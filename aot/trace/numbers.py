@@ -28,7 +28,7 @@ from aot.ir.expr import (
     same_index,
     select,
 )
-from aot.ir.index import Index, as_index, is_nonnegative, product
+from aot.ir.index import Index, as_index, is_nonnegative, product, total
 from aot.ir.node import find
 from aot.ir.ops import Op
 from aot.ir.printer import index_text
@@ -183,7 +183,7 @@ class Number:
         return if_true if self.guard_bool() else if_false
 
     def sym_sum(self, terms: Sequence[Number]) -> Number:
-        return self._new(sum(term.value for term in terms), sum(term.hint for term in terms))
+        return self._new(total(term.value for term in terms), sum(term.hint for term in terms))
 
     def sym_float(self) -> Number:
         if self.is_int():
@@ -310,8 +310,9 @@ _ARITHMETIC: dict[str, tuple[Callable[..., Any], Callable[..., Expr], Any]] = {
 class Numbers:
     """Makes one run's numbers, and follows the floats that torch turns into C++ doubles."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, distortion: float) -> None:
         self.path = path
+        self._distortion = distortion
         # A lent float is known again by its example value, when that reaches a rule.
         self.lent: dict[float, Expr] = {}
         self.first_loan: Exception | None = None
@@ -326,7 +327,9 @@ class Numbers:
 
     def lend(self, number: Number) -> float:
         # Nudged, so that the author's own constants are not taken for it.
-        token = float(number.hint) * (1 + 2.0**-40 * (1 + number.value.digest % 251))
+        token: float = (
+            number.hint * self._distortion * (1 + 2.0**-40 * (1 + number.value.digest % 251))
+        )
         self.lent[token] = number.value
         self.first_loan = self.first_loan or self.pinned(find(Parameter, number.value))
         return token

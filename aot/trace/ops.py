@@ -57,10 +57,8 @@ def _cases(
         frozenset(itertools.compress(optional, flags))
         for flags in itertools.product((False, True), repeat=len(optional))
     ]
-    for dtypes, omitted, *values in itertools.product(
-        declaration.dtypes, omissions, *options.values()
-    ):
-        choices = dict(zip(options, values, strict=True))
+    picks = [dict(zip(options, x, strict=True)) for x in itertools.product(*options.values())]
+    for dtypes, omitted, choices in itertools.product(declaration.dtypes, omissions, picks):
         absent = omitted | {name for name in declaration.args if choices.get(name, True) is None}
         yield Case(declaration, function, externs, dtypes, choices, absent, reals)
 

@@ -21,6 +21,7 @@ from aot.trace.functions import Function, call_authors_function
 from aot.trace.launches import capturing_launches
 from aot.trace.methods import GpuMethods, Methods
 from aot.trace.model import Returns
+from aot.trace.numbers import Numbers
 from aot.trace.path import Path
 from aot.trace.refusal import EagerError, failing_line
 from aot.trace.samples import largest_argument
@@ -29,7 +30,7 @@ from aot.trace.transform import Rewritten, rewrite_tensors, substitute_sizes
 from aot.trace.view import View
 
 # Past this, examples have no data. Torch then checks less, and starts more slowly.
-_MOST_EXAMPLE_ELEMENTS = 1 << 24
+_MOST_EXAMPLE_ELEMENTS = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -81,13 +82,12 @@ class Outcome:
 def run(case: Case, path: Path) -> Outcome:
     is_huge = largest_argument(case.declaration, path.sizes) > _MOST_EXAMPLE_ELEMENTS
     device = "meta" if is_huge else "cpu"
-    tracer = Tracer(path, case.externs, device)
+    tracer = Tracer(Numbers(path, 1), case.externs, device)
     outcome = _run(case, tracer)
     if tracer.numbers.first_loan:
         # A float that torch held as a double has been followed only if no trace of it is left.
-        others = {name: value * 0.9375 for name, value in case.reals.items()}
-        again = Tracer(Path(path.sizes, path.given, path.optimistic), case.externs, device)
-        if _run(replace(case, reals=others), again) != outcome:
+        again = Numbers(Path(path.sizes, path.given, path.optimistic), 15 / 16)
+        if _run(case, Tracer(again, case.externs, device)) != outcome:
             raise tracer.numbers.first_loan
     return outcome
 
@@ -97,12 +97,13 @@ def _run(case: Case, tracer: Tracer) -> Outcome:
     launches = capturing_launches(tracer) if case.launches_kernels else contextlib.nullcontext()
     with _blaming_the_author(case.declaration), _autograd(enabled=bool(case.differentiated)):
         arguments = _arguments(case, tracer)
+        tracer.has_autograd = bool(case.differentiated)
         with launches, methods, tracer:
             given = arguments | dict(case.choices)
             returns, results = unpack(call_authors_function(case.declaration, case.function, given))
         arrays = [x.traced for x in arguments.values() if isinstance(x, Traced)]
         if case.differentiated:
-            with methods, tracer, tracer.running_torch():
+            with methods, tracer:
                 cotangents, results = _gradients(case, tracer, arguments, results)
             returns, arrays = Returns.TUPLE, arrays + cotangents
         views = [tracer.adopt(result).traced for result in results]
@@ -121,7 +122,7 @@ def _run(case: Case, tracer: Tracer) -> Outcome:
 def _autograd(enabled: bool) -> Iterator[None]:
     # Below autograd, layers such as layer_norm reach the tracer whole. With it, views must be
     # replayed, or the gradient of a write into one would go through as_strided.
-    tracking = torch.autograd._force_original_view_tracking
+    tracking = torch.autograd.grad_mode._force_original_view_tracking
     with (
         torch.set_grad_enabled(enabled),
         tracking(True) if enabled else torch._C._AutoDispatchBelowADInplaceOrView(),
@@ -280,7 +281,7 @@ def with_leading(program: Program, leading: Mapping[Buffer, int | None]) -> Prog
 
     def marked(old: Tensor, new: Tensor) -> Tensor:
         return (
-            Buffer(*old.fields[:-1], leading[old])
+            Buffer(old.dtype, old.shape, old.name, old.role, leading[old])
             if isinstance(old, Buffer) and old in leading
             else new
         )

@@ -1,7 +1,7 @@
 """Sizes that an op takes, and arguments to try it on."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from aot.errors import AuthorError
 from aot.ir.dtypes import DType, Kind
 from aot.ir.expr import Expr, at_least
-from aot.ir.index import Index, Size, evaluate
+from aot.ir.index import Index, evaluate
 from aot.manifest.model import ArrayType, OpDeclaration, ScalarType
 from aot.manifest.signature import named_integers
 from aot.trace.conditions import Sizes, solve
@@ -29,9 +29,13 @@ def array_shape(declared: ArrayType, sizes: Mapping[str, int]) -> list[int]:
     return [evaluate(dimension.extent, sizes) for dimension in declared.dimensions]
 
 
-def largest_argument(declaration: OpDeclaration, sizes: Mapping[str, int]) -> int:
+def _element_counts(declaration: OpDeclaration, sizes: Mapping[str, int]) -> list[int]:
     arrays = [x for x in declaration.args.values() if isinstance(x, ArrayType)]
-    return max((math.prod(array_shape(x, sizes)) for x in arrays), default=0)
+    return [math.prod(array_shape(x, sizes)) for x in arrays]
+
+
+def largest_argument(declaration: OpDeclaration, sizes: Mapping[str, int]) -> int:
+    return max(_element_counts(declaration, sizes), default=0)
 
 
 def fit_sizes(
@@ -66,17 +70,21 @@ def _integer_bounds(declaration: OpDeclaration) -> Iterator[Expr]:
             yield at_least(symbol, low) & at_least(high - 1, symbol)
 
 
-def shrunk(declaration: OpDeclaration, sizes: Mapping[str, int], elements: int) -> Sizes:
-    """The largest sizes halved in turn, until no argument has more than so many elements."""
-    symbols = named_integers(declaration.args)
+def halved(sizes: Mapping[str, int], cost: Callable[[Mapping[str, int]], int], limit: int) -> Sizes:
+    """The largest sizes that add to the cost, halved in turn until it is within the limit."""
     smaller = dict(sizes)
-    names = [name for name in smaller if isinstance(symbols.get(name), Size)]
-    while largest_argument(declaration, smaller) > elements:
-        name = max(names, key=smaller.__getitem__, default=None)
-        if name is None or smaller[name] <= 2:
+    while (now := cost(smaller)) > limit:
+        names = sorted((name for name in smaller if smaller[name] > 2), key=smaller.__getitem__)
+        halves = (smaller | {name: (smaller[name] + 1) // 2} for name in reversed(names))
+        if (cheaper := next((x for x in halves if cost(x) < now), None)) is None:
             break
-        smaller[name] = (smaller[name] + 1) // 2
+        smaller = cheaper
     return smaller
+
+
+def shrunk(declaration: OpDeclaration, sizes: Mapping[str, int], elements: int) -> Sizes:
+    """Smaller sizes, at which the arguments have at most so many elements."""
+    return halved(sizes, lambda smaller: sum(_element_counts(declaration, smaller)), elements)
 
 
 def example_sizes(declaration: OpDeclaration) -> Iterator[Sizes]:
@@ -210,7 +218,7 @@ def draw(
         return (values * (bounds[1] - bounds[0]) + bounds[0]).to(to_torch(dtype))
     usual = {Kind.BOOL: (0, 2), Kind.SIGNED: (-100, 100)}.get(dtype.kind, (0, 256))
     low, high = map(math.ceil, bounds or usual)
-    if high <= low and math.prod(shape):
+    if high <= low and 0 not in shape:
         raise ValueError(f"no integer lies in [{low}, {high})")
     values = torch.randint(low, max(high, low + 1), shape, generator=generator)
     return values.to(to_torch(dtype))

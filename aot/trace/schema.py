@@ -19,20 +19,28 @@ VALUE_READS = {"aten::item", "aten::is_nonzero", "aten::_local_scalar_dense"}
 
 # Ops whose decomposition in torch's Python is as accurate as eager, and keeps sizes symbolic.
 _DECOMPOSED = {
+    "addr",
     "block_diag",
     "elu_backward",
     "gelu_backward",
     "glu_backward",
+    "grid_sampler_2d",
     "hardsigmoid_backward",
     "hardswish_backward",
     "hardtanh_backward",
     "huber_loss_backward",
     "leaky_relu_backward",
     "logit_backward",
+    "logspace",
     "mish_backward",
     "mse_loss_backward",
+    "multi_margin_loss",
+    "renorm",
     "smooth_l1_loss_backward",
+    "soft_margin_loss",
     "softplus_backward",
+    "tril_indices",
+    "triu_indices",
 }
 
 

@@ -25,7 +25,6 @@ from aot.trace import schema
 from aot.trace.dtypes import from_torch, to_torch
 from aot.trace.externs import call_extern, shape_function
 from aot.trace.numbers import SYMBOLIC, Numbers
-from aot.trace.path import Path
 from aot.trace.refusal import EagerError, current_line, refuse
 from aot.trace.rounding import Roundings
 from aot.trace.rules.build import broadcast
@@ -64,10 +63,10 @@ def _leaked() -> AuthorError:
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, path: Path, externs: Collection[str], example_device: str) -> None:
+    def __init__(self, numbers: Numbers, externs: Collection[str], example_device: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.path = path
-        self.numbers = Numbers(path)
+        self.numbers = numbers
+        self.path = path = numbers.path
         self.roundings = Roundings()
         self.selections = Selections(path)
         self.externs = externs
@@ -79,7 +78,8 @@ class Tracer(TorchDispatchMode):
         self.written: dict[Buffer, None] = {}
         self.reads_after_writes: set[tuple[Buffer, Buffer]] = set()
         # Torch's own code takes every tensor for row-major, so its views are really reshapes.
-        self.inside_torch = False
+        self._inside_torch = False
+        self.has_autograd = False
         self._captured: dict[int, tuple[torch.Tensor, Traced]] = {}
         self._count = 0
 
@@ -136,9 +136,12 @@ class Tracer(TorchDispatchMode):
             raise refuse(f"the function runs more than {MAX_OPS:,} ops", "Split it into several.")
         refuse_early(op, self.externs)
         self.note_reads(x.traced for x in tree_leaves((args, kwargs)) if isinstance(x, Traced))
-        if op is torch.ops.aten.view.default and self.inside_torch:
-            op = torch.ops.aten.reshape.default
-        if torch.Tag.inplace_view in op.tags:
+        if op is torch.ops.aten.view.default and (self._inside_torch or self.has_autograd):
+            result = self._evaluate(torch.ops.aten.reshape.default, args, kwargs)
+            if self.has_autograd and result.traced.storage is not args[0].traced.storage:
+                result.traced.storage.has_hidden_alias = True
+                args[0].traced.storage.has_hidden_alias = True
+        elif torch.Tag.inplace_view in op.tags:
             result = self._change_view(op, args, kwargs)
         elif written := schema.written_arguments(op, args, kwargs):
             result = self._mutate(op, args, kwargs, written)
@@ -240,11 +243,15 @@ class Tracer(TorchDispatchMode):
         if [self.path.example(extent) for extent in view.shape] != list(eager.shape):
             raise unsupported(op, "with these arguments")
         view = self.roundings.cast(view, from_torch(eager.dtype), required=False)
-        shared = {x.traced.storage for x in inputs if torch._C._is_alias_of(x.example, eager)}
+        shared = {
+            x.traced.storage
+            for x in inputs
+            if x.example.untyped_storage() is eager.untyped_storage()
+        }
         if view.storage not in shared and any(x.traced.storage is view.storage for x in inputs):
             view = view.copy()
         elif shared and view.storage not in shared:
-            view.storage.is_reinterpreted = shared.pop().is_reinterpreted = True
+            view.storage.has_hidden_alias = shared.pop().has_hidden_alias = True
         return self.wrap(view, eager)
 
     def _mutate(
@@ -295,9 +302,9 @@ class Tracer(TorchDispatchMode):
 
     def prepare_write(self, view: View) -> None:
         home = view.storage.home
-        if view.storage.is_reinterpreted:
+        if view.storage.has_hidden_alias:
             raise refuse(
-                "this writes into memory that is also viewed as another dtype",
+                "this writes into a tensor that is shared by a view of another dtype or layout",
                 "Take the view of a clone, or compute a new tensor.",
             )
         if home is not None and home.role is Role.CONSTANT:
@@ -318,7 +325,7 @@ class Tracer(TorchDispatchMode):
         if decomposition is None:
             raise unsupported(op)
         try:
-            with self, self.running_torch():
+            with self, self._running_torch():
                 return decomposition(*args, **kwargs)
         except AuthorError:
             raise
@@ -327,20 +334,20 @@ class Tracer(TorchDispatchMode):
             raise unsupported(op, "with sizes that vary") from error
 
     @contextlib.contextmanager
-    def running_torch(self) -> Iterator[None]:
-        before, self.inside_torch = self.inside_torch, True
+    def _running_torch(self) -> Iterator[None]:
+        before, self._inside_torch = self._inside_torch, True
         try:
             yield
         finally:
-            self.inside_torch = before
+            self._inside_torch = before
 
     def _run_eagerly(self, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
         examples = tree_map(self._example, (args, kwargs))
         errors = []
         # The examples' values mean nothing, but an index or a divisor must still be valid.
         for filler in (None, 0, 1):
-            for x in tree_leaves((args, kwargs)) if filler is not None else ():
-                if isinstance(x, Traced):
+            for x in tree_leaves((args, kwargs)):
+                if filler is not None and isinstance(x, Traced):
                     x.example.fill_(filler)
             for mask in schema.index_masks(op, args):
                 mask.example.fill_(1)  # so that every row is picked

@@ -24,7 +24,7 @@ def rewrite_tensors(roots: Iterable[Tensor], rule: Callable[[Tensor, Tensor], Te
         if any(new[source] is not source for source in inputs_of(tensor)):
             updated = rewrite(tensor, redirect)
             if isinstance(updated, Scattered):
-                updated = Scattered(*updated.fields[:2], new[updated.base], *updated.fields[3:])
+                updated = _with_base(updated, new[updated.base])
             elif isinstance(updated, Returned):
                 updated = _with_operands(updated, lambda x: new.get(cast(Tensor, x), x))
         new[tensor] = rule(tensor, updated)
@@ -40,6 +40,10 @@ def substitute_sizes(roots: Iterable[Tensor], values: Mapping[Any, Node]) -> Rew
         return substitute(tensor, values)
 
     return rewrite_tensors(roots, rule)
+
+
+def _with_base(x: Scattered, base: Tensor) -> Scattered:
+    return Scattered(x.dtype, x.shape, base, x.axes, x.index, x.value, x.mask, x.combine)
 
 
 def _with_operands(tensor: Returned, change: Callable[[Any], Any]) -> Returned:

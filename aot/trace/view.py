@@ -20,8 +20,8 @@ class Storage:
     tensor: Tensor
     # The argument or captured constant that this is.
     home: Buffer | None = None
-    # Eager shares this memory with a tensor of another dtype, which a write would not reach.
-    is_reinterpreted: bool = False
+    # Torch takes it to share memory with another storage, which a write would not reach.
+    has_hidden_alias: bool = False
     # The contents that `torch.empty` gave it, which nothing needs.
     blank: Tensor | None = None
 
@@ -128,7 +128,7 @@ class View:
 
     def _find(self, position: Position) -> tuple[Position, Expr]:
         """Where an element of the storage is in this view, and whether it is."""
-        inside = TRUE
+        inside: Expr = TRUE
         for index_map in reversed(self.maps):
             assert index_map.inverse
             found, present = index_map.inverse(position)

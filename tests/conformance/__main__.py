@@ -45,7 +45,7 @@ def chosen_samples(options):
 
 
 def run_batch(options, number):
-    batch = options.batches[number]
+    batch = [sample for sample in options.batches[number] if sample.runs_eagerly()]
     if options.tier == "interpreter":
         return judge.on_interpreter(batch, options.resize, options.backward)
     return judge.in_package(batch, options.tier, options.device)

@@ -1,6 +1,7 @@
 """PyTorch's OpInfo samples for the ops in ops.txt, each as a function and an op table."""
 
 import functools
+import itertools
 import random
 import warnings
 from dataclasses import dataclass
@@ -45,6 +46,14 @@ class Sample:
     def __str__(self):
         return f"{self.op}:{self.dtype}:{self.number}"
 
+    def runs_eagerly(self):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self.function(*(x.clone() for x in self.arguments.values()))
+        except Exception:
+            return False
+        return True
+
     def table(self, written=(), symbolic=True, general=False):
         """Equal dimensions share a name, but 0 and 1 are fixed. Unless `general`, the others are
         required to be at least 2, which saves building variants that the sample does not run."""
@@ -66,7 +75,6 @@ class Sample:
 
 
 def samples_of(name, dtype):
-    """Those that eager takes."""
     torch.manual_seed(0)
     random.seed(0)
     kind, found = getattr(torch, dtype), []
@@ -77,7 +85,6 @@ def samples_of(name, dtype):
         return [
             Sample(name, dtype, number, function, arguments)
             for number, (function, arguments) in enumerate(found)
-            if _runs(function, arguments)
         ]
 
 
@@ -93,14 +100,6 @@ def _as_function(operation, sample):
     return function, {f"t{n}": leaves[at].detach() for n, at in enumerate(places)}
 
 
-def _runs(function, arguments):
-    try:
-        function(*(x.clone() for x in arguments.values()))
-    except Exception:
-        return False
-    return True
-
-
 def seeded(count, seed=0, dtypes=DTYPES):
     """About so many samples, spread evenly over the groups, and in each over its ops."""
     rng = random.Random(seed)
@@ -113,5 +112,6 @@ def seeded(count, seed=0, dtypes=DTYPES):
         )
         possible = [dtype for dtype in dtypes_of(name) if dtype in dtypes]
         if possible and (candidates := samples_of(name, rng.choice(possible))):
-            chosen.append(rng.choice(candidates))
+            shuffled = rng.sample(candidates, len(candidates))
+            chosen += itertools.islice(filter(Sample.runs_eagerly, shuffled), 1)
     return chosen

@@ -68,7 +68,9 @@ def _glu(step: Step, x: View, dim: int) -> View:
 pointwise("sigmoid_backward")(lambda grad, y: grad * (1 - y) * y)
 pointwise("tanh_backward")(lambda grad, y: grad * (1 - y * y))
 pointwise("silu_backward")(lambda grad, x: grad * sigmoid(x) * (1 + x * (1 - sigmoid(x))))
-pointwise("threshold_backward", exact=True)(lambda grad, x, at: select(x <= at, 0, grad))
-pointwise("hardshrink_backward", "softshrink_backward", exact=True)(
+pointwise("threshold_backward", exact=True, discrete=True)(
+    lambda grad, x, at: select(x <= at, 0, grad)
+)
+pointwise("hardshrink_backward", "softshrink_backward", exact=True, discrete=True)(
     lambda grad, x, limit: select(abs(x) <= limit, 0, grad)
 )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from aot.ir.expr import TRUE, Expr, all_of, at_least, select, within
-from aot.ir.index import ZERO, Index, IndexLike, as_index, maximum, minimum, total
+from aot.ir.index import ONE, ZERO, Index, IndexLike, as_index, maximum, minimum, total
 from aot.trace.dtypes import Scalar, convert
 from aot.trace.rules.build import broadcast, element, with_unit_dims, wrap_dim
 from aot.trace.rules.creation import full
@@ -82,8 +82,8 @@ def pad(step: Step, x: View, pads: Sequence[IndexLike], mode: str, value: Scalar
     margins = _margins(x, pads)
     for extent, sides in zip(x.shape, margins, strict=True):
         if sides != (ZERO, ZERO):
-            needs = {"reflect": [side + 1 for side in sides], "circular": sides}.get(mode, ())
-            step.path.require(*(at_least(extent, need) for need in (1, *needs)))
+            needs = [ONE] if mode == "replicate" else [side + (mode == "reflect") for side in sides]
+            step.path.require(*(at_least(extent, need) for need in (ONE, *needs)))
 
     def folded(place: Index, extent: Index, before: Index, after: Index) -> Index:
         if before is after is ZERO:

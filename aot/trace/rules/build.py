@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Expr, Fault, cast, checked, index_value, same_index, select
@@ -15,6 +15,7 @@ from aot.trace.path import Path
 from aot.trace.rules.table import Step, rule
 from aot.trace.view import IndexMap, Position, Shape, View, generate
 
+F = TypeVar("F", bound=Callable[..., Expr])
 Operand = View | Scalar
 Dims = int | Sequence[int] | None
 
@@ -79,13 +80,13 @@ def operand_dtypes(step: Step, *operands: Operand) -> list[DType]:
     return [step.dtype if isinstance(x, View) and x.rank else step.working for x in operands]
 
 
-def pointwise(*names: str, discrete: bool = False, exact: bool = False) -> Callable[[Any], Any]:
+def pointwise(*names: str, discrete: bool = False, exact: bool = False) -> Callable[[F], F]:
     """Register a function of values as the rule for elementwise ops.
 
     An `exact` op casts scalars to the result's dtype too, and its result needs no rounding.
     """
 
-    def register(function: Callable[..., Expr]) -> Callable[..., Expr]:
+    def register(function: F) -> F:
         @rule(*names, discrete=discrete)
         def lower(step: Step, *arguments: Any) -> View:
             operands = [x for x in arguments if not isinstance(x, str | None)]

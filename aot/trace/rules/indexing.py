@@ -149,13 +149,24 @@ def _narrow_at(step: Step, x: View, dim: int, start: View, length: Index | int) 
     return _read(x, spliced(x.shape, dim, length), locate)
 
 
-@rule("take")
-def _take(step: Step, x: View, labels: View) -> View:
+def _by_flat_place(x: View, labels: View) -> Locator:
     def locate(index: Position) -> tuple[Position, Expr]:
         flat, ok = checked_index(labels.load(index), product(x.shape), wraps=True)
         return unravel(flat, x.shape), ok
 
-    return _read(x, labels.shape, locate)
+    return locate
+
+
+@rule("take")
+def _take(step: Step, x: View, labels: View) -> View:
+    return _read(x, labels.shape, _by_flat_place(x, labels))
+
+
+@rule("put", writes=True)
+def _put(step: Step, x: View, labels: View, source: View, accumulate: bool) -> None:
+    step.path.require_equal([product(source.shape)], [product(labels.shape)])
+    values = reshape(source, labels.shape)
+    _write(x, labels.shape, _by_flat_place(x, labels), values.load, Op.ADD if accumulate else None)
 
 
 def _advanced(step: Step, x: View, indices: Sequence[View | None]) -> tuple[Shape, Locator]:
@@ -298,7 +309,7 @@ def _rank_in(
 
     def at(index: Position) -> Expr:
         value, batch = element(values, index, dtype), index[:-1] if sequence.rank > 1 else ()
-        low, high = const(0, DType.int64), index_value(length)
+        low, high = index_value(0), index_value(length)
         for _ in range(bits):
             is_open, middle = low < high, (low + high) >> 1
             place = as_index(Indirect(select(is_open, middle, 0), length))

@@ -1,12 +1,14 @@
 """Matrix products and their kin, as sums that fuse."""
 
 import functools
+import math
 from collections.abc import Hashable, Sequence
 
-from aot.ir.expr import Expr, select
+from aot.ir.expr import Expr, apply, at_least, index_value, select
 from aot.ir.index import ONE, Index
 from aot.ir.ops import Op
 from aot.trace.dtypes import Scalar
+from aot.trace.refusal import refuse
 from aot.trace.rules.arithmetic import plus, times
 from aot.trace.rules.build import (
     broadcast,
@@ -14,8 +16,10 @@ from aot.trace.rules.build import (
     element,
     elementwise,
     fold_with,
+    reduce_dims,
     wrap_dim,
 )
+from aot.trace.rules.reductions import mapped
 from aot.trace.rules.table import Step, rule
 from aot.trace.rules.views import transpose
 from aot.trace.view import Position, View, generate, spliced
@@ -119,3 +123,49 @@ def _cross(step: Step, a: View, b: View, dim: int | None) -> View:
         return a.load(second) * b.load(third) - a.load(third) * b.load(second)
 
     return generate(shape, at)
+
+
+@rule("scaled_dot_product_attention")
+def _attention(
+    step: Step,
+    query: View,
+    key: View,
+    value: View,
+    mask: View | None,
+    dropout: Scalar,
+    is_causal: bool,
+    scale: Scalar | None,
+    is_grouped: bool,
+) -> View:
+    if dropout != 0:
+        raise refuse("attention with dropout draws random numbers", "Pass dropout_p=0.")
+    if is_grouped:
+        key, value = (_shared_heads(step, x, query.shape[-3]) for x in (key, value))
+    if scale is None:
+        scale = apply(Op.RSQRT, index_value(query.shape[-1], step.working))
+    products = elementwise(step, times, matmul(step, query, transpose(step, key, -2, -1)), scale)
+    spread = mask and broadcast(step.path, mask, products.shape)
+
+    def score(index: Position) -> Expr:
+        x = products.load(index)
+        if spread and spread.dtype.is_float:
+            x += element(spread, index, step.working)
+        elif spread:
+            x = select(spread.load(index), x, -math.inf)
+        return select(at_least(index[-2], index[-1]), x, -math.inf) if is_causal else x
+
+    scores, last = generate(products.shape, score), [products.rank - 1]
+    # A row that is wholly masked gives zeros.
+    peak = mapped(reduce_dims(Op.MAX, scores, last), lambda x: select(x.eq(-math.inf), 0, x))
+    powers = elementwise(step, lambda x, peak: apply(Op.EXP, x - peak), scores, peak)
+    sums = mapped(reduce_dims(Op.ADD, powers, last), lambda x: select(x.eq(0), 1, x))
+    return elementwise(step, Expr.__truediv__, matmul(step, powers, value), sums)
+
+
+def _shared_heads(step: Step, x: View, heads: Index) -> View:
+    step.path.require(at_least(x.shape[-3], 1))
+    step.path.require_equal([heads % x.shape[-3]], [0])
+    dim, group = x.rank - 3, heads // x.shape[-3]
+    return generate(
+        spliced(x.shape, dim, heads), lambda i: x.load(spliced(i, dim, i[dim] // group))
+    )

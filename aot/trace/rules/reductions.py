@@ -20,6 +20,7 @@ from aot.trace.rules.build import (
     fold_dims,
     reduce_dims,
     scan,
+    with_unit_dims,
     without_unit_dims,
     wrap_dim,
     wrap_dims,
@@ -192,6 +193,13 @@ def _norm(step: Step, x: View, order: Scalar | None, dims: Dims = None, keep: bo
 @rule("dist")
 def _dist(step: Step, a: View, b: View, order: Scalar) -> View:
     return vector_norm(step, elementwise(step, Expr.__sub__, a, b), order, None, False)
+
+
+@rule("cdist")
+def _cdist(step: Step, a: View, b: View, order: Scalar, _: object) -> View:
+    step.path.require_equal(a.shape[-1:], b.shape[-1:])
+    pairs = with_unit_dims(a, [a.rank - 1]), with_unit_dims(b, [b.rank - 2])
+    return vector_norm(step, elementwise(step, Expr.__sub__, *pairs), order, -1, False)
 
 
 # Softmax and its kin

@@ -287,7 +287,7 @@ def _unfold(step: Step, x: View, dim: int, size: int, stride: int) -> View:
         return window(at_least_1d(x), 0, 0, size)
     dim = wrap_dim(dim, x.rank)
     step.path.require(at_least(x.shape[dim], size))
-    shape = (*spliced(x.shape, dim, (x.shape[dim] - size) // stride + 1), size)
+    shape = (*spliced(x.shape, dim, (x.shape[dim] - size) // stride + 1), as_index(size))
     return x.mapped(shape, IndexMap(lambda i: spliced(i[:-1], dim, i[dim] * stride + i[-1]), None))
 
 

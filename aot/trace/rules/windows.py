@@ -73,7 +73,8 @@ def _taps(
     slides: Sequence[_Slide], windows: Position, taps: Position, may_overhang: bool = False
 ) -> tuple[Position, Expr]:
     """Where a tap of a window falls, and whether that is inside the input."""
-    places, inside = [], TRUE
+    places: list[Index] = []
+    inside: Expr = TRUE
     for slide, window, tap in zip(slides, windows, taps, strict=True):
         places.append(slide.start(window) + tap * slide.dilation)
         if slide.before is not ZERO:
