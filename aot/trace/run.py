@@ -224,7 +224,9 @@ def _program(
     outputs = {buffer: _final_tensor(view, tracer.path) for buffer, view in finals.items()}
     settled = tracer.roundings.settle(list(outputs.values()), finals.values())
 
-    integers = list(named_integers(case.present).values())
+    # An `int?` that is present is an `int`.
+    given = {name: replace(declared, optional=False) for name, declared in case.present.items()}
+    integers = list(named_integers(given).values())
     integers += LEADING_PARTS if LEADING in integers else ()
     reals = [
         name for name, x in case.present.items() if isinstance(x, ScalarType) and x.kind is float

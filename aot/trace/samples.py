@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from aot.errors import AuthorError
 from aot.ir.dtypes import DType, Kind
 from aot.ir.expr import Expr, at_least
-from aot.ir.index import Index, evaluate
+from aot.ir.index import Index, Symbol, evaluate
 from aot.manifest.model import ArrayType, OpDeclaration, ScalarType
 from aot.manifest.signature import named_integers
 from aot.trace.conditions import Sizes, solve
@@ -38,11 +39,18 @@ def largest_argument(declaration: OpDeclaration, sizes: Mapping[str, int]) -> in
     return max(_element_counts(declaration, sizes), default=0)
 
 
+def _integers(declaration: OpDeclaration) -> dict[str, Symbol]:
+    """With the optional `int` arguments."""
+    return named_integers(
+        {name: replace(x, optional=False) for name, x in declaration.args.items()}
+    )
+
+
 def fit_sizes(
     declaration: OpDeclaration, wanted: Mapping[str, int], conditions: Sequence[Expr] = ()
 ) -> Sizes | None:
     """A value for every size and `int` argument, near those wanted, that the op accepts."""
-    symbols = named_integers(declaration.args)
+    symbols = _integers(declaration)
     near = {name: _SPREAD[at % len(_SPREAD)] for at, name in enumerate(symbols)}
     for name, declared in declaration.args.items():
         if isinstance(declared, ScalarType) and declared.kind is int and declared.size is None:
@@ -58,7 +66,7 @@ def fit_sizes(
 
 
 def _integer_bounds(declaration: OpDeclaration) -> Iterator[Expr]:
-    symbols = named_integers(declaration.args)
+    symbols = _integers(declaration)
     for name, declared in declaration.args.items():
         is_bounded = not isinstance(declaration.samples, str) and name in declaration.samples
         if is_bounded and isinstance(declared, ScalarType) and declared.kind is int:

@@ -52,8 +52,10 @@ SPECIAL += [math.inf, -math.inf, math.nan]
 UNARY = (
     "abs neg sign frac round floor sigmoid logit erfinv sinc reciprocal rsqrt nan_to_num signbit"
 )
-LAYERS = "relu silu gelu elu celu selu softplus logsigmoid mish hardswish hardsigmoid hardshrink softshrink softsign"
-BINARY = "div floor_divide remainder fmod fmax fmin maximum copysign nextafter heaviside logaddexp logaddexp2 xlogy pow isclose"
+LAYERS = "relu silu gelu elu celu selu softplus logsigmoid mish"
+LAYERS += " hardswish hardsigmoid hardshrink softshrink softsign"
+BINARY = "div floor_divide remainder fmod fmax fmin maximum copysign nextafter"
+BINARY += " heaviside logaddexp logaddexp2 xlogy pow isclose"
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])

@@ -103,3 +103,9 @@ def test_the_author_may_make_the_samples(monkeypatch):
 
     traced = checked(function, args, dtypes={"T": ["float32"]}, samples="torch:make_edges")
     agrees(traced, function, x=torch.rand(9), edges=torch.linspace(0, 1, 5000))
+
+
+def test_an_int_may_be_optional():
+    traced = checked(lambda x, k=None: x if k is None else x + k, {"x": "float32[N]", "k": "int?"})
+    names = [[x.name for x in variant.program.interface.integers] for variant in traced.variants]
+    assert names == [["N", "k"], ["N"]]
