@@ -88,6 +88,14 @@ FORMS = {
         0.5,
         {"float32": (5, 0), "float64": (10, 0)},
     ),
+    "LOG2_ERFC_TAIL": Form(
+        "erfc(x) = 2^(x P(x) / Q(x)), as far as float32 can tell it from 0",
+        lambda x: mp.log(mp.erfc(x), 2) / x,
+        lambda x: x * mp.log(2),
+        0,
+        10.25,
+        {"float64": (6, 5)},
+    ),
     "LOG2_ERFC": Form(
         "erfc(x) = 2^(x P(x) / Q(x))",
         lambda x: mp.log(mp.erfc(x), 2) / x,

@@ -1,12 +1,13 @@
 """The best load or store for the way that an offset moves along the vector axis."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 
 from aot.cpu.body import Body, vector_type
 from aot.cpu.schedule import MOST_STRIDE, is_shuffled
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Expr, Load, Tensor
-from aot.ir.index import ONE, ZERO
+from aot.ir.index import ONE, ZERO, Axis, Index, Minimum, Quotient, is_nonnegative, product
 from aot.ir.kernel import Store
 
 
@@ -21,8 +22,8 @@ class Memory:
         self._padded = padded
         body.load_text = self._load
 
-    def _address(self, buffer: Tensor, access: Load | Store, copy: int) -> str:
-        return f"{self._pointers[buffer]} + ({self._body.index(access.index[0], copy)})"
+    def _address(self, access: Load | Store, copy: int) -> str:
+        return f"{self._pointers[access.tensor]} + ({self._body.index(access.index[0], copy)})"
 
     def _load(self, load: Load, copy: int) -> str:
         if load.dtype is DType.bool:
@@ -31,13 +32,13 @@ class Memory:
 
     def _load_bits(self, load: Load, kind: str, copy: int) -> str:
         body, (offset,), mask = self._body, load.index, load.mask
-        stride, address = body.stride(offset), self._address(load.tensor, load, copy)
+        stride, address = body.stride(offset), self._address(load, copy)
         if body.varies(mask):
             lanes = body.active(mask, copy)
             if stride is ZERO:
                 return f"splat<{kind}>(any({lanes}) ? *({address}) : 0)"
             return self._load_lanes(load, kind, copy, lanes)
-        tail = body.step.tail and load.tensor not in self._padded
+        tail = self._is_cut_short(load)
         step = stride.constant if stride else None
         if stride is ZERO:
             text = f"splat<{kind}>(*({address}))"
@@ -48,11 +49,14 @@ class Memory:
         elif is_shuffled(step):
             text = f"load_strided<{kind}, {step}>({address})"
         else:
-            text = f"gather<{kind}>({self._pointers[load.tensor]}, {body.per_lane(offset, copy)})"
+            gather = (
+                "gather_run" if body.axis and _is_mostly_contiguous(offset, body.axis) else "gather"
+            )
+            text = f"{gather}<{kind}>({self._pointers[load.tensor]}, {body.per_lane(offset, copy)})"
         return text if mask is TRUE else f"{body.name(mask)}[0] ? {text} : {kind}{{}}"
 
     def _load_lanes(self, load: Load, kind: str, copy: int, lanes: str) -> str:
-        stride, address = self._body.stride(load.index[0]), self._address(load.tensor, load, copy)
+        stride, address = self._body.stride(load.index[0]), self._address(load, copy)
         if stride is ONE:
             return f"load_where<{kind}>({address}, {lanes})"
         if stride and is_shuffled(stride.constant):
@@ -65,7 +69,7 @@ class Memory:
         for load in () if body.step.tail else loads:
             body.emit(*load.index)
             size = body.step.copies * body.lanes * load.dtype.itemsize
-            body.out.line(f"prefetch<{size}>({self._address(load.tensor, load, 0)});")
+            body.out.line(f"prefetch<{size}>({self._address(load, 0)});")
 
     def store(self, stores: Sequence[Store], merges: Mapping[Store, str]) -> None:
         """Emit the stores, after all their loads. `merges` names the function of each `combine`."""
@@ -76,7 +80,7 @@ class Memory:
             if len(group) > 1:
                 for copy in self._body.copies(group[0]):
                     values = ", ".join(self._bits(store.value, copy) for store in group)
-                    address = self._address(group[0].buffer, group[0], copy)
+                    address = self._address(group[0], copy)
                     call = f"_first({address}, count" if self._body.step.tail else f"({address}"
                     self._body.out.line(f"store_interleaved{call}, {values});")
             else:
@@ -102,49 +106,86 @@ class Memory:
         return f"convert<U8>(-{name})" if value.dtype is DType.bool else name
 
     def _store(self, store: Store, merge: str | None) -> None:
-        body, (offset,), line = self._body, store.index, self._body.out.line
-        if not body.step.in_loop:
-            value = self._bits(store.value, 0)
-            address = self._address(store.buffer, store, 0)
-            if merge:
-                value = f"{merge}(splat<decltype({value})>(*({address})), {value})"
-            guard = "" if store.mask is TRUE else f"if ({body.name(store.mask)}[0]) "
-            line(f"{guard}*({address}) = {value}[0];")
-            return
-        copies = range(body.step.copies)
-        tail = body.step.tail and store.buffer not in self._padded
-        contiguous = body.stride(offset) is ONE
-        if contiguous and store.mask is TRUE and not tail and not merge:
-            values = ", ".join(self._bits(store.value, copy) for copy in copies)
-            line(f"store({self._address(store.buffer, store, 0)}, {values});")
-            return
-        for copy in copies:
-            value, lanes = self._bits(store.value, copy), body.active(store.mask, copy)
-            address = self._address(store.buffer, store, copy)
-            if not contiguous:
+        body, step = self._body, self._body.step
+        if not step.in_loop:
+            self._store_one(store, merge)
+        elif body.stride(store.index[0]) is not ONE:
+            for copy in range(step.copies):
+                lanes, offsets = body.active(store.mask, copy), body.per_lane(store.index[0], copy)
                 arguments = [
                     self._pointers[store.buffer],
-                    value,
+                    self._bits(store.value, copy),
                     lanes,
-                    body.per_lane(offset, copy),
+                    offsets,
+                    merge,
                 ]
-                line(f"scatter_where({', '.join(arguments + [merge] if merge else arguments)});")
+                body.out.line(f"scatter_where({', '.join(filter(None, arguments))});")
+        elif store.mask is TRUE and not (merge or self._is_cut_short(store)):
+            values = ", ".join(self._bits(store.value, copy) for copy in range(step.copies))
+            body.out.line(f"store({self._address(store, 0)}, {values});")
+        else:
+            for copy in range(step.copies):
+                self._store_some(store, merge, copy)
+
+    def _store_one(self, store: Store, merge: str | None) -> None:
+        value, element = self._bits(store.value, 0), f"*({self._address(store, 0)})"
+        if merge:
+            value = f"{merge}(splat<decltype({value})>({element}), {value})"
+        self._body.out.line(f"{self._guard(store)}{element} = {value}[0];")
+
+    def _store_some(self, store: Store, merge: str | None, copy: int) -> None:
+        """A contiguous store that is masked, merged or in a tail."""
+        body = self._body
+        value, address = self._bits(store.value, copy), self._address(store, copy)
+        lanes = body.active(store.mask, copy)
+        if merge:
+            value = f"{merge}(load_where<decltype({value})>({address}, {lanes}), {value})"
+        if body.varies(store.mask):
+            body.out.line(f"store_where({address}, {value}, {lanes});")
+        elif self._is_cut_short(store):
+            body.out.line(f"{self._guard(store)}store_first({address}, {value}, count);")
+        else:
+            body.out.line(f"{self._guard(store)}store({address}, {value});")
+
+    def _guard(self, store: Store) -> str:
+        """For a mask that is the same in every lane."""
+        return "" if store.mask is TRUE else f"if ({self._body.name(store.mask)}[0]) "
+
+    def _is_cut_short(self, access: Load | Store) -> bool:
+        return self._body.step.tail and access.tensor not in self._padded
+
+
+def _is_mostly_contiguous(offset: Index, axis: Axis) -> bool:
+    """As a clamped, mirrored or wrapped index is. One that is divided moves too slowly."""
+    divided = any(
+        isinstance(x, Quotient) and x.divisor.constant and axis in x.free for x in offset.atoms
+    )
+    return _steps(offset, axis)[1] == 1 and not divided
+
+
+def _steps(index: Index, axis: Axis) -> tuple[float, float]:
+    """Bounds on what one step along the axis adds to an index."""
+    low = high = 0.0
+    for atoms, factor in index.terms:
+        moving = [atom for atom in atoms if axis in atom.free]
+        fixed = product(atom for atom in atoms if axis not in atom.free)
+        match moving:
+            case []:
                 continue
-            guard = (
-                ""
-                if body.varies(store.mask) or store.mask is TRUE
-                else f"if ({body.name(store.mask)}[0]) "
-            )
-            if merge:
-                value = f"{merge}(load_where<decltype({value})>({address}, {lanes}), {value})"
-            if body.varies(store.mask):
-                line(f"store_where({address}, {value}, {lanes});")
-            else:
-                line(
-                    guard
-                    + (
-                        f"store_first({address}, {value}, count);"
-                        if tail
-                        else f"store({address}, {value});"
-                    )
-                )
+            case [Axis()]:
+                bounds = (1.0, 1.0)
+            case [Minimum(left, right)]:
+                sides = _steps(left, axis) + _steps(right, axis)
+                bounds = (min(sides), max(sides))
+            case [Quotient(dividend)]:
+                least, most = _steps(dividend, axis)
+                bounds = (min(least, 0), max(most, 0))
+            case _:
+                return -math.inf, math.inf
+        if fixed is not ONE:
+            if not is_nonnegative(fixed):
+                return -math.inf, math.inf
+            bounds = (-math.inf if bounds[0] < 0 else 0, math.inf if bounds[1] > 0 else 0)
+        least, most = sorted(factor * bound for bound in bounds)
+        low, high = low + least, high + most
+    return low, high

@@ -18,15 +18,27 @@ from aot.ir import expr
 from aot.ir.dtypes import DType, Kind, signed, unsigned
 from aot.ir.expr import Expr
 from aot.ir.index import Atom, Axis, Index, Indirect, Minimum, Quotient, Variable
-from aot.ir.node import Node, postorder
+from aot.ir.node import Node, walk
 from aot.ir.ops import COMPARISONS, MATH_FUNCTIONS, Op
 from aot.ir.printer import polynomial_text
 
 _OPERATORS = {
-    **{Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.REM: "%"},
-    **{Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>"},
-    **{Op.EQ: "==", Op.NE: "!=", Op.LT: "<", Op.LE: "<="},
+    Op.ADD: "+",
+    Op.SUB: "-",
+    Op.MUL: "*",
+    Op.DIV: "/",
+    Op.REM: "%",
+    Op.AND: "&",
+    Op.OR: "|",
+    Op.XOR: "^",
+    Op.SHL: "<<",
+    Op.SHR: ">>",
+    Op.EQ: "==",
+    Op.NE: "!=",
+    Op.LT: "<",
+    Op.LE: "<=",
 }
+_LIBM_NAMES = {Op.REM: "fmod", Op.LGAMMA: "unsigned_lgamma"}
 _FAULTS = {
     expr.Fault.INDEX_OUT_OF_RANGE: "kIndexOutOfRange",
     expr.Fault.DIVISION_BY_ZERO: "kDivisionByZero",
@@ -143,7 +155,7 @@ class Body:
     def active(self, mask: Expr, copy: int) -> str:
         """The lanes that a mask and the loop's tail both leave on."""
         parts = [self.name(mask, copy)] * (mask is not expr.TRUE) + ["active"] * self.step.tail
-        return " & ".join(parts) or literal(expr.TRUE)
+        return " & ".join(parts) or self.name(expr.TRUE)
 
     def emit(self, *roots: Node) -> None:
         for node in self._missing(roots):
@@ -163,7 +175,7 @@ class Body:
         return node in self._names or isinstance(node, expr.Const)
 
     def _missing(self, roots: Sequence[Node]) -> list[Node]:
-        nodes = postorder(roots, lambda node: () if node in self._names else self._inputs(node))
+        nodes = walk(*roots, into=lambda node: () if node in self._names else self._inputs(node))
         return [node for node in nodes if node not in self._names]
 
     def _call(self, atom: Atom, copy: int, lane: str) -> str:
@@ -225,7 +237,8 @@ class Body:
                 if not self.varies(index):
                     return f"splat<Mask>(-({first} >= 0))"
                 if stride and stride.constant and abs(stride.constant) < 1 << 20:
-                    return f"ramp_nonnegative<Mask>({first}, {stride.constant})"
+                    ramp = f"{self.index(index)}, {stride.constant}, {copy * self.lanes}"
+                    return f"ramp_nonnegative<Mask>({ramp})"
                 wide = f"from_lanes<Vec<int64_t, {self.lanes}>>({self.per_lane(index, copy)})"
                 return f"convert<Mask>({wide} >= 0)"
             case expr.Cast(_, operand):
@@ -260,7 +273,7 @@ class Body:
 def _application(node: expr.Apply, operands: Sequence[str]) -> str:
     op, arguments = node.op, ", ".join(operands)
     if op in MATH_FUNCTIONS or (op is Op.REM and node.dtype.is_float):
-        name = "fmod" if op is Op.REM else str(op)
+        name = _LIBM_NAMES.get(op, str(op))
         return f"each_lane(::{name}{'f' * (node.dtype is DType.float32)}, {arguments})"
     if op in _OPERATORS:
         text = f" {_OPERATORS[op]} ".join(operands)

@@ -1,13 +1,13 @@
 """Loops whose vectors run along an outer axis: pointwise work, tiles, and folds down columns."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from aot.cpu.body import element_type, vector_type
 from aot.cpu.folds import Names
 from aot.cpu.nest import Nest
 from aot.cpu.staging import TILE_COLUMN, TILE_ROW, TILE_WIDTH
-from aot.ir.expr import Load
+from aot.ir.expr import Load, Tensor
 from aot.ir.index import ONE, ZERO, Axis, Index, Indirect, Variable
 from aot.ir.kernel import Kernel, Pass, Store
 from aot.ir.node import Node, find, substitute, walk
@@ -18,10 +18,12 @@ _POINTWISE_BLOCK = 4096
 _STRIP = 2048
 # Narrower where later passes read the strip again, so that it stays in cache.
 _REREAD_STRIP = 256
-# How many rows go into registers' accumulators before those go back to the strip.
-_ROWS_AT_ONCE = 8
-_TILE_ROWS, _TILE_COLUMNS = 64, 64
-_STACK_BYTES = 64 * 1024
+_STRIP_BYTES = 32 * 1024
+# How many rows go into the accumulators in registers before those go back to the strip. Each row
+# that comes from memory is a stream for the processor's prefetcher to follow.
+_STREAMED_ROWS, _CACHED_ROWS = 8, 64
+# Tiles stay in the first-level cache.
+_TILE_COLUMNS, _SHORT_TILE_COLUMNS, _MOST_TILE_ROWS, _TILE_BYTES = 64, 128, 256, 16 * 1024
 
 
 def strip_width(kernel: Kernel) -> int:
@@ -36,6 +38,10 @@ class ColumnNest(Nest):
             blocks[tile] = self._tile_rows
         if vector:
             blocks[vector] = self._columns
+        if len(blocks) > 1 and not (tile or self.kernel.inner):
+            # Most rows are one block, so tasks run from row to row.
+            row = list(blocks)[-2]
+            blocks[row] = blocks.pop(row)
         return {axis: block for axis, block in blocks.items() if self._is_independent(axis)}
 
     def _is_independent(self, axis: Axis) -> bool:
@@ -52,29 +58,46 @@ class ColumnNest(Nest):
         )
 
     @property
+    def _tile_columns(self) -> int:
+        return _SHORT_TILE_COLUMNS if self.axes.short else _TILE_COLUMNS
+
+    @property
     def _columns(self) -> int:
-        if not self.kernel.inner:
-            return _TILE_COLUMNS if self.tiles else _POINTWISE_BLOCK
+        widest = strip_width(self.kernel) if self.kernel.inner else _POINTWISE_BLOCK
+        columns = self._tile_columns if self.tiles else widest
         state = sum(
             max(x.dtype.itemsize, 4) for fold in find(Fold, self.kernel) for x in fold.operands
         )
-        columns = _TILE_COLUMNS if self.tiles else strip_width(self.kernel)
-        while columns * state > _STACK_BYTES // 2 and columns > 128:
+        while columns * state > _STRIP_BYTES and columns > 128:
             columns //= 2
         return columns
 
     @property
     def _tile_rows(self) -> int:
-        rows, row_bytes = 4 * _TILE_ROWS, _TILE_COLUMNS * sum(x.dtype.itemsize for x in self.tiles)
-        while rows * row_bytes > _STACK_BYTES // 4 and rows > 16:
+        rows, row_bytes = (
+            _MOST_TILE_ROWS,
+            self._tile_columns * sum(x.dtype.itemsize for x in self.tiles),
+        )
+        while rows * row_bytes > _TILE_BYTES and rows > 16:
             rows //= 2
         return rows
+
+    @property
+    def _rows_at_once(self) -> int:
+        if self.tiles:
+            return self._tile_rows
+        every = (*self.kernel.outer, *self.kernel.inner)
+        streams = any(access.index[0].free.issuperset(every) for access in self.kernel.accesses)
+        return _STREAMED_ROWS if streams else _CACHED_ROWS
 
     def allocate(self) -> None:
         for tile in self.tiles:
             size = self._tile_rows * self._columns + 64
             self.out.line(f"alignas(64) {element_type(tile.dtype)} {tile.name}[{size}];")
-            self.add_local(tile)
+            self.pointers[tile] = tile.name
+            # A whole vector stored past a row's end would land on the next row.
+            if isinstance(self.tiles[tile], Load):
+                self.padded.add(tile)
         self._strips: dict[Fold, Names] = {}
         for fold in find(Fold, self.kernel):
             self._strips[fold] = [self.body.fresh("strip") for _ in fold.operands]
@@ -109,21 +132,20 @@ class ColumnNest(Nest):
         if tile is None or tile in self.kernel.inner:
             yield
             return
-        self._fill_tiles(stores, tile, vector)
-        if pitches := self._row_pitches(tile, vector):
-            # Short rows that follow one another in every array are one long row.
-            with self.out.block(f"if ({' && '.join(f'{x} == tile_width' for x in pitches)})"):
-                rows, columns = tile.name, vector.name
-                self.out.line(
-                    f"{columns}_end = {columns}_begin + ({rows}_end - {rows}_begin) * tile_width;"
-                )
-                self.out.line(f"{rows}_end = {rows}_begin + 1;")
-        with self.loop(tile):
-            yield
+        with self._tiles_for(stores, tile, vector):
+            if pitches := self._row_pitches(tile, vector):
+                # Short rows that follow one another in every array are one long row.
+                with self.out.block(f"if ({' && '.join(f'{x} == tile_width' for x in pitches)})"):
+                    self.out.line(
+                        f"{vector.name}_end = {vector.name}_begin + tile_height * tile_width;"
+                    )
+                    self.out.line(f"{tile.name}_end = {tile.name}_begin + 1;")
+            with self.loop(tile):
+                yield
 
     def _row_pitches(self, tile: Axis, vector: Axis) -> list[str]:
         """Every offset's step from row to row, if the two axes are used for nothing else."""
-        offsets = {x.index[0] for x in (*self.kernel.loads, *self.kernel.stores)}
+        offsets = {x.index[0] for x in self.kernel.accesses}
         pitches: dict[str, None] = {}
         for node in walk(*self.kernel.stores):
             moves = [x for x in node.children if isinstance(x, Index) and {tile, vector} & x.free]
@@ -136,20 +158,33 @@ class ColumnNest(Nest):
                 pitches[self.body.scalar(pitch)] = None
         return list(pitches)
 
-    def _fill_tiles(self, roots: Sequence[Node], tile: Axis, vector: Axis) -> None:
+    @contextmanager
+    def _tiles_for(self, roots: Sequence[Node], tile: Axis, vector: Axis) -> Iterator[None]:
+        """Fill the tiles that the roots load, and afterwards drain those that they store."""
         body, rows, columns = self.body, tile.name, vector.name
         self.out.line(f"const int64_t tile_width = {columns}_end - {columns}_begin;")
+        self.out.line(f"const int64_t tile_height = {rows}_end - {rows}_begin;")
         body.bind(TILE_WIDTH, "tile_width")
         body.bind(TILE_ROW, f"{rows}_begin")
         body.bind(TILE_COLUMN, f"{columns}_begin")
-        for buffer in dict.fromkeys(x.tensor for x in find(Load, *roots) if x.tensor in self.tiles):
-            source = self.tiles[buffer]
-            corner = substitute(source.index[0], {tile: TILE_ROW + 0, vector: TILE_COLUMN + 0})
-            stride = source.index[0].stride(vector)
-            assert stride
-            start = f"{self.pointers[source.tensor]} + ({body.scalar(corner)})"
-            shape = f"{body.scalar(stride)}, {rows}_end - {rows}_begin, tile_width"
-            self.out.line(f"transpose_tile({self.pointers[buffer]}, {start}, {shape});")
+
+        def move(function: str, buffers: Iterable[Tensor]) -> None:
+            wanted = set(buffers)
+            for buffer, access in self.tiles.items():
+                if buffer not in wanted:
+                    continue
+                array, (offset,) = access.tensor, access.index
+                corner = substitute(offset, {tile: TILE_ROW + 0, vector: TILE_COLUMN + 0})
+                start = f"{self.pointers[array]} + ({body.scalar(corner)})"
+                shape = f"{body.scalar(offset.stride(vector) or ZERO)}, tile_height, tile_width"
+                self.out.line(f"{function}({self.pointers[buffer]}, {start}, {shape});")
+
+        # Totals come from their strips, so what their reductions loaded is not needed again.
+        values = [child for root in roots for child in root.children]
+        nodes = walk(*values, into=lambda node: () if isinstance(node, Reduce) else node.children)
+        move("fill_tile", (node.tensor for node in nodes if isinstance(node, Load)))
+        yield
+        move("drain_tile", (root.buffer for root in roots if isinstance(root, Store)))
 
     def _slots(self, fold: Fold, copy: int) -> Names:
         assert self.axes.vector
@@ -176,10 +211,12 @@ class ColumnNest(Nest):
             copies > 1 and copies * sum(len(x.operands) for x in folds) > self.tier.registers // 2
         ):
             copies //= 2
-        rows = self._tile_rows if self.tiles else _ROWS_AT_ONCE
-        with self.if_inner_points(roots), self.loops(others), self.blocks(last, rows):
-            if self.tiles:
-                self._fill_tiles(roots, last, vector)
+        with (
+            self.if_inner_points(roots),
+            self.loops(others),
+            self.blocks(last, self._rows_at_once),
+            self._tiles_for(roots, last, vector) if self.tiles else nullcontext(),
+        ):
             self.vector_loop(lambda: self._some_rows(current, roots, folds), copies)
 
     def _some_rows(self, current: Pass, roots: Sequence[Node], folds: Sequence[Fold]) -> None:

@@ -13,7 +13,7 @@ def describe(kernel: Kernel, plan: Plan, tier: Tier) -> list[str]:
     return [
         f"{variant.name}: "
         + "; then ".join(
-            _loops(make_nest(part, tier, variant.thorough)) for part in variant.kernels
+            _loops(make_nest(*part, tier, variant.thorough)) for part in variant.kernels.items()
         )
         for variant in variants_of(kernel, plan, "", tier)
     ]
@@ -28,5 +28,6 @@ def _loops(nest: Nest) -> str:
         text += f", transposing tiles along {index_text(tile.extent)}"
     if inner:
         count = len(nest.kernel.passes)
-        text += f", {count} pass{'es' * (count > 1)} {'along rows' if vector in inner else 'down columns'}"
+        direction = "along rows" if vector in inner else "down columns"
+        text += f", {count} pass{'es' * (count > 1)} {direction}"
     return text

@@ -31,7 +31,8 @@ uint32_t call_extern(const char* name, Call call) {
   clear_error();
   try {
     const int status = call(&context);
-    return status ? report("the extern %s failed with status %d. %s", name, status, last_error()) : 0;
+    return status ? report("the extern %s failed with status %d. %s", name, status, last_error())
+                  : 0;
   } catch (const std::exception& error) {
     return report("the extern %s threw an exception: %s", name, error.what());
   } catch (...) {

@@ -48,6 +48,7 @@ def write_extern_call(
     frame: FrameLayout,
     tier: Tier,
 ) -> None:
+    assert isinstance(call.callee, str), "only a GPU's program launches Triton kernels"
     extern = externs[call.callee]
     types, arguments = [], []
     with run.block():
@@ -67,7 +68,6 @@ def write_extern_call(
                 arguments.append(f"*static_cast<{types[-1]}*>({frame.pointer(operand.tensor)})")
         function = f"{extern.symbol}_{tier.name}"
         declarations.line(f'extern "C" int {function}({", ".join(types)}, const aot_call*);')
-        run.line(
-            f"const auto call = [&](const aot_call* context) {{ return {function}({', '.join(arguments)}, context); }};"
-        )
+        with run.block("const auto call = [&](const aot_call* context)", "};"):
+            run.line(f"return {function}({', '.join(arguments)}, context);")
         run.line(f'if (uint32_t faults = call_extern("{extern.symbol}", call)) return faults;')

@@ -23,6 +23,7 @@ _HALF_PI = {
     DType.float32: (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15),
     DType.float64: (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33),
 }
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 
 
 class Range(Enum):
@@ -42,6 +43,10 @@ class Functions(Floats):
 
     def _table(self, table: dict[str, tuple[float, ...]]) -> tuple[float, ...]:
         return table[self.dtype.name]
+
+    def _fitted(self, x: Expr, table: dict[str, tuple[float, ...]]) -> Expr:
+        value, divisor = self.polynomial(x, self._table(table)), table.get(f"{self.dtype} divisor")
+        return value / self.polynomial(x, divisor) if divisor else value
 
     def rsqrt(self, x: Expr) -> Expr:
         return 1 / apply(Op.SQRT, x)
@@ -84,7 +89,7 @@ class Functions(Floats):
         """For x in [-40, the overflow threshold]. Halved, so that its scale is always finite."""
         shifted, _, r = self._reduced(x, math.log(2), self.bias - 1)
         scale = self.of_bits(self.bits(shifted) << self.fraction_bits)
-        near_zero = self.fma(r * r, self.polynomial(r, self._table(coefficients.EXPM1)), r)
+        near_zero = self.fma(r * r, self._fitted(r, coefficients.EXPM1), r)
         return self.fma(scale, near_zero, scale - 0.5)
 
     def expm1(self, x: Expr) -> Expr:
@@ -117,9 +122,7 @@ class Functions(Floats):
         """log(1 + f)."""
         s = f / (f + 2)
         square = s * s
-        return self.fma(
-            s, self.fma(square, self.polynomial(square, self._table(coefficients.LOG)), -f), f
-        )
+        return self.fma(s, self.fma(square, self._fitted(square, coefficients.LOG), -f), f)
 
     def _logarithm(self, op: Op, x: Expr, base: float) -> Expr:
         e, exponent = self._split(x)
@@ -169,7 +172,7 @@ class Functions(Floats):
         for part in _HALF_PI[self.dtype]:
             r = self.fma(n, -part, r)
         square = r * r
-        sine = r * self.fma(square, self.polynomial(square, self._table(coefficients.SIN)), 1)
+        sine = r * self.fma(square, self._fitted(square, coefficients.SIN), 1)
         cosine = self.polynomial(square, (1, *self._table(coefficients.COS)))
         quadrant = self.bits(shifted)
         odd = self.signed_bits(self.of_bits(quadrant << self.dtype.bits - 1)) < 0
@@ -196,7 +199,7 @@ class Functions(Floats):
         steep = rise > run
         t = select(steep, run, rise) / select(steep, rise, run)
         square = t * t
-        angle = self.fma(t * square, self.polynomial(square, self._table(coefficients.ATAN)), t)
+        angle = self.fma(t * square, self._fitted(square, coefficients.ATAN), t)
         return select(steep, math.pi / 2 - angle, angle)
 
     def _mirrored(self, angle: Expr, run: Expr) -> Expr:
@@ -222,14 +225,38 @@ class Functions(Floats):
     def erf(self, x: Expr) -> Expr:
         """As 1 - 2 ** y, which damps the polynomial's error as the result nears 1."""
         size = at_most(self.abs(x), 4 if self.single else 6)
-        slope = self.polynomial(size, self._table(coefficients.LOG2_ERFC))
-        if divisor := coefficients.LOG2_ERFC.get(f"{self.dtype} divisor"):
-            slope /= self.polynomial(size, divisor)
+        slope = self._fitted(size, coefficients.LOG2_ERFC)
         shifted = self.fma(size, slope, self.shifter + self.bias)
         r = self.fma(size, slope, self.shifter + self.bias - shifted)
         scale = self.of_bits(self.bits(shifted) << self.fraction_bits)
         rise = self.polynomial(r, [-term for term in self._table(coefficients.EXP2M1)])
         return self.signed_like(self.fma(scale * r, rise, 1 - scale), x)
+
+    def erfc(self, x: Expr) -> Expr:
+        if not self.single:
+            return apply(Op.ERFC, x)
+        wide = Functions(DType.float64, self.tier)
+        size = cast(at_most(self.abs(x), 10.25), wide.dtype)
+        tail = cast(wide.exp2(size * wide._fitted(size, coefficients.LOG2_ERFC_TAIL)), self.dtype)
+        return select(x < 0, 2 - tail, tail)
+
+    def lgamma(self, x: Expr) -> Expr:
+        """Stirling's series at x + 8, less the logarithms of the eight factors between."""
+        if not self.single:
+            return apply(Op.LGAMMA, x)
+        wide = Functions(DType.float64, self.tier)
+        near = cast(x, wide.dtype)
+        far, pair = near + 8, near * (near + 7)
+        factors = pair * (pair + 6) * ((pair + 10) * (pair + 12))
+        series = wide.polynomial(1 / far * (1 / far), _STIRLING) * (1 / far)
+        total = (
+            (far - 0.5) * wide.log(far)
+            - far
+            + (series + math.log(math.tau) / 2)
+            - wide.log(factors)
+        )
+        usual = select(x.eq(1) | x.eq(2), 0, cast(total, self.dtype))
+        return rarely(self.is_unusual(x, 2.0**-100, 2.0**100), apply(Op.LGAMMA, x), usual)
 
     def pow(self, x: Expr, y: Expr) -> Expr:
         if not self.single:

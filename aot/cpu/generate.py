@@ -6,14 +6,14 @@ from aot.cpu.columns import ColumnNest
 from aot.cpu.externs import with_scalars_computed, write_extern_call
 from aot.cpu.nest import Nest
 from aot.cpu.rows import RowNest
-from aot.cpu.schedule import choose_axes
+from aot.cpu.schedule import Axes
 from aot.cpu.tiers import Tier
 from aot.cpu.variants import Variant, variants_of
 from aot.emit.cxx import FrameLayout, Unit, make_unit
 from aot.emit.writer import Writer
 from aot.fuse.cost import total_cost
 from aot.fuse.plan import share_slots
-from aot.ir.expr import TRUE
+from aot.ir.expr import TRUE, Expr
 from aot.ir.index import Index, product
 from aot.ir.kernel import ExternalCall, Kernel, Plan
 from aot.ir.node import walk
@@ -33,8 +33,8 @@ def generate(plan: Plan, tier: Tier, externs: Mapping[str, Extern]) -> Unit:
     functions: dict[str, str] = {}
     declarations, run = Writer(), Writer()
 
-    def launch(kernel: Kernel, thorough: bool) -> None:
-        nest = make_nest(kernel, tier, thorough)
+    def launch(kernel: Kernel, axes: Axes, thorough: bool) -> None:
+        nest = make_nest(kernel, axes, tier, thorough)
         name = functions.setdefault(nest.function_body(frame), f"kernel{len(functions)}")
         sizes = f"{frame.index(nest.task_count)}, {frame.index(_nanoseconds(kernel, tier))}"
         run.line(f"if (uint32_t faults = parallel_for({name}, frame, {sizes})) return faults;")
@@ -51,10 +51,8 @@ def generate(plan: Plan, tier: Tier, externs: Mapping[str, Extern]) -> Unit:
                     else f"if ({frame.condition(variant.condition)})"
                 )
                 with run.block(("else " * bool(at) + test).strip()):
-                    for kernel in variant.kernels:
-                        launch(kernel, variant.thorough)
-                if variant.condition is TRUE:
-                    break
+                    for kernel, axes in variant.kernels.items():
+                        launch(kernel, axes, variant.thorough)
         run.line("return 0;")
     frame.write_workspace(declarations)
     kernels = [f"uint32_t {name}{body}" for body, name in functions.items()]
@@ -62,15 +60,14 @@ def generate(plan: Plan, tier: Tier, externs: Mapping[str, Extern]) -> Unit:
     return make_unit(tier.name, header, "\n".join([declarations.text(), *kernels, run.text()]))
 
 
-def make_nest(kernel: Kernel, tier: Tier, thorough: bool) -> Nest:
-    axes = choose_axes(kernel)
+def make_nest(kernel: Kernel, axes: Axes, tier: Tier, thorough: bool) -> Nest:
     return (RowNest if axes.vector in kernel.inner else ColumnNest)(kernel, axes, tier, thorough)
 
 
 def _frame_layout(plan: Plan, steps: list[list[Variant] | ExternalCall]) -> FrameLayout:
     everything: list[Kernel | ExternalCall] = []
     planned = {buffer for slot in plan.slots for buffer in slot}
-    needed_if = {}
+    needed_if: dict[Buffer, Expr] = {}
     for step in steps:
         if isinstance(step, ExternalCall):
             everything.append(step)

@@ -23,8 +23,10 @@ struct Odometer {
     }
   }
 
-  AOT_INLINE void next() {
-    AOT_UNROLL for (int dim = Rank - 1; dim >= 0; --dim) {
+  // Moves to the start of the last dimension's next run.
+  AOT_INLINE void next_run() {
+    at[Rank - 1] = 0;
+    AOT_UNROLL for (int dim = Rank - 2; dim >= 0; --dim) {
       if (++at[dim] < extent[dim]) return;
       at[dim] = 0;
     }

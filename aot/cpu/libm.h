@@ -22,9 +22,20 @@ AOT_LIBM_UNARY(acosh)
 AOT_LIBM_UNARY(sinh)
 AOT_LIBM_UNARY(cosh)
 AOT_LIBM_UNARY(erfc)
-AOT_LIBM_UNARY(lgamma)
 AOT_LIBM_BINARY(atan2)
 AOT_LIBM_BINARY(fmod)
 AOT_LIBM_BINARY(hypot)
 AOT_LIBM_BINARY(pow)
+float lgammaf_r(float, int*) noexcept;
+double lgamma_r(double, int*) noexcept;
+}
+
+// The plain ones write the sign to a global variable, which threads would race for.
+static inline float unsigned_lgammaf(float x) {
+  int sign;
+  return lgammaf_r(x, &sign);
+}
+static inline double unsigned_lgamma(double x) {
+  int sign;
+  return lgamma_r(x, &sign);
 }

@@ -15,7 +15,7 @@ from aot.ir.dtypes import DType, Kind
 from aot.ir.expr import Apply, Cast, Const, Expr, Round, select
 from aot.ir.index import Axis, ravel
 from aot.ir.kernel import Kernel
-from aot.ir.node import Node, find, postorder, walk
+from aot.ir.node import Node, find, walk
 from aot.ir.ops import MATH_FUNCTIONS, Op
 from aot.ir.reduce import Component, Reduce, arg_extremum, elementary
 
@@ -66,7 +66,7 @@ def _expand(root: N, definitions: Mapping[Node, Expr]) -> N:
         return (definitions[node],) if node in definitions else node.children
 
     new: dict[Node, Node] = {}
-    for node in postorder([root], inputs):
+    for node in walk(root, into=inputs):
         new[node] = new[definitions[node]] if node in definitions else node.with_children(new)
     return cast(N, new[root])
 

@@ -108,11 +108,12 @@ AOT_INLINE V load_first(const Lane<V>* from, int count) {
 
 template <class V>
 AOT_INLINE void store_first(Lane<V>* to, V x, int count) {
-  // Before AVX-512, masked stores are microcoded on AMD processors.
   if constexpr (kRegisterBytes == 64 && kHasMaskedMoves<V>) {
     store_where(to, x, first_lanes<MaskOf<V>>(count));
-  } else if (count == kLanes<V>) {
+  } else if (count == kLanes<V>) {  // before AVX-512, AMD's masked stores are microcoded
     store(to, x);
+  } else if constexpr (kHasMaskedMoves<V>) {
+    store_where(to, x, first_lanes<MaskOf<V>>(count));
   } else {
     const V copy = x;
     copy_short<sizeof(V) / 2>(to, &copy, count * sizeof(Lane<V>));
@@ -182,6 +183,16 @@ AOT_INLINE void store_interleaved_first(Lane<V>* to, int count, V first, Rest...
 template <class V, class Offset>
 AOT_INLINE V gather(const Lane<V>* from, Offset offset) {
   return from_lanes<V>([&](int lane) AOT_ALWAYS { return from[offset(lane)]; });
+}
+
+// For offsets that never rise by more than 1 from lane to lane, such as those of a clamped index.
+template <class V, class Offset>
+AOT_INLINE V gather_run(const Lane<V>* from, Offset offset) {
+  const int64_t first = offset(0);
+  if (offset(kLanes<V> - 1) - first == kLanes<V> - 1) return load<V>(from + first);
+  Lane<V> lanes[kLanes<V>];
+  AOT_ROLLED for (int lane = 0; lane < kLanes<V>; ++lane) lanes[lane] = from[offset(lane)];
+  return load<V>(lanes);
 }
 
 template <class V, class M, class Offset>

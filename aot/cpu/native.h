@@ -38,28 +38,28 @@ AOT_INLINE bool any(M mask) {
 }
 
 #if defined(__clang__)
-#define AOT_UNARY(name, builtin, instruction) \
-  template <class V>                          \
-  AOT_INLINE V name(V x) {                    \
+#define AOT_UNARY(name, builtin, instruction)  \
+  template <class V>                           \
+  AOT_INLINE V name(V x) {                     \
     return __builtin_elementwise_##builtin(x); \
   }
 #elif defined(__AVX2__)
-#define AOT_UNARY(name, builtin, instruction)                        \
-  template <class V>                                                 \
-  AOT_INLINE V name(V x) {                                           \
-    if constexpr (sizeof(V) > kRegisterBytes) {                      \
-      x = join(name(half<0>(x)), name(half<1>(x)));                  \
-    } else if constexpr (kIsSingle<V>) {                             \
-      asm(instruction("ps") : "=v"(x) : "v"(x));                     \
-    } else {                                                         \
-      asm(instruction("pd") : "=v"(x) : "v"(x));                     \
-    }                                                                \
-    return x;                                                        \
+#define AOT_UNARY(name, builtin, instruction)       \
+  template <class V>                                \
+  AOT_INLINE V name(V x) {                          \
+    if constexpr (sizeof(V) > kRegisterBytes) {     \
+      x = join(name(half<0>(x)), name(half<1>(x))); \
+    } else if constexpr (kIsSingle<V>) {            \
+      asm(instruction("ps") : "=v"(x) : "v"(x));    \
+    } else {                                        \
+      asm(instruction("pd") : "=v"(x) : "v"(x));    \
+    }                                               \
+    return x;                                       \
   }
 #else
-#define AOT_UNARY(name, builtin, instruction)                             \
-  template <class V>                                                      \
-  AOT_INLINE V name(V x) {                                                \
+#define AOT_UNARY(name, builtin, instruction)                               \
+  template <class V>                                                        \
+  AOT_INLINE V name(V x) {                                                  \
     return from_lanes<V>([&](int i) { return __builtin_##builtin(x[i]); }); \
   }
 #endif
@@ -158,13 +158,13 @@ AOT_INLINE V masked_load(const char* from, MaskOf<V> mask) {
   V x;
   asm("vmovdqu8 %1, %0%{%2%}%{z%}"
       : "=v"(x)
-      : "m"(*reinterpret_cast<const char(*)[sizeof(V)]>(from)), "Yk"(byte_mask<V>(mask)));
+      : "m"(*reinterpret_cast<const char (*)[sizeof(V)]>(from)), "Yk"(byte_mask<V>(mask)));
   return x;
 }
 template <class V>
 AOT_INLINE void masked_store(char* to, V x, MaskOf<V> mask) {
   asm("vmovdqu8 %1, %0%{%2%}"
-      : "+m"(*reinterpret_cast<char(*)[sizeof(V)]>(to))
+      : "+m"(*reinterpret_cast<char (*)[sizeof(V)]>(to))
       : "v"(x), "Yk"(byte_mask<V>(mask)));
 }
 #else
@@ -183,12 +183,14 @@ AOT_INLINE V masked_load(const char* from, MaskOf<V> mask) {
   V x;
   asm("vmaskmovps %1, %2, %0"
       : "=x"(x)
-      : "m"(*reinterpret_cast<const char(*)[sizeof(V)]>(from)), "x"(mask));
+      : "m"(*reinterpret_cast<const char (*)[sizeof(V)]>(from)), "x"(mask));
   return x;
 }
 template <class V>
 AOT_INLINE void masked_store(char* to, V x, MaskOf<V> mask) {
-  asm("vmaskmovps %1, %2, %0" : "+m"(*reinterpret_cast<char(*)[sizeof(V)]>(to)) : "x"(x), "x"(mask));
+  asm("vmaskmovps %1, %2, %0"
+      : "+m"(*reinterpret_cast<char (*)[sizeof(V)]>(to))
+      : "x"(x), "x"(mask));
 }
 #endif
 

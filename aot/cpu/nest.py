@@ -17,7 +17,6 @@ from aot.ir.index import Axis, Index, Symbol, ceil_divide, product
 from aot.ir.kernel import Kernel, Store
 from aot.ir.node import Node, find
 from aot.ir.reduce import Fold
-from aot.ir.tensor import Buffer
 
 
 class Nest:
@@ -63,14 +62,22 @@ class Nest:
             counts = [body.scalar(ceil_divide(axis.extent, block)) for axis, block in grid.items()]
             out.line(f"Odometer<{len(counts) or 1}> tasks{{{{{', '.join(counts) or 1}}}}};")
             out.line("tasks.start(begin);")
-            with body.block("for (; begin < end; ++begin, tasks.next())"):
-                for dim, (axis, block) in enumerate(grid.items()):
-                    if axis in (self.axes.vector, self.axes.tile):
-                        self.declare_block(axis, f"tasks.at[{dim}] * {block}", block)
-                    else:
-                        out.line(f"const int64_t {axis.name} = tasks.at[{dim}];")
-                        body.bind(axis, axis.name)
-                self.task()
+            places = [f"tasks.at[{dim}]" for dim in range(len(counts) or 1)]
+            # The last dimension is a plain loop, so that addresses advance by additions.
+            with body.block("for (; begin < end; tasks.next_run())"):
+                first, extent = places[-1], f"tasks.extent[{len(places) - 1}]"
+                out.line(f"const int64_t run_end = minimum({extent}, {first} + end - begin);")
+                out.line(f"begin += run_end - {first};")
+                with body.block(f"for (int64_t task = {first}; task < run_end; ++task)"):
+                    for place, (axis, block) in zip(
+                        [*places[:-1], "task"], grid.items(), strict=False
+                    ):
+                        if axis in (self.axes.vector, self.axes.tile):
+                            self.declare_block(axis, f"{place} * {block}", block)
+                        else:
+                            out.line(f"const int64_t {axis.name} = {place};")
+                            body.bind(axis, axis.name)
+                    self.task()
             out.line("return faults;")
         return out.text()
 
@@ -88,18 +95,12 @@ class Nest:
             out.line(f"const F64 real{at} = splat<F64>({frame.real(real)});")
             body.bind(real, f"real{at}")
         for buffer in self.buffers:
-            kind = element_type(buffer.dtype)
-            out.line(
-                f"auto* const {self.pointers[buffer]} = static_cast<{kind}*>({frame.pointer(buffer)});"
-            )
+            pointer = f"static_cast<{element_type(buffer.dtype)}*>({frame.pointer(buffer)})"
+            out.line(f"auto* const {self.pointers[buffer]} = {pointer};")
         out.line("uint32_t faults = 0;")
         for combiner in combiners:
             self.folds.define_combiner(combiner)
         self._merges = {store: self.folds.define_merge(store) for store in merging}
-
-    def add_local(self, buffer: Buffer) -> None:
-        self.pointers[buffer] = buffer.name
-        self.padded.add(buffer)
 
     def declare_block(self, axis: Axis, start: str, length: int | None) -> None:
         """Declare `<axis>_begin` and `<axis>_end`."""

@@ -8,7 +8,7 @@ from aot.cpu.folds import Names
 from aot.cpu.nest import Nest
 from aot.cpu.staging import KeptRow, rows_worth_keeping
 from aot.ir.dtypes import DType
-from aot.ir.expr import Apply, Const, IndexValue, Load, load
+from aot.ir.expr import TRUE, Apply, Const, IndexValue, Load
 from aot.ir.index import ONE, ZERO, Axis, ravel
 from aot.ir.kernel import Pass, Store
 from aot.ir.node import find
@@ -34,7 +34,8 @@ class RowNest(Nest):
             self.out.line(f"RowCache<{element_type(buffer.dtype)}> {buffer.name}_cache({size});")
             self.out.line(f"auto* const {buffer.name} = {buffer.name}_cache.data();")
             self.out.line(f"if (!{buffer.name}) return kOutOfMemory;")
-            self.add_local(buffer)
+            self.pointers[buffer] = buffer.name
+            self.padded.add(buffer)
 
     def task(self) -> None:
         for number, current in enumerate(self.kernel.passes):
@@ -58,7 +59,7 @@ class RowNest(Nest):
             return []
         row = self.kernel.outer[-1]
         return [
-            load(x.tensor, (x.index[0] + pitch,))
+            Load(x.dtype, x.tensor, (x.index[0] + pitch,), TRUE)
             for x in find(Load, *self.kernel.passes[0].reductions)
             if (pitch := x.index[0].stride(row))
             and pitch is not ZERO

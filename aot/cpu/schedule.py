@@ -14,6 +14,9 @@ from aot.ir.reduce import Scan
 
 # A constant stride up to this is loaded whole and shuffled.
 MOST_STRIDE = 8
+# Rows up to this long would leave too many lanes idle.
+SHORT_ROW = 12
+_MOST_TILES = 4
 _MOST_UNROLLED_NODES = 1500
 
 
@@ -22,8 +25,10 @@ class Axes:
     """A vector axis among the inner ones runs along rows; among the outer ones, down columns."""
 
     vector: Axis | None
-    # The loads that are contiguous along `tile` are transposed, a tile at a time.
+    # Accesses that are contiguous along `tile` are transposed, a tile at a time.
     tile: Axis | None = None
+    # Whether the tile axis is known to be at most SHORT_ROW long.
+    short: bool = False
 
 
 def unroll_short_axes(kernel: Kernel) -> Kernel:
@@ -37,7 +42,7 @@ def unroll_short_axes(kernel: Kernel) -> Kernel:
             and not kernel.inner
             and extent * len(walk(kernel)) <= _MOST_UNROLLED_NODES
             and not any(store.may_collide for store in kernel.stores)
-            and any(access.index[0].stride(axis) is ONE for access in _accesses(kernel))
+            and any(access.index[0].stride(axis) is ONE for access in kernel.accesses)
         ):
             kernel = unroll_axis(kernel, axis)
     return kernel
@@ -56,16 +61,26 @@ def choose_axes(kernel: Kernel) -> Axes:
     return min(choices, key=lambda axes: _memory_cost(kernel, axes), default=Axes(None))
 
 
-def transposed_loads(kernel: Kernel, axes: Axes) -> list[Load]:
-    return [load for load in kernel.loads if _is_transposed(load, axes)]
+def across_short_rows(kernel: Kernel, usual: Axes) -> Axes | None:
+    """Axes with the lanes across rows instead of along them, if tiles can feed every access."""
+    others = [axis for axis in kernel.outer if axis is not usual.vector]
+    if usual.tile or not others or kernel.inner not in ((), (usual.vector,)):
+        return None
+    axes = Axes(others[-1], usual.vector, short=True)
+    tiled = transposed_accesses(kernel, axes)
+    rest = [x for x in kernel.accesses if x not in tiled and usual.vector in x.free]
+    fed = all(isinstance(x, Load) and x.index[0].stride(others[-1]) is ZERO for x in rest)
+    return axes if fed and len(tiled) <= _MOST_TILES else None
 
 
-def _accesses(kernel: Kernel) -> list[Load | Store]:
-    return [*kernel.loads, *kernel.stores]
+def transposed_accesses(kernel: Kernel, axes: Axes) -> list[Load | Store]:
+    return [access for access in kernel.accesses if _is_transposed(access, axes)]
 
 
 def _is_transposed(access: Load | Store, axes: Axes) -> bool:
-    if not (axes.vector and axes.tile and isinstance(access, Load) and access.mask is TRUE):
+    if not (axes.vector and axes.tile and access.mask is TRUE):
+        return False
+    if isinstance(access, Store) and access.combine:
         return False
     (offset,) = access.index
     across = offset.stride(axes.vector)
@@ -84,7 +99,7 @@ def is_shuffled(stride: int | None) -> bool:
 def _memory_cost(kernel: Kernel, axes: Axes) -> float:
     assert axes.vector
     cost = 0.0
-    for access in _accesses(kernel):
+    for access in kernel.accesses:
         stride = access.index[0].stride(axes.vector)
         if stride is ZERO and isinstance(access, Load):
             each = 0.5
@@ -125,7 +140,7 @@ def choose_width(kernel: Kernel, vector: Axis | None, tier: Tier, thorough: bool
     lanes = tier.register_bytes // lane_bytes
     by_lane = vector and any(
         not (stride := access.index[0].stride(vector)) or not is_shuffled(stride.constant)
-        for access in _accesses(kernel)
+        for access in kernel.accesses
         if access.free.issuperset(kernel.inner[-1:])
     )
     extent = vector.extent.constant if vector else 1

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from aot.cpu.schedule import Axes, transposed_loads
+from aot.cpu.schedule import Axes, transposed_accesses
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Expr, Load, load
 from aot.ir.index import ONE, Index, Symbol, ravel
 from aot.ir.kernel import Kernel, Store
-from aot.ir.node import Node, postorder, replace
+from aot.ir.node import Node, replace, walk
 from aot.ir.reduce import Component, Scan
 from aot.ir.tensor import Buffer, Role
 
@@ -18,16 +18,27 @@ TILE_ROW, TILE_COLUMN, TILE_WIDTH = Symbol("tile_row"), Symbol("tile_column"), S
 _WORTH_KEEPING = 10
 
 
-def stage_tiles(kernel: Kernel, axes: Axes) -> tuple[Kernel, dict[Buffer, Load]]:
-    """Make the transposed loads read tiles. Also returns the load that each tile is filled from."""
+def stage_tiles(kernel: Kernel, axes: Axes) -> tuple[Kernel, dict[Buffer, Load | Store]]:
+    """Point the transposed accesses at tiles. Also returns the access that each tile stands for."""
     if not (axes.vector and axes.tile):
         return kernel, {}
-    offset = (axes.tile - TILE_ROW) * TILE_WIDTH + axes.vector - TILE_COLUMN
+    index = ((axes.tile - TILE_ROW) * TILE_WIDTH + axes.vector - TILE_COLUMN,)
     tiles = {
-        _local(source.dtype, f"tile{at}", ONE): source
-        for at, source in enumerate(transposed_loads(kernel, axes))
+        access: _local(
+            (access if isinstance(access, Load) else access.value).dtype, f"tile{at}", ONE
+        )
+        for at, access in enumerate(transposed_accesses(kernel, axes))
     }
-    return replace(kernel, {source: load(tile, (offset,)) for tile, source in tiles.items()}), tiles
+    stores = [
+        Store(tiles[x], x.axes, index, x.value, TRUE, None) if x in tiles else x
+        for x in kernel.stores
+    ]
+    loads = {
+        access: load(tile, index) for access, tile in tiles.items() if isinstance(access, Load)
+    }
+    return replace(Kernel(kernel.outer, tuple(stores)), loads), {
+        tile: x for x, tile in tiles.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -55,15 +66,15 @@ def rows_worth_keeping(kernel: Kernel) -> list[KeptRow]:
 
     for number, current in enumerate(kernel.passes):
         roots = [*current.reductions, *current.stores]
-        for node in postorder(roots, lambda node: [] if node in computed_in else inside(node)):
+        for node in walk(*roots, into=lambda node: [] if node in computed_in else inside(node)):
             if node not in computed_in or not isinstance(node, Expr):
                 continue
-            work = [x for x in postorder([node], inside) if isinstance(x, Expr)]
+            work = [x for x in walk(node, into=inside) if isinstance(x, Expr)]
             if len(work) >= _WORTH_KEEPING:
                 row = _local(node.dtype, f"row{len(kept)}", kernel.most_inner_points)
                 store = Store(row, kernel.inner, (ravel(kernel.inner, extents),), node, TRUE, None)
                 kept[node] = KeptRow(computed_in[node], store)
-        for node in postorder(roots, inside):
+        for node in walk(*roots, into=inside):
             computed_in.setdefault(node, number)
     return list(kept.values())
 

@@ -25,57 +25,109 @@ AOT_INLINE auto load_pieces(Row row, int first) {
   }
 }
 
+template <int Side, class T, class V, class Row>
+AOT_INLINE void store_pieces(Row row, int first, V x) {
+  if constexpr (kLanes<V> == Side) {
+    store(row(first), x);
+  } else {
+    store_pieces<Side, T>(row, first, half<0>(x));
+    store_pieces<Side, T>(row, first + kLanes<V> / 2, half<1>(x));
+  }
+}
+
+// kSide elements from each of kRows rows of an array, which are kSide rows of a tile. The loads and
+// stores themselves do the moves between 16-byte pieces.
 template <class T>
 struct Block {
   static constexpr int kSide = 16 / sizeof(T);
   static constexpr int kPieces = sizeof(T) < 4 && kRegisterBytes > 32 ? 2 : kRegisterBytes / 16;
   static constexpr int kRows = kSide * kPieces;
+  Vec<T, kRows> x[kSide];
 
-  // Turns kSide elements of kRows rows. The loads themselves do the moves between 16-byte pieces.
-  template <class Row>
-  static AOT_INLINE void transpose(T* to, int64_t pitch, Row row) {
-    Vec<T, kRows> x[kSide], y[kSide];
-    AOT_UNROLL for (int i = 0; i < kSide; ++i) x[i] = load_pieces<kPieces, kSide, T>(row, i);
+  AOT_INLINE void transpose_pieces() {
     AOT_UNROLL for (int round = 1; round < kSide; round *= 2) {
+      const Block old = *this;
       AOT_UNROLL for (int i = 0; i < kSide / 2; ++i) {
-        y[2 * i] = shuffle<Unpacked<kSide, 0>>(x[i], x[i + kSide / 2]);
-        y[2 * i + 1] = shuffle<Unpacked<kSide, 1>>(x[i], x[i + kSide / 2]);
+        x[2 * i] = shuffle<Unpacked<kSide, 0>>(old.x[i], old.x[i + kSide / 2]);
+        x[2 * i + 1] = shuffle<Unpacked<kSide, 1>>(old.x[i], old.x[i + kSide / 2]);
       }
-      AOT_UNROLL for (int i = 0; i < kSide; ++i) x[i] = y[i];
     }
-    AOT_UNROLL for (int i = 0; i < kSide; ++i) store(to + i * pitch, x[i]);
+  }
+
+  template <class Row>
+  AOT_INLINE void to_tile(T* tile, int64_t width, Row row) {
+    AOT_UNROLL for (int i = 0; i < kSide; ++i) x[i] = load_pieces<kPieces, kSide, T>(row, i);
+    transpose_pieces();
+    AOT_UNROLL for (int i = 0; i < kSide; ++i) store(tile + i * width, x[i]);
+  }
+
+  template <class Row>
+  AOT_INLINE void from_tile(const T* tile, int64_t width, Row row) {
+    AOT_UNROLL for (int i = 0; i < kSide; ++i) x[i] = load<Vec<T, kRows>>(tile + i * width);
+    transpose_pieces();
+    AOT_UNROLL for (int i = 0; i < kSide; ++i) store_pieces<kSide, T>(row, i, x[i]);
   }
 };
 
-// Sets tile[i * width + j] to from[j * stride + i]. The tile needs 64 spare elements at its end.
-//
-// Edges take no masks. A last block along i moves back over its neighbour. A last block along j
-// repeats its final row and spills into the next row of the tile, so it goes first.
+// Where the next block along an edge starts: the last one moves back over its neighbour.
+AOT_INLINE int64_t block_start(int64_t next, int64_t extent, int64_t block) {
+  return next < extent - block ? next : extent - block;
+}
+
+// Sets tile[i * width + j] to array[j * stride + i]. The tile has at least 16 rows and then 64
+// spare elements.
 template <class T>
-__attribute__((noinline)) void transpose_tile(T* tile, const T* from, int64_t stride,
-                                              int64_t height, int64_t width) {
+__attribute__((noinline)) void fill_tile(T* tile, const T* array, int64_t stride, int64_t height,
+                                         int64_t width) {
   using B = Block<T>;
-  if (height < B::kSide) {
-    for (int64_t j = 0; j < width; ++j) {
-      for (int64_t i = 0; i < height; ++i) tile[i * width + j] = from[j * stride + i];
+  const auto strip = [&](int64_t j, int64_t rows, auto row_offset) AOT_ALWAYS {
+    for (int64_t next = 0; next < rows; next += B::kSide) {
+      const int64_t i = block_start(next, rows, B::kSide);
+      const T* corner = array + j * stride + i;
+      B().to_tile(tile + i * width + j, width,
+                  [&](int row) AOT_ALWAYS { return corner + row_offset(row); });
+    }
+  };
+  const auto whole = [&](int row) AOT_ALWAYS { return row * stride; };
+  int64_t j = 0;
+  if (height >= B::kSide) {
+    // A ragged last strip repeats its final row and spills into the tile's next, so it goes first.
+    const int64_t ragged = width % B::kRows;
+    if (ragged) {
+      strip(width - ragged, height,
+            [&](int row) AOT_ALWAYS { return (row < ragged ? row : ragged - 1) * stride; });
+    }
+    for (; j < width - ragged; j += B::kRows) strip(j, height, whole);
+    return;
+  }
+  // A piece may run on into the rows that follow, if those leave no gaps.
+  for (; stride == height && j + B::kRows + B::kSide <= width; j += B::kRows) {
+    strip(j, B::kSide, whole);
+  }
+  for (int64_t i = 0; i < height; ++i) {
+    AOT_ROLLED for (int64_t k = j; k < width; ++k) tile[i * width + k] = array[k * stride + i];
+  }
+}
+
+// The inverse of fill_tile.
+template <class T>
+__attribute__((noinline)) void drain_tile(const T* tile, T* array, int64_t stride, int64_t height,
+                                          int64_t width) {
+  using B = Block<T>;
+  if (height < B::kSide || width < B::kRows) {
+    for (int64_t i = 0; i < height; ++i) {
+      AOT_ROLLED for (int64_t j = 0; j < width; ++j) array[j * stride + i] = tile[i * width + j];
     }
     return;
   }
-  const auto strip = [&](int64_t j, auto row_offset) AOT_ALWAYS {
-    for (int64_t next = 0; next < height; next += B::kSide) {
-      const int64_t i = next < height - B::kSide ? next : height - B::kSide;
-      const T* corner = from + j * stride + i;
-      B::transpose(tile + i * width + j, width,
-                   [&](int row) AOT_ALWAYS { return corner + row_offset(row); });
+  for (int64_t next_j = 0; next_j < width; next_j += B::kRows) {
+    for (int64_t next_i = 0; next_i < height; next_i += B::kSide) {
+      const int64_t i = block_start(next_i, height, B::kSide);
+      const int64_t j = block_start(next_j, width, B::kRows);
+      T* corner = array + j * stride + i;
+      B().from_tile(tile + i * width + j, width,
+                    [&](int row) AOT_ALWAYS { return corner + row * stride; });
     }
-  };
-  const int64_t ragged = width % B::kRows;
-  if (ragged) {
-    strip(width - ragged,
-          [&](int row) AOT_ALWAYS { return (row < ragged ? row : ragged - 1) * stride; });
-  }
-  for (int64_t j = 0; j < width - ragged; j += B::kRows) {
-    strip(j, [&](int row) AOT_ALWAYS { return row * stride; });
   }
 }
 

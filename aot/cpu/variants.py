@@ -3,12 +3,13 @@
 The choice never depends on the number of threads, so neither do the results.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from aot.cpu.columns import strip_width
 from aot.cpu.lower import find_positions_separately
 from aot.cpu.packing import pack_reused_operands
-from aot.cpu.schedule import choose_axes, unroll_short_axes
+from aot.cpu.schedule import SHORT_ROW, Axes, across_short_rows, choose_axes, unroll_short_axes
 from aot.cpu.tiers import Tier
 from aot.fuse.address import addressed, is_dense
 from aot.fuse.split import split_rows
@@ -29,7 +30,7 @@ _SMALL_WORK = 1 << 16
 class Variant:
     name: str
     condition: Expr
-    kernels: tuple[Kernel, ...]
+    kernels: Mapping[Kernel, Axes]
     # Whether it is worth the compile time of the fastest code.
     thorough: bool
 
@@ -44,24 +45,39 @@ def variants_of(kernel: Kernel, plan: Plan, tag: str, tier: Tier) -> list[Varian
             ("contiguous", is_dense(kernel, plan), dense, True),
             ("strided", TRUE, strided, False),
         ]
-    variants = []
-    for name, fits, whole, is_thorough in layouts:
-        if is_thorough and (packed := pack_reused_operands(whole, f"{tag} {name} packed")):
-            pays, kernels = packed
-            variants.append(Variant(f"{name}, packed", fits & pays, _finished(*kernels), True))
-        too_long, part = _splitting(whole)
-        if too_long is not FALSE:
-            kernels, _ = split_rows(whole, part, f"{tag} {name}")
-            variants.append(
-                Variant(f"{name}, split", fits & too_long, _finished(*kernels), is_thorough)
-            )
-        if too_long is not TRUE:
-            variants.append(Variant(name, fits, _finished(whole), is_thorough))
-    return [variant for variant in variants if variant.condition is not FALSE]
+    variants: list[Variant] = []
+    for layout, fits, whole, is_thorough in layouts:
+        for variant in _by_size(whole, f"{tag} {layout}", is_thorough):
+            if variant.condition is not FALSE:
+                variants.append(
+                    replace(
+                        variant,
+                        name=f"{layout}, {variant.name}",
+                        condition=fits & variant.condition,
+                    )
+                )
+            if variant.condition is TRUE:
+                break
+    return variants
 
 
-def _finished(*kernels: Kernel) -> tuple[Kernel, ...]:
-    return tuple(map(find_positions_separately, kernels))
+def _by_size(kernel: Kernel, tag: str, thorough: bool) -> Iterator[Variant]:
+    if thorough and (packed := pack_reused_operands(kernel, f"{tag} packed")):
+        yield Variant("operands packed", packed[0], _scheduled(*packed[1]), True)
+    usual = _scheduled(kernel)
+    ((searching, axes),) = usual.items()
+    if thorough and (short := across_short_rows(searching, axes)):
+        assert short.vector and short.tile
+        pays = at_least(SHORT_ROW, short.tile.extent) & at_least(short.vector.extent, _FEW_TASKS)
+        yield Variant("short rows", pays, {searching: short}, False)
+    too_long, part = _splitting(kernel)
+    if too_long is not FALSE:
+        yield Variant("split", too_long, _scheduled(*split_rows(kernel, part, tag)[0]), thorough)
+    yield Variant("any size", TRUE, usual, thorough)
+
+
+def _scheduled(*kernels: Kernel) -> dict[Kernel, Axes]:
+    return {kernel: choose_axes(kernel) for kernel in map(find_positions_separately, kernels)}
 
 
 def _loop_shape(kernel: Kernel) -> tuple[object, ...]:

@@ -9,6 +9,7 @@
 
 #define AOT_ALWAYS __attribute__((always_inline))
 #define AOT_INLINE inline AOT_ALWAYS
+#define AOT_ROLLED _Pragma("GCC unroll 1")
 #define AOT_UNROLL _Pragma("GCC unroll 64")
 
 namespace aot {
@@ -82,13 +83,13 @@ AOT_INLINE V select(M mask, V if_true, V if_false) {
   return convert<MaskOf<V>>(mask) != 0 ? if_true : if_false;
 }
 
-// The mask of the lanes in which `first + step * lane >= 0`, for a small step.
+// The mask of the lanes in which `first + step * (skipped + lane) >= 0`, for a small step.
 template <class M>
-AOT_INLINE M ramp_nonnegative(int64_t first, int32_t step) {
+AOT_INLINE M ramp_nonnegative(int64_t first, int32_t step, int32_t skipped) {
   using I = Vec<int32_t, kLanes<M>>;
   constexpr int64_t kFar = 1 << 30;
   const int32_t near = first < -kFar ? -kFar : first > kFar ? kFar : first;
-  return convert<M>(iota<I>() * step >= -near);
+  return convert<M>((iota<I>() + skipped) * step >= -near);
 }
 
 template <class M>

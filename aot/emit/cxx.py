@@ -34,7 +34,8 @@ def make_unit(prefix: str, header: str, body: str) -> Unit:
         symbol,
         f'#include "{header}"\n\n'
         f"namespace aot {{\nnamespace {{\nnamespace {scope} {{\n\n{body}\n}}\n}}\n}}\n\n"
-        f"extern const aot::Code {symbol} = {{aot::{scope}::workspace_bytes, aot::{scope}::run}};\n",
+        f"extern const aot::Code {symbol} = {{\n"
+        f"    aot::{scope}::workspace_bytes, aot::{scope}::run}};\n",
     )
 
 

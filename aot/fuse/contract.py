@@ -2,13 +2,12 @@
 
 from collections import Counter
 
+from aot.fuse.precision import smooth_values
 from aot.ir.expr import Apply, Const, Expr, apply, const, select
 from aot.ir.index import Axis
 from aot.ir.kernel import Kernel
 from aot.ir.node import Node, walk
 from aot.ir.ops import Op
-
-from aot.fuse.precision import smooth_values
 
 _TINY, _HUGE = 2.0**-100, 2.0**100
 

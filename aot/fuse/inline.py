@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 from aot.ir.dtypes import DType
 from aot.ir.expr import Checked, Expr, Load, Parameter, Tensor, checked, load
 from aot.ir.index import Axis, Index, as_index
-from aot.ir.node import Node, postorder, rewrite, substitute
+from aot.ir.node import Node, rewrite, substitute, walk
 from aot.ir.reduce import Component, Reduce, Values
 from aot.ir.tensor import Buffer, Computed
 
@@ -67,7 +67,8 @@ class Bodies:
             assert isinstance(tensor, Computed)
             if tensor not in self._guarded:
                 self._guarded[tensor] = rewrite(self.of(tensor), _guard)
-            values = {**dict(zip(tensor.axes, access.index, strict=True)), _WANTED: access.mask}
+            values: dict[Node, Node] = {_WANTED: access.mask}
+            values.update(zip(tensor.axes, access.index, strict=True))
             self._expanded[access] = substitute(self._guarded[tensor], values)
         return self._expanded[access]
 
@@ -93,7 +94,7 @@ class Inliner:
         def inputs(node: Node) -> list[Node]:
             return [x for x in self._parts(node) if x not in self._done]
 
-        for node in postorder([root], inputs):
+        for node in walk(root, into=inputs):
             if self._inlines(node):
                 self._done[node] = self._done[self._parts(node)[0]]
             else:

@@ -15,7 +15,7 @@ from aot.ir.index import (
     is_nonnegative,
 )
 from aot.ir.kernel import Kernel, Store
-from aot.ir.node import Node, find, postorder, substitute
+from aot.ir.node import Node, find, substitute, walk
 from aot.ir.reduce import Fold, Scan
 from aot.ir.tensor import make_axes, positions
 
@@ -31,7 +31,7 @@ def reindex(
     If the kernel has no inner domain yet, its stores move into the new one.
     """
     new: dict[Node, Node] = {axis: as_index(value) for axis, value in values.items()}
-    for node in postorder(kernel.stores, lambda node: () if node in values else node.children):
+    for node in walk(*kernel.stores, into=lambda node: () if node in values else node.children):
         if isinstance(node, Fold):
             operands = tuple(new[operand] for operand in node.operands)
             new[node] = node.build(tuple(inner), operands, node.combiner)

@@ -83,13 +83,11 @@ def _merged(first: Kernel, second: Kernel) -> Kernel | None:
 
 def _shared_outer_axes(first: Kernel, second: Kernel) -> Iterator[dict[Axis, Axis]]:
     """Ways to pair outer axes, suggested by the places where both touch one buffer."""
-    touched = [(store.buffer, store.index) for store in first.stores]
-    touched += [(access.tensor, access.index) for access in first.loads]
     seen = []
-    for buffer, index in touched:
+    for earlier in first.accesses:
         for access in second.loads:
-            if access.tensor is buffer:
-                pairs = dict(_paired_axes(index, access.index))
+            if access.tensor is earlier.tensor:
+                pairs = dict(_paired_axes(earlier.index, access.index))
                 shared = {x: pairs[x] for x in first.outer if pairs.get(x) in second.outer}
                 if len(set(shared.values())) == len(shared) and shared not in seen:
                     seen.append(shared)

@@ -8,7 +8,7 @@ from aot.fuse.cost import total_cost
 from aot.fuse.inline import Bodies, is_short
 from aot.ir.expr import TRUE, Expr, Load, Tensor, load
 from aot.ir.index import ONE, Axis, Index, axes_of
-from aot.ir.node import Node, find, postorder, walk
+from aot.ir.node import Node, find, walk
 from aot.ir.reduce import Component, Fold
 from aot.ir.tensor import Buffer, Computed, Returned, Scattered, inputs_of, make_axes, positions
 
@@ -102,7 +102,7 @@ def stored_tensors(
 def _new_loads(expansion: Expr, access: Load) -> list[Load]:
     """The loads that an expansion adds to those of the index and mask that it was given."""
     given = {atom for at in access.index for atom in at.children} | {access.mask}
-    nodes = postorder([expansion], lambda node: () if node in given else node.children)
+    nodes = walk(expansion, into=lambda node: () if node in given else node.children)
     return [node for node in nodes if isinstance(node, Load) and node not in given]
 
 

@@ -204,8 +204,8 @@ def const(value: float, dtype: DType) -> Const:
     return Const(dtype, constants.convert(value, dtype))
 
 
-TRUE = const(True, DType.bool)
-FALSE = const(False, DType.bool)
+TRUE: Expr = const(True, DType.bool)
+FALSE: Expr = const(False, DType.bool)
 
 
 def load(tensor: Tensor, index: tuple[IndexLike, ...], mask: Expr = TRUE) -> Expr:

@@ -14,6 +14,7 @@ from typing import Any
 
 from aot.ir.expr import Expr, Load
 from aot.ir.index import ZERO, Axis, Index, Indirect, product
+from aot.ir.launch import TritonLaunch
 from aot.ir.node import Node, find, substitute, walk
 from aot.ir.ops import Op
 from aot.ir.reduce import Fold, Reduce, renamed_axes
@@ -36,6 +37,11 @@ class Store(Node):
     @classmethod
     def build(cls, *fields: Any) -> Node:
         return cls(fields[0], renamed_axes(fields[1]), *fields[2:])
+
+    @property
+    def tensor(self) -> Buffer:
+        """As a load calls it."""
+        return self.buffer
 
     @property
     def may_collide(self) -> bool:
@@ -97,6 +103,10 @@ class Kernel(Node):
         return find(Load, self)
 
     @property
+    def accesses(self) -> list[Load | Store]:
+        return [*self.stores, *self.loads]
+
+    @property
     def reads(self) -> list[Buffer]:
         tensors = dict.fromkeys(load.tensor for load in self.loads)
         return [tensor for tensor in tensors if isinstance(tensor, Buffer)]
@@ -108,7 +118,7 @@ class Kernel(Node):
 
 @dataclass(frozen=True)
 class ExternalCall:
-    callee: str
+    callee: str | TritonLaunch
     operands: tuple[Buffer | Expr, ...]
     writes: tuple[Buffer, ...]
 

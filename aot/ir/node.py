@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
 from weakref import WeakValueDictionary
 
@@ -22,7 +23,7 @@ class Interned(type):
 
     def __init__(cls, *definition: Any) -> None:
         super().__init__(*definition)
-        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cast(type[Any], cls))
         cls._instances: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
 
     def __call__(cls, *fields: Any) -> Any:
@@ -117,8 +118,10 @@ def postorder(roots: Iterable[T], inputs: Callable[[T], Iterable[T]]) -> list[T]
     return order
 
 
-def walk(*roots: Node) -> list[Node]:
-    return postorder(roots, lambda node: node.children)
+def walk(
+    *roots: Node, into: Callable[[Node], Iterable[Node]] = attrgetter("children")
+) -> list[Node]:
+    return postorder(roots, into)
 
 
 def find(kind: type[N], *roots: Node) -> list[N]:
@@ -136,7 +139,7 @@ def rewrite(root: N, rule: Callable[[Node], Node]) -> N:
 def replace(root: N, replacements: Mapping[Any, Node]) -> N:
     """Swap whole subexpressions at once. For variables, use `substitute`."""
     new: dict[Node, Node] = {}
-    for node in postorder([root], lambda node: () if node in replacements else node.children):
+    for node in walk(root, into=lambda node: () if node in replacements else node.children):
         new[node] = replacements[node] if node in replacements else node.with_children(new)
     return cast(N, new[root])
 
@@ -154,7 +157,7 @@ def substitute(root: N, values: Mapping[Any, Node]) -> N:
         return [child for child in node.children if not variables.isdisjoint(child.free)]
 
     new: dict[Node, Node] = {}
-    for node in postorder([root], affected):
+    for node in walk(root, into=affected):
         if node in values:
             new[node] = values[node]
         elif shadows(node):

@@ -10,6 +10,7 @@ from typing import ClassVar
 from aot.errors import Origin
 from aot.ir.expr import Expr, Load, Parameter, Tensor
 from aot.ir.index import ONE, ZERO, Axis, Index, IndexLike, Size, Symbol, as_index
+from aot.ir.launch import TritonLaunch
 from aot.ir.node import Node, find, postorder
 from aot.ir.ops import Op
 
@@ -61,7 +62,7 @@ class Call(Node):
     """Code that the author supplies. It takes contiguous tensors and scalars, and fills outputs."""
 
     closed: ClassVar[bool] = True
-    callee: str
+    callee: str | TritonLaunch
     operands: tuple[Tensor | Expr, ...]
 
 

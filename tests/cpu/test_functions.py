@@ -16,7 +16,7 @@ ULP_LIMITS = {
     **dict.fromkeys(["rsqrt", "log", "log1p", "hypot", "pow"], 2),
     **dict.fromkeys(["exp", "exp2", "expm1", "log2", "log10", "sin", "cos", "atan", "cosh"], 3),
     **dict.fromkeys(["tanh", "sinh", "asinh", "acosh", "atanh", "tan", "asin", "acos"], 4),
-    **dict.fromkeys(["atan2", "erf", "erfc", "sigmoid"], 4),
+    **dict.fromkeys(["atan2", "erf", "erfc", "lgamma", "sigmoid"], 4),
 }
 BINARY = {"fmod", "hypot", "pow", "atan2"}
 NUMPY_NAMES = {"pow": "power"}
@@ -28,6 +28,12 @@ def exact(name, *operands):
     if name in ("erf", "erfc"):
         return np.vectorize(getattr(math, name))(operands[0].astype(np.float64)).astype(
             np.longdouble
+        )
+    if name == "lgamma":
+        return (
+            torch.lgamma(torch.tensor(operands[0], dtype=torch.float64))
+            .numpy()
+            .astype(np.longdouble)
         )
     if name == "rsqrt":
         return 1 / np.sqrt(*wide)
@@ -76,6 +82,8 @@ def functions(request):
 def test_function_is_within_its_limit(functions, name, dtype):
     random, special = np.random.default_rng(0), special_values(dtype)
     operands = [np.concatenate([np.repeat(special, special.size), arguments(dtype, random)])]
+    if name == "lgamma":  # its zeros on the negative axis leave no relative bound
+        operands[0][special.size**2 :] = np.abs(operands[0][special.size**2 :])
     if name in BINARY:
         operands.append(
             np.concatenate(

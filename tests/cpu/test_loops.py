@@ -34,7 +34,7 @@ CASES = {
     "flags": case(lambda x: (x > 1) ^ (x == 3), ["int16"]),
     "tile": case(lambda x, y: x + y.t(), EVERY_WIDTH, x=MATRIX, y=TRANSPOSED),
     "tile_with_bias": case(lambda y, b: y.t() * b, y=TRANSPOSED, b="T[N]"),
-    "both_ways": case(lambda x: (x + 1, x.t() * 2)),
+    "both_ways": case(lambda x: (x + 1, x.t() * 2), EVERY_WIDTH),
     "tiled_sum": case(lambda x, y: (x * y.t()).sum(1), x=MATRIX, y=TRANSPOSED),
     "row_sum": case(lambda x: x.sum(1), ["float32", "uint8"]),
     "column_sum": case(lambda x: x.sum(0), ["float32", "int16"]),
@@ -57,9 +57,13 @@ CASES = {
     "joined": case(lambda x, y: torch.cat([x, y.t(), x[:, ::2]], 1), x=MATRIX, y=TRANSPOSED),
     "planes": case(lambda x: x.permute(2, 0, 1) + 1, ["uint8", "float32"], x="T[M, N, 3]"),
     "woven": case(lambda x: torch.stack([x, x + 1, x * x], -1), ["bfloat16", "float64"]),
+    "rolled_rows": case(lambda x: x.roll(5, 1)),
+    "replicated": case(lambda x: F.pad(x[None], (2, 3), mode="replicate")),
+    "with_bias": case(lambda x, b: x * b, EVERY_WIDTH, x=MATRIX, b="T[N]"),
     "rolled": case(lambda x: x.reshape(-1).roll(3)),
 }
 NEED_ELEMENTS = {
+    "replicated",
     "row_passes",
     "column_passes",
     "kept_argmax",
@@ -75,6 +79,8 @@ SIZES = [
     *itertools.product([0, 1, 16, 17, 67, 131], repeat=2),
     # Past one block, and past each size at which rows or columns are split.
     *[(2, 4099), (2, 33000), (1, 270001), (300, 260), (4200, 9), (9, 2100), (600, 70)],
+    *((277, n) for n in range(1, 18)),
+    *((m, 277) for m in range(1, 5)),
 ]
 
 
