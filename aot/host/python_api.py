@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+import re
 from collections.abc import Mapping, Sequence
 
 from aot.emit.writer import Writer
@@ -86,7 +87,9 @@ def functions_module(signatures: Sequence[Signature]) -> str:
     with out.indented("FUNCTIONS = {", "}"):
         for position, signature in enumerate(signatures):
             defaults = defaults_of(signature)
-            listed = _parameter_list(signature, {}, defaults, "=")
+            # Python misreads a tuple of one in a builtin's signature, so it is shown as a list.
+            shown = {name: re.sub(r"^\((.*),\)$", r"[\1]", text) for name, text in defaults.items()}
+            listed = _parameter_list(signature, {}, shown, "=")
             doc = f"{signature.name}({listed})\n--\n\n{documentation(signature)}"
             choices = {p.name: literal(p.choices) for p in signature.parameters if p.choices}
             with out.indented(f"{signature.name!r}: _library.make_function(", "),"):

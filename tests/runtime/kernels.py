@@ -100,6 +100,16 @@ def narrow(x):
     return x.to(torch.float8_e4m3fn), x.to(torch.uint16), x.to(torch.bfloat16)
 
 
+def ones():
+    return (torch.ones(2),)
+
+
+def padded(x, before=None, fill=0, *, after):
+    return torch.nn.functional.pad(x, (0, after), value=float(fill)) + (
+        0 if before is None else before
+    )
+
+
 def awkward(int, größe, const, *, default=float("inf")):  # fmt: skip
     r'''Ends a comment */ and a """string""", has a \ and ??/ and is café.'''
     return (int + größe * const).clamp(max=default)
@@ -142,6 +152,12 @@ OPS = {
     "lookup": op(lookup, {"x": "float32[2, 3]"}),
     "widen": op(widen, {"x": "T[N]"}, dtypes=STORED),
     "narrow": op(narrow, {"x": "float32[N]"}),
+    "ones": op(ones, {}),
+    "padded": op(
+        padded,
+        {"x": "float32[N]", "before": "int?", "after": "int=A"},
+        constants={"fill": [0, 0.5, "-inf"]},
+    ),
     "awkward": op(
         awkward, {"int": "float32[I]", "größe": "float32[I]", "const": "float", "default": "float"}
     ),

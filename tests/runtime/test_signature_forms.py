@@ -73,6 +73,18 @@ def test_constants_are_picked_by_keyword(pkg):
         pkg.activate(x, kind="gelu")
 
 
+def test_mixed_constants_and_keyword_only_arguments(pkg):
+    x = torch.randn(3)
+    agrees(pkg, "padded", x, after=2)
+    agrees(pkg, "padded", x, -4, fill="-inf", after=1)
+    agrees(pkg, "padded", x, fill=0.0, after=0)
+    assert str(inspect.signature(pkg.padded)) == "(x, before=None, *, after, fill=0, out=None)"
+
+
+def test_an_op_of_no_arguments(pkg):
+    assert [result.tolist() for result in pkg.ones()] == [[1, 1]]
+
+
 def test_captured_tensors_and_temporaries(pkg):
     agrees(pkg, "lookup", torch.randn(2, 3))
     agrees(pkg, "outer_norm", torch.rand(70, 90) + 1)
@@ -87,7 +99,7 @@ def test_awkward_names_and_docstrings(pkg):
 def test_help_shows_signatures_and_docstrings(pkg):
     assert str(inspect.signature(pkg.add)) == "(x, y, alpha=1.0, *, out=None)"
     assert str(inspect.signature(pkg.bump)) == "(x, y)"
-    assert str(inspect.signature(pkg.activate)).startswith("(x, *, kind='relu', dims=")
+    assert str(inspect.signature(pkg.activate)) == "(x, *, kind='relu', dims=[0], out=None)"
     text = pydoc.render_doc(pkg, renderer=pydoc.plaintext)
     for part in ("Adds `alpha` times y to x.", "x: T[..., D]", "T is float32 or float64 or"):
         assert part in text

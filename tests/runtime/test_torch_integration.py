@@ -133,6 +133,12 @@ def test_opcheck(pkg, name, arguments):
         torch.testing.assert_close(operator(*arguments), getattr(kernels, name)(*arguments))
 
 
+def test_constants_of_mixed_types_are_strings_in_a_schema(pkg):
+    torch.library.opcheck(registered(pkg).padded, (X[0], None, 2, "0.5"))
+    assert registered(pkg).padded(X[0], 1, 2, "0.5")[-1] == 1.5
+    assert registered(pkg).ones()[0].tolist() == [1, 1]
+
+
 def test_schemas_and_meta_tensors(pkg):
     ops = registered(pkg)
     assert (
