@@ -120,4 +120,7 @@ def call_authors_function(
     declaration: OpDeclaration, function: Function, arguments: Mapping[str, object]
 ) -> Any:
     ordered, keywords = authors_arguments(declaration, function, arguments)
-    return function(*ordered, **keywords)
+    if "torch._dynamo" not in sys.modules:
+        return function(*ordered, **keywords)
+    with torch.compiler.set_stance("force_eager"):  # it may be under torch.compile
+        return function(*ordered, **keywords)

@@ -1,6 +1,8 @@
 """The few torch functions that must be caught before they reach the dispatcher."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -30,6 +32,19 @@ def _tensor(value: Any, dtype: torch.dtype | None = None, device: Any = None) ->
     return _aten.scalar_tensor.default, (value,), {"dtype": dtype or kinds.get(type(value))}
 
 
+def _pool(input: Any, kernel_size: Any, *rest: Any, **keywords: Any) -> Any:
+    size = list(kernel_size) if isinstance(kernel_size, tuple | list) else [kernel_size]
+    return _aten.avg_pool2d.default, (input, size, *rest), keywords
+
+
+def _has_symbols(function: object, values: Sequence[Any]) -> bool:
+    if function is F.avg_pool2d:
+        values = [x for value in values if isinstance(value, tuple | list) for x in value] + [
+            *values
+        ]
+    return any(isinstance(value, SYMBOLIC) for value in values)
+
+
 # Functions whose argument parser would pin a run-time number, as calls of their ATen ops.
 _UNPARSED: dict[object, Callable[..., Any]] = {
     torch.tensor: _tensor,
@@ -39,6 +54,7 @@ _UNPARSED: dict[object, Callable[..., Any]] = {
         (start, end, steps),
         rest,
     ),
+    F.avg_pool2d: _pool,
     F.one_hot: lambda tensor, num_classes: (_aten.one_hot.default, (tensor, num_classes), {}),
     F.group_norm: lambda input, num_groups, weight, bias, eps: (
         _aten.group_norm.default,
@@ -62,8 +78,7 @@ class Methods(TorchFunctionMode):
             self.saw_combiner = True
             with self:
                 return _FOLDS[function](self.tracer, *args)
-        has_symbols = any(isinstance(x, SYMBOLIC) for x in (*args, *kwargs.values()))
-        if has_symbols and function in _UNPARSED:
+        if function in _UNPARSED and _has_symbols(function, [*args, *kwargs.values()]):
             op, ordered, keywords = _UNPARSED[function](*args, **kwargs)
             if not any(isinstance(x, Traced) and x.requires_grad for x in ordered):
                 with _disable_current_modes():
@@ -83,7 +98,8 @@ class Methods(TorchFunctionMode):
                 return args[0].clone(**({"memory_format": torch.contiguous_format} | kwargs))
             if name == "contiguous":
                 return args[0]
-        return function(*args, **kwargs)
+        with self.tracer.running_torch() if inspect.isfunction(function) else nullcontext():
+            return function(*args, **kwargs)
 
 
 class GpuMethods(Methods):

@@ -325,7 +325,7 @@ class Tracer(TorchDispatchMode):
         if decomposition is None:
             raise unsupported(op)
         try:
-            with self, self._running_torch():
+            with self, self.running_torch():
                 return decomposition(*args, **kwargs)
         except AuthorError:
             raise
@@ -334,7 +334,7 @@ class Tracer(TorchDispatchMode):
             raise unsupported(op, "with sizes that vary") from error
 
     @contextlib.contextmanager
-    def _running_torch(self) -> Iterator[None]:
+    def running_torch(self) -> Iterator[None]:
         before, self._inside_torch = self._inside_torch, True
         try:
             yield

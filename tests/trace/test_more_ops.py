@@ -39,6 +39,9 @@ MATRICES = {"a": "float32[M, K]", "b": "float32[N, K]"}
             lambda x: (x.view(torch.int32) >> 23).float().bfloat16().view(torch.int16),
             {"x": "float32[N]"},
         ),
+        (lambda x: F.avg_pool2d(x, x.shape[2:]), {"x": "float32[B, C, H, W]"}),
+        (lambda x: torch.tensordot(x, x, ([1], [1])), {"x": "float32[M, N]"}),
+        (torch.nn.TransformerEncoderLayer(8, 2, 16).eval(), {"src": "float32[S+1, B+1, 8]"}),
         (lambda x: x[:, None] - x, {"x": "float32[N]"}),
     ],
 )

@@ -18,7 +18,9 @@ def lower(a, b):
 
 
 def argmin(x):
-    return aot.reduce(lower, (x, torch.arange(x.shape[-1])), init=(math.inf, 0), dim=-1)
+    return aot.reduce(
+        lower, (x, torch.arange(x.shape[-1], device=x.device)), init=(math.inf, 0), dim=-1
+    )
 
 
 def then(early, late):
