@@ -17,22 +17,22 @@ MANIFEST = """
 [tool.aot]
 module = "long"
 cpu = ["avx2"]
-cuda = ["sm_90"]
+cuda = "{cuda}"
 ops.long = {{ function = "{module}:long", args = {{ x = "float32[M, N]" }} }}
 """
 # Each has five operations.
 LAYERS = {
     "pointwise": "x = torch.tanh(x * {weight}) + x.abs() / 4",
-    "row means": "x = torch.tanh(x * {weight}) + x.mean(-1, keepdim=True) / 4",
+    "means": "x = torch.tanh(x * {weight}) + x.mean(-1, keepdim=True) / 4",
 }
 
 
-def seconds_to_build(folder: Path, layer: str, operations: int) -> float:
+def seconds_to_build(folder: Path, layer: str, operations: int, cuda: str) -> float:
     module = f"long_{len(list(folder.glob('*.py')))}"
     lines = [layer.format(weight=1 + at / 1024) for at in range(operations // 5)]
     source = "\n    ".join(["import torch\ndef long(x):", *lines, "return x\n"])
     (folder / f"{module}.py").write_text(source)
-    (folder / "pyproject.toml").write_text(MANIFEST.format(module=module))
+    (folder / "pyproject.toml").write_text(MANIFEST.format(module=module, cuda=cuda))
     importlib.invalidate_caches()
     start = processor_seconds()
     options = Options(verify=False, jobs=2, cache=folder / "cache")
@@ -42,13 +42,18 @@ def seconds_to_build(folder: Path, layer: str, operations: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("counts", nargs="*", type=int, default=[100, 300, 1000])
-    counts = parser.parse_args().counts
+    parser.add_argument("counts", nargs="*", type=int, default=[100, 1000])
+    parser.add_argument("--cuda", default="none", help="GPU architectures")
+    parser.add_argument("--layer", choices=LAYERS, help="default: each")
+    arguments = parser.parse_args()
+    counts, cuda = arguments.counts, arguments.cuda
     table = [["CPU seconds", *(f"{count} operations" for count in counts)]]
     with tempfile.TemporaryDirectory() as folder:
-        seconds_to_build(Path(folder), LAYERS["pointwise"], 5)  # compiles the runtime
-        for name, layer in LAYERS.items():
-            seconds = (seconds_to_build(Path(folder), layer, count) for count in counts)
+        seconds_to_build(Path(folder), LAYERS["pointwise"], 5, cuda)  # compiles the runtime
+        for name in [arguments.layer] if arguments.layer else LAYERS:
+            seconds = (
+                seconds_to_build(Path(folder), LAYERS[name], count, cuda) for count in counts
+            )
             table.append([name, *(f"{each:.1f}" for each in seconds)])
     print_table(table)
 
