@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from aot.ir.expr import FALSE, TRUE, Checked, Expr, Load, Parameter, Tensor, cast, const, select
+from aot.ir.dtypes import DType
+from aot.ir.expr import TRUE, Checked, Expr, Load, Parameter, Tensor, cast, const, select
 from aot.ir.index import ONE
 from aot.ir.node import find, postorder, replace, walk
 from aot.ir.reduce import Combiner, Fold, Values, combiner
@@ -66,7 +67,7 @@ def _with_identity(plain: Combiner) -> Combiner:
         each = zip(a, b, plain(a, b), strict=True)
         return (*(select(has_b, select(has_a, both, y), x) for x, y, both in each), has_a | has_b)
 
-    return combiner([*plain.identity, FALSE], combine)
+    return combiner([*plain.identity, const(False, DType.bool)], combine)
 
 
 def _operands(

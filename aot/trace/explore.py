@@ -123,7 +123,8 @@ def _simplified(outcome: Outcome, path: Path) -> Outcome:
     program, ties = outcome.program, set[Size]()
     for size, value in equalities([*path.given, *path.guards]):
         # `...` keeps its name, by which it is known in memory.
-        if size is not LEADING and size not in ties and value.free.isdisjoint(ties):
+        # And a size of an argument that is None has no value.
+        if size is not LEADING and {size, *value.free} <= {*program.interface.integers} - ties:
             ties.add(size)
             program = specialised(program, size, value)
     return replace(outcome, program=program)

@@ -5,7 +5,7 @@ those that are not kept hold nothing. Such a tensor may only go through ops that
 one by one, and end in an indexed write, which is then masked.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from aot.errors import AuthorError, Origin
 from aot.ir.expr import Expr, Tensor, all_of, index_value
@@ -16,7 +16,7 @@ from aot.trace.refusal import current_line
 from aot.trace.view import Position, Shape, Storage, View, generate
 
 # With torch's pointwise ops, those that treat rows one by one as long as their result keeps them.
-ROWWISE = {
+_ROWWISE = {
     "to",
     "to_copy",
     "type_as",
@@ -27,7 +27,7 @@ ROWWISE = {
     "copy",
     "floor_divide",
 }
-ROWWISE |= {
+_ROWWISE |= {
     "unsqueeze",
     "select",
     "slice",
@@ -63,6 +63,25 @@ class Selections:
             "elementwise ops into a masked write, as in y[keep] = 2 * x[keep].",
             self._origin,
         )
+
+    def check_rows(
+        self, name: str, is_pointwise: bool, inputs: Sequence[object], results: Sequence[object]
+    ) -> None:
+        """Refuse an op that mixes, moves or counts the rows that a mask has picked."""
+
+        def picked(value: object) -> list[Node]:
+            sizes = value.shape if isinstance(value, View) else [value]
+            return [x for x in sizes if isinstance(x, Node) and self.occur_in([x])]
+
+        if not (sizes := {size for x in inputs for size in picked(x)}):
+            return
+        if name.strip("_") in ("index", "index_put", "index_put_impl"):
+            is_sound = not picked(inputs[0])
+        else:
+            is_rowwise = is_pointwise or name.strip("_") in _ROWWISE
+            is_sound = is_rowwise and all(picked(x) == [*sizes] for x in results)
+        if not is_sound or any(picked(x) for x in inputs if not isinstance(x, View)):
+            raise self.refusal()
 
     def places(self, mask: View) -> list[View]:
         """What `nonzero` would give: one tensor of positions for each dimension."""

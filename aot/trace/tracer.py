@@ -19,7 +19,7 @@ from aot.errors import AuthorError, Origin
 from aot.ir.dtypes import DType
 from aot.ir.expr import Tensor
 from aot.ir.index import as_index, row_major_strides
-from aot.ir.node import Node, postorder
+from aot.ir.node import postorder
 from aot.ir.tensor import Buffer, Role, inputs_of
 from aot.trace import schema
 from aot.trace.dtypes import from_torch, to_torch
@@ -29,7 +29,7 @@ from aot.trace.refusal import EagerError, current_line, refuse
 from aot.trace.rounding import Roundings
 from aot.trace.rules.build import broadcast
 from aot.trace.rules.table import Rule, Step
-from aot.trace.selections import ROWWISE, Selections
+from aot.trace.selections import Selections
 from aot.trace.unsupported import refuse_early, unsupported
 from aot.trace.view import View
 
@@ -75,6 +75,7 @@ class Tracer(TorchDispatchMode):
         self.origins: dict[Tensor, Origin | None] = {}
         # The arguments that the op may write into.
         self.writable: set[Buffer] = set()
+        # Those written so far, and for `Program`, the others that are read afterwards.
         self.written: dict[Buffer, None] = {}
         self.reads_after_writes: set[tuple[Buffer, Buffer]] = set()
         # Torch's own code takes every tensor for row-major, so its views are really reshapes.
@@ -148,7 +149,12 @@ class Tracer(TorchDispatchMode):
         else:
             result = self._evaluate(op, args, kwargs)
         if self.selections.full_sizes:
-            self._check_selected_rows(op, (args, kwargs), result)
+            inputs, results = (
+                [*map(self._lowered, tree_leaves(x))] for x in ((args, kwargs), result)
+            )
+            self.selections.check_rows(
+                schema.plain_name(op), torch.Tag.pointwise in op.tags, inputs, results
+            )
         self.note_origin([x.traced for x in tree_leaves(result) if isinstance(x, Traced)])
         return result
 
@@ -215,27 +221,6 @@ class Tracer(TorchDispatchMode):
             op, arguments, [x.traced for x in tree_leaves(blanks) if x is not None]
         )
         return results if isinstance(blanks, tuple | list) or not results else results[0]
-
-    def _check_selected_rows(self, op: OpOverload, inputs: Any, result: Any) -> None:
-        """Refuse an op that mixes, moves or counts the rows that a mask has picked."""
-
-        def picked(value: Any) -> list[Node]:
-            lowered = self._lowered(value)
-            sizes = lowered.shape if isinstance(lowered, View) else [lowered]
-            return [x for x in sizes if isinstance(x, Node) and self.selections.occur_in([x])]
-
-        leaves = tree_leaves(inputs)
-        if sizes := {size for x in leaves for size in picked(x)}:
-            name = schema.plain_name(op).strip("_")
-            if name.startswith("index"):
-                is_sound = name in ("index", "index_put", "index_put_impl") and not picked(
-                    leaves[0]
-                )
-            else:
-                is_rowwise = torch.Tag.pointwise in op.tags or name in ROWWISE
-                is_sound = is_rowwise and all(picked(x) == [*sizes] for x in tree_leaves(result))
-            if not is_sound or any(picked(x) for x in leaves if not isinstance(x, Traced)):
-                raise self.selections.refusal()
 
     def _finish(self, op: OpOverload, view: Any, eager: Any, inputs: Sequence[Traced]) -> Any:
         if not isinstance(eager, torch.Tensor):

@@ -81,7 +81,10 @@ def samples_of(name, dtype):
     with warnings.catch_warnings(action="ignore"):
         for info in infos()[name]:
             if kind in info.supported_dtypes("cpu"):
-                found += [_as_function(info.op, x) for x in info.sample_inputs("cpu", kind)]
+                found += [
+                    _as_function(info.op, x)
+                    for x in info.sample_inputs_func(info, "cpu", kind, False)
+                ]
         return [
             Sample(name, dtype, number, function, arguments)
             for number, (function, arguments) in enumerate(found)
