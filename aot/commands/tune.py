@@ -37,6 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     deadline = time.monotonic() + arguments.budget
     project, options = selected_project(arguments), Options(jobs=arguments.jobs)
     from aot.cuda import tuning
+    from aot.cuda.device import Device
     from aot.cuda.search import Case, Search
     from aot.driver.lower import load_function
     from aot.reference.check import Expected
@@ -48,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not work:
         raise AuthorError("there is nothing to tune", "Give the ops typical `sizes`.")
     architecture = _architecture(project)
-    search = Search(architecture, Cache(options.cache / "cuda"), options.jobs)
+    search = Search(architecture, Device(architecture), Cache(options.cache / "cuda"), options.jobs)
     for done, (name, traced, variant, request, sizes) in enumerate(work):
         if time.monotonic() > deadline:
             print(f"The time is up, with {counted(len(work) - done, 'case')} left as they were.")

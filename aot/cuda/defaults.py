@@ -20,13 +20,26 @@ Choice = tuple[Schedule, Expr]
 # The longest row that each resident schedule takes.
 _WIDTHS = (16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
 _FEWER_WIDTHS = (16, 64, 256, 512, 1024, 4096)
+# In simple operations. From the first, threads take half as many elements. From the second,
+# arithmetic takes the time and not memory, so a few plain schedules are as good as many.
+_COSTLY, _VERY_COSTLY = 128, 384
+# A split makes two kernels of each pass.
+_MOST_SPLIT_PASSES = 3
 
 
 def default_schedules(kernels: Addressings) -> Iterator[Choice]:
     """In the order that a call tries them. The last is right for every call."""
-    if not kernels.dense.inner:
-        return _pointwise(kernels)
-    return _columns(kernels) if layout.runs_down_columns(kernels.dense) else _rows(kernels)
+    kernel = kernels.dense
+    cost = sum(16 if x.op in MATH_FUNCTIONS else 1 for x in find(Apply, kernel))
+    cost *= max(len(kernel.passes) // 2, 1)  # each pass of a loop recomputes what it needs
+    thinning = 1 if cost < _COSTLY else 2
+    if cost >= _VERY_COSTLY:
+        choices = _plain(kernels)
+    elif not kernel.inner:
+        choices = _pointwise(kernels, thinning)
+    else:
+        choices = (_columns if layout.runs_down_columns(kernel) else _rows)(kernels, thinning)
+    return (x for x in choices if not x[0].split or len(kernel.passes) <= _MOST_SPLIT_PASSES)
 
 
 def relieved(schedule: Schedule) -> Iterator[Schedule]:
@@ -41,143 +54,160 @@ def relieved(schedule: Schedule) -> Iterator[Schedule]:
         yield replace(schedule, warps=min(schedule.slow * schedule.fast // 32, 8))
 
 
-def _thinning(kernel: Kernel) -> int:
-    """By how much a long body should cut a thread's elements, to keep its code in bounds."""
-    cost = sum(16 if x.op in MATH_FUNCTIONS else 1 for x in find(Apply, kernel))
-    return 1 if cost < 128 else 2 if cost < 384 else 4
-
-
 def _between(size: Index, low: int, high: int | None = None) -> Expr:
     return at_least(size, low) & (TRUE if high is None else at_least(high, size))
 
 
-def _pointwise(kernels: Addressings) -> Iterator[Choice]:
+def _few_long_rows(kernels: Addressings) -> Expr:
+    """Whether a block for each row would leave much of a large GPU idle."""
+    most = 96 if kernels.dense.passes[-1].stores else 640
+    return _between(kernels.rows, 1, most) & _between(kernels.length, 32769)
+
+
+def _few_long_columns(kernels: Addressings) -> Expr:
+    return _between(kernels.rows, 1, 1 << 14) & _between(kernels.length, 1024)
+
+
+def _plain(kernels: Addressings) -> Iterator[Choice]:
+    if not kernels.dense.inner:
+        yield Schedule(Style.FLAT, wide=True), TRUE
+    elif layout.runs_down_columns(kernels.dense):
+        tile = Schedule(Style.COLUMNS, 8, 32, warps=8, wide=True)
+        yield replace(tile, split=True), _few_long_columns(kernels)
+        yield tile, TRUE
+    else:
+        looped = Schedule(Style.ROWS, 1, 256, warps=8, wide=True)
+        yield replace(looped, split=True), _few_long_rows(kernels)
+        yield Schedule(Style.ROWS, 4, 64, resident=True), _between(kernels.length, 1, 64)
+        yield looped, TRUE
+
+
+def _pointwise(kernels: Addressings, thinning: int) -> Iterator[Choice]:
     kernel = kernels.dense
-    fastest, thinning = layout.fastest_outer(kernel), _thinning(kernel)
+    fastest = layout.fastest_outer(kernel)
     scalar = Schedule(Style.FLAT, fast=512 // thinning)
-    streams = [x for x in layout.accesses(kernel) if x.offset.free.issuperset(kernel.outer)]
-    vector = layout.vector_along(kernel, fastest)
-    if fastest is None or any(store.may_collide and store.combine for store in kernel.stores):
+    if fastest is None or layout.merges_collisions(kernel):
         yield replace(scalar, wide=True), TRUE
         return
 
-    # Enough vectors that each thread has 32 bytes on their way.
+    streams = [x for x in layout.accesses(kernel) if x.offset.free.issuperset(kernel.outer)]
+    vector = layout.vector_along(kernel, fastest)
+    # Enough vectors that each thread has 32 bytes on their way, and four elements.
     loaded = vector * sum(x.itemsize for x in streams if not x.is_store)
     repeats = 1 if loaded >= 32 or thinning > 1 else 2 if loaded >= 16 else 4
-    repeats = max(repeats, 4 // vector // thinning)  # and four elements
-    aligned = Schedule(Style.FLAT, fast=128 * repeats, vector=vector)
-    peeled = replace(aligned, peeled=True, dense=True)
+    aligned = Schedule(Style.FLAT, fast=128 * max(repeats, 4 // vector // thinning), vector=vector)
     if crossing := layout.crossing_axis(kernel):
         # A few narrow channels are cheaper to read again than to transpose.
         channels = crossing.extent.constant or layout.VECTOR_BYTES
         crossed = sum(x.itemsize for x in streams if x.is_contiguous_along(crossing))
         if vector > 1 and channels * crossed <= layout.VECTOR_BYTES // vector:
-            yield aligned, TRUE
-        yield from _tiles(kernels, crossing.extent, fastest.extent, thinning)
+            yield replace(aligned, dense=True), TRUE
+        yield from _tiles(kernels, crossing.extent, fastest.extent, vector, thinning)
     elif stencil := layout.stencil_axis(kernel):
         # Neighbouring rows in one block find each other's elements in the L1 cache.
         large = _between(stencil.extent, 6) & _between(fastest.extent, 96)
-        yield Schedule(Style.TILES, 8, 128, warps=8 if thinning > 1 else 4), large
+        yield Schedule(Style.TILES, 8, 128, warps=4 * thinning), large
 
+    # Vectors may run across the ends of rows if every stream does.
     whole = ravel(kernel.outer, [axis.extent for axis in kernel.outer])
-    in_step = all(
-        x.offset is whole for x in streams if x.is_store or x.is_contiguous_along(fastest)
-    )
-    if vector > 1 and in_step and len(kernel.outer) == 1:
+    along = [x for x in streams if x.is_store or x.is_contiguous_along(fastest)]
+    runs_across = vector > 1 and all(x.offset is whole for x in along)
+    peeled = replace(aligned, peeled=True, dense=True)
+    if runs_across and len(kernel.outer) == 1:
         yield peeled, TRUE
-    if vector > 1 and not (in_step and len(kernels.strided.outer) == 1):
+    elif vector > 1 and len(streams) > 3 and kernel is not kernels.strided:
+        yield replace(aligned, dense=True), TRUE  # each stream's own strides would take time
+    if vector > 1 and not (runs_across and len(kernels.strided.outer) == 1):
         yield aligned, TRUE
-    if vector == 1 or not in_step:
-        yield scalar, TRUE
-    elif len(kernel.outer) > 1:
-        yield peeled, TRUE
+    yield peeled if runs_across else scalar, TRUE
     yield replace(scalar, wide=True), TRUE
 
 
-def _tiles(kernels: Addressings, down: Index, across: Index, thinning: int) -> Iterator[Choice]:
+def _tiles(
+    kernels: Addressings, down: Index, across: Index, vector: int, thinning: int
+) -> Iterator[Choice]:
     """Where the fast axis is short, flat lanes waste nothing and the L1 cache transposes."""
     dense = len(kernels.dense.outer) < len(kernels.strided.outer)
-    tile = Schedule(Style.TILES, warps=min(4 * thinning, 8), dense=dense)
+    tile = Schedule(Style.TILES, warps=4 * thinning, dense=dense)
     yield replace(tile, slow=4, fast=256), _between(down, 2, 6) & _between(across, 128)
     yield replace(tile, slow=16, fast=64), _between(down, 7, 16) & _between(across, 40)
     if thinning == 1:
-        yield replace(tile, slow=32, fast=128), _between(down, 17) & _between(across, 80)
+        largest = replace(tile, slow=64 if vector > 4 else 32, fast=128)
+        yield largest, _between(down, 17) & _between(across, 80)
     yield replace(tile, slow=32, fast=64 // thinning), _between(down, 17) & _between(across, 40)
-    if dense and (down_axis := layout.crossing_axis(kernels.strided)):
-        across_axis = layout.fastest_outer(kernels.strided)
-        assert across_axis
+    down_axis = layout.crossing_axis(kernels.strided)
+    if dense and down_axis and (across_axis := layout.fastest_outer(kernels.strided)):
         both_long = _between(down_axis.extent, 12) & _between(across_axis.extent, 24)
         yield replace(tile, slow=32, fast=32, dense=False), both_long
 
 
-def _rows(kernels: Addressings) -> Iterator[Choice]:
-    kernel, rows, length = kernels.dense, kernels.rows, kernels.length
-    dense = len(kernel.inner) < len(kernels.strided.inner)
-    shaped, thinning = kernel if dense else kernels.strided, _thinning(kernel)
-    vector = layout.vector_along(shaped, shaped.inner[-1])
-    peels = vector > 1 and layout.can_peel(shaped)
-    rereads = len(kernel.passes) > 1
-    stores_rows = bool(kernel.passes[-1].stores)
+def _rows(kernels: Addressings, thinning: int) -> Iterator[Choice]:
+    dense = len(kernels.dense.inner) < len(kernels.strided.inner)
+    kernel, length = kernels.dense if dense else kernels.strided, kernels.length
+    vector = layout.vector_along(kernel, kernel.inner[-1])
+    rereads, stores_rows = len(kernel.passes) > 1, bool(kernel.passes[-1].stores)
 
-    # Peeling serves aligned rows too, but then loads what rows share element by element.
-    any_alignment = (vector, True) if peels else (1, False)
-    forms = [any_alignment]
-    looping = [x for x in layout.accesses(shaped) if x.is_contiguous_along(shaped.inner[-1])]
-    shares = any(not x.offset.free.issuperset(shaped.outer) for x in looping)
-    if (vector > 4 and (stores_rows or not peels)) or (peels and shares):
-        forms.insert(0, (vector, False))
+    # Peeling serves aligned rows too. It costs time where there is little memory traffic to hide
+    # behind, and where what the rows share must be loaded element by element.
+    peels = vector > 1 and layout.can_peel(kernel)
+    forms = [Schedule(Style.ROWS, vector=vector if peels else 1, peeled=peels, dense=dense)]
+    along = [x for x in layout.accesses(kernel) if x.is_contiguous_along(kernel.inner[-1])]
+    shares = any(not x.offset.free.issuperset(kernel.outer) for x in along)
+    if vector > 1 and (shares or len(kernel.inner) > 1 or (vector > 4 and stores_rows)):
+        forms.insert(0, Schedule(Style.ROWS, vector=vector, dense=dense))
 
-    def looped(form: tuple[int, bool], warps: int) -> Schedule:
-        fast = 32 * warps * (4 if form[0] == 1 else 1)
-        unroll = 4 // thinning
-        return Schedule(Style.ROWS, 1, fast, form[0], warps, unroll, peeled=form[1], dense=dense)
+    def looped(form: Schedule, warps: int) -> Schedule:
+        fast = 32 * warps * (4 if form.vector == 1 else 1)
+        return replace(form, fast=fast, warps=warps, unroll=4 // thinning)
 
-    # Below this many rows, one block for each leaves most of a large GPU idle.
-    few = _between(rows, 1, 48 if stores_rows else 640) & _between(length, 32769)
-    yield replace(looped(any_alignment, 8), split=True), few
-    for at, form in enumerate(forms):
-        widths = _WIDTHS if rereads and not at else _FEWER_WIDTHS
-        longest = 1024 * 32 // thinning
-        if not stores_rows:
-            longest = 4096 if rereads else 512
-        elif vector > 4:
-            longest = min(longest, 16384)
+    few = _few_long_rows(kernels)
+    for form in forms[-1:] if peels else forms:
+        yield replace(looped(form, 8), split=True), few
+    longest = (16384 if vector > 4 else 32768) if stores_rows else 4096 if rereads else 512
+    for form in forms:
         shortest = 1
-        for width in (width for width in widths if width <= longest):
-            schedule = resident_rows(width, form[0], 32 // thinning)
-            yield replace(schedule, peeled=form[1], dense=dense), _between(length, shortest, width)
-            shortest = width + 1
+        for width in _WIDTHS if rereads and form is forms[0] else _FEWER_WIDTHS:
+            shape = resident_rows(width, form.vector, 32 // thinning)
+            if width <= longest and shape.warps <= MAX_WARPS:
+                yield (
+                    replace(shape, peeled=form.peeled, dense=dense),
+                    _between(length, shortest, width),
+                )
+                shortest = width + 1
         if stores_rows and rereads:
             # The second pass finds the row in the cache only if few rows are open at once.
             if shortest <= 16384:
                 yield looped(form, 8), _between(length, shortest, 16384)
-            yield looped(form, 32 if vector <= 4 else 16), _between(length, 16385)
+            yield looped(form, 16 if vector > 4 else 32), _between(length, 16385)
         else:
             if shortest <= 4096:
                 yield replace(looped(form, 4), slow=4, fast=32), _between(length, shortest, 4096)
-            yield looped(form, 4), _between(length, 4097)
+            yield looped(form, 8), _between(length, 4097)
     general = Schedule(Style.ROWS, 4, 32, unroll=4 // thinning, wide=True)
-    if dense or rows.constant is not None:
+    if dense or not rereads:
         yield replace(general, slow=1, fast=256, warps=8, split=True), few
     yield general, TRUE
 
 
-def _columns(kernels: Addressings) -> Iterator[Choice]:
-    kernel, columns, length = kernels.dense, kernels.rows, kernels.length
+def _columns(kernels: Addressings, thinning: int) -> Iterator[Choice]:
+    kernel, columns = kernels.dense, kernels.rows
     dense = len(kernel.inner) < len(kernels.strided.inner)
-    unroll = 4 // _thinning(kernel)
-    tile = Schedule(Style.COLUMNS, 8, 32, warps=8, unroll=2 * unroll, dense=dense)
+    tile = Schedule(Style.COLUMNS, 8, 32, warps=8, unroll=4 // thinning, dense=dense)
+    deeper = replace(tile, unroll=2 * tile.unroll)
     vector = layout.vector_along(kernel, layout.fastest_outer(kernel))
-    plenty = _between(columns, 1 << 18) | at_least(16, length)
-    few = _between(columns, 1, 1 << 14) & _between(length, 1024)
-    yield replace(tile, slow=64, fast=4, split=True), few & at_least(12, columns)
-    for width in dict.fromkeys((vector, 1)):
-        shorter = replace(tile, vector=width, unroll=unroll)
-        yield replace(shorter if width > 1 else tile, slow=1, fast=256), plenty
-        if width > 1:
-            yield replace(shorter, split=True), few & at_least(columns, 24 * width)
-        if vector > 4 and width > 1:
-            yield replace(shorter, slow=16, fast=16), at_least(columns, 24 * width)
-    general = replace(tile, unroll=unroll, dense=False, wide=True)
-    yield replace(general, split=True), few
+    # Then each thread may have a column of its own.
+    plenty = _between(columns, 1 << 18) | at_least(16, kernels.length)
+    few = _few_long_columns(kernels)
+    yield replace(deeper, slow=64, fast=4, split=True), few & at_least(12, columns)
+    if vector > 1:
+        full = at_least(columns, 24 * vector)
+        yield replace(tile, slow=1, fast=256, vector=vector), plenty
+        yield replace(tile, vector=vector, split=True), few & full
+    yield replace(deeper, slow=1, fast=256), plenty
+    yield replace(tile, split=True), few
+    if vector > 4:
+        yield replace(tile, slow=16, fast=16, vector=vector), full
+    general = replace(tile, dense=False, wide=True)
+    if dense:
+        yield replace(general, split=True), few
     yield general, TRUE

@@ -169,6 +169,11 @@ def plain_loads(values: Sequence[Expr]) -> list[Load]:
     return [x for x in loads if not any(isinstance(y, Load | Fold) for y in walk(*x.children))]
 
 
+def merges_collisions(kernel: Kernel) -> bool:
+    """Such a kernel needs a thread of its own for each lane, which a peeled edge lacks."""
+    return any(store.may_collide and store.combine for store in kernel.stores)
+
+
 def can_peel(kernel: Kernel) -> bool:
     """A scan's order does not allow it."""
     if len(kernel.inner) != 1 or find(Scan, kernel):

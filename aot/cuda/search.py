@@ -35,10 +35,11 @@ class Case:
     variant: Variant
     sizes: Mapping[str, int]
     expected: Expected
+    device: str = "cuda"
 
     def call(self, arguments: Mapping[str, Any]) -> Call:
         captured = (self.variant.cuda_program or self.variant.program).constants
-        return Call(self.request.plan, self.sizes, arguments, captured, "cuda")
+        return Call(self.request.plan, self.sizes, arguments, captured, self.device)
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,13 @@ class Outcome:
 
 
 class Search:
-    def __init__(self, architecture: str, cache: Cache, jobs: int) -> None:
+    def __init__(self, architecture: str, device: Device, cache: Cache, jobs: int) -> None:
         import triton.compiler  # noqa: F401  (once, so that the forked workers have it)
 
         self._architecture = architecture
         self._compiler = Compiler([architecture], cache)
         self._jobs = jobs
-        self._device = Device(architecture)
+        self._device = device
 
     def outcomes(self, case: Case) -> Iterator[Outcome]:
         """One for each of the plan's kernels."""

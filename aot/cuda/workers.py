@@ -1,5 +1,6 @@
 """Compiles on several cores."""
 
+import gc
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -17,12 +18,17 @@ def in_workers(tasks: Sequence[Callable[[], T]], jobs: int) -> Iterator[tuple[in
         return
     # Forked workers inherit the tasks, whose graphs may be too deep to pickle.
     context = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(min(jobs, len(tasks)), context, _inherited.extend, (tasks,))
+    pool = ProcessPoolExecutor(min(jobs, len(tasks)), context, _inherit, (tasks,))
     try:
         futures = {pool.submit(_run, at): at for at in range(len(tasks))}
         yield from ((futures[future], future.result()) for future in as_completed(futures))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _inherit(tasks: Sequence[Callable[[], Any]]) -> None:
+    gc.freeze()  # the parent's garbage may hold GPU objects, which a child cannot free
+    _inherited.extend(tasks)
 
 
 def _run(position: int) -> Any:

@@ -48,6 +48,12 @@ def quantize(x):
     return (x / scale).round().to(torch.int8), scale
 
 
+def costly(x):
+    for _ in range(5):
+        x = x.tanh().sin() + x.cos().exp().mean(-1, keepdim=True) / 4
+    return x
+
+
 def rotate(x, c):
     low, high = x.chunk(2, -1)
     return x * c + torch.cat((-high, low), -1)
@@ -151,6 +157,8 @@ PROGRAMS = {
     "cumsum": rows(lambda x: x.cumsum(-1), sizes=(*ROWS, {"M": 2, "N": 8200}, *EMPTY)),
     "cummax": rows(lambda x: tuple(x.cummax(-1)), "int32"),
     "softmax_cumsum": rows(lambda x: x.softmax(-1).cumsum(-1), "float16"),
+    "costly_rows": rows(costly),
+    "costly_columns": rows(lambda x: costly(x.t()).t().contiguous(), sizes=COLUMNS),
     "column_sum": rows(lambda x: x.sum(0), "bfloat16", COLUMNS + EMPTY),
     "column_softmax": rows(lambda x: x.softmax(0), sizes=COLUMNS),
     "column_argmax": rows(lambda x: x.argmax(0), sizes=COLUMNS, spoil=ties),

@@ -27,6 +27,8 @@ def one_of_each_kind(step, call):
     routes = {}
     for schedule, _ in default_schedules(step.kernels):
         kind = replace(schedule, slow=1, fast=1, warps=1, unroll=1)
+        if schedule.split and call.value(step.kernels.length) < 100:
+            continue
         too_short = schedule.resident and schedule.step < call.value(step.kernels.length)
         if (
             kind not in routes

@@ -1,0 +1,109 @@
+"""Which image each GPU gets, and when it is loaded, against a stand-in driver."""
+
+import ctypes
+import random
+import subprocess
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+import aot
+from aot.cuda.images import pack
+from aot.link.toolchain import find_toolchain
+from tests.harness import build, op
+from tests.runtime.kernels import run_python
+
+TABLE = torch.arange(4.0)
+PRELUDE = """
+import ctypes, os, numpy as np, {module} as pkg
+from {module}.runtime import ffi, lib, tensor
+driver = ctypes.CDLL({driver!r})
+capabilities = (ctypes.c_int * 2).in_dll(driver, "capabilities")
+x, y = np.ones((2, 4), np.float32)
+def call(device=0, name="twice"):
+    arrays = tensor(x), tensor(y)
+    for array in arrays:
+        array.device.device_type, array.device.device_id = 2, device
+    if getattr(lib, "{module}_" + name)(*arrays, ffi.NULL):
+        print(ffi.string(lib.{module}_last_error()).decode(), flush=True)
+def load(device):
+    assert lib.{module}_load(device) == 0
+"""
+
+
+def shared_library(path, *arguments):
+    command = [*find_toolchain().plain_link_command, "-shared", "-fPIC", "-O1", "-o", path]
+    subprocess.run([*command, *arguments], check=True)
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    source = Path(__file__).with_name("recording_driver.c")
+    path = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
+    driver = shared_library(path, "-Wl,-soname,libcuda.so.1", "-xc", source)
+    ops = {
+        "twice": op(lambda x: x * 2, {"x": "float32[N]"}),
+        "shifted": op(lambda x: x + TABLE, {"x": "float32[4]"}),
+    }
+    built = build(ops, cuda=("sm_80", "sm_90", "sm_100"), jobs=2)
+    prelude = PRELUDE.format(module=built.project.module, driver=driver)
+    return lambda code: run_python(prelude + textwrap.dedent(code), built).split("\n")
+
+
+@pytest.mark.parametrize(
+    ("capability", "image"),
+    [(80, "sm_80"), (86, "sm_80"), (90, "sm_90"), (103, "sm_100"), (120, "ptx")],
+)
+def test_a_gpu_gets_its_familys_cubin_or_else_the_ptx(run, capability, image):
+    code = f"capabilities[0] = {capability}; call(); print(pkg.runtime.info()['cuda'][0])"
+    assert run(code) == [f"load {image}", "launch in 1", image]
+
+
+def test_an_older_gpu_is_refused(run):
+    (message,) = run("capabilities[0] = 75; call()")
+    assert "7.5" in message and "8.0 or later" in message
+
+
+def test_the_ptx_can_be_forced(run):
+    code = "os.environ['AOT_CUDA'] = 'ptx'; capabilities[0] = 90; call()"
+    assert run(code) == ["load ptx", "launch in 1"]
+
+
+def test_each_context_loads_once_and_the_callers_own_is_kept(run):
+    code = """
+        capabilities[:] = 80, 90
+        call(0), call(0)
+        driver.cuCtxPushCurrent_v2(ctypes.c_long(11))
+        call(0), call(1), call(1)
+        print(driver.current_context())
+    """
+    primary = ["load sm_80", "launch in 1", "launch in 1"]
+    own, other = ["load sm_80", "launch in 11"], ["load sm_90", "launch in 2", "launch in 2"]
+    assert run(code) == [*primary, *own, *other, "11"]
+
+
+def test_after_loading_a_call_loads_and_uploads_nothing(run):
+    lines = run("capabilities[0] = 90; load(0); call(0, 'shifted'); call(0)")
+    assert set(lines[:-2]) == {"load sm_90", "upload 16"}
+    assert lines[-2:] == ["launch in 1"] * 2
+
+
+def test_the_runtime_unpacks_what_the_build_packs(tmp_path):
+    root = Path(aot.__file__).parent
+    (tmp_path / "entry.cpp").write_text(
+        '#include "runtime/cuda_unpack.cpp"\n'
+        'extern "C" bool unpack(const char* packed, size_t count, unsigned char* out, size_t bytes)'
+        "{ return aot::cuda::unpack({packed, count, bytes}, out); }"
+    )
+    path = shared_library(tmp_path / "unpack.so", "-std=c++17", f"-I{root}", tmp_path / "entry.cpp")
+    unpack = ctypes.CDLL(path).unpack
+    unpack.argtypes, unpack.restype = [ctypes.c_char_p, ctypes.c_size_t] * 2, ctypes.c_bool
+    text = b"".join(file.read_bytes() for file in sorted(root.glob("*/*.py")))
+    noise = random.Random(0).randbytes(70000)
+    for data in (b"x", bytes(5000), noise + noise, text, Path(path).read_bytes()):
+        out, packed = ctypes.create_string_buffer(len(data)), pack(data)
+        assert unpack(packed, len(packed), out, len(data)) and out.raw == data
+    assert not unpack(noise, len(noise), out, len(out))
