@@ -11,7 +11,6 @@ from aot.cuda.layout import Addressings
 from aot.cuda.schedule import MAX_WARPS, Schedule, Style, resident_rows
 from aot.ir.expr import TRUE, Apply, Expr, at_least
 from aot.ir.index import Index, ravel
-from aot.ir.kernel import Kernel
 from aot.ir.node import find
 from aot.ir.ops import MATH_FUNCTIONS
 

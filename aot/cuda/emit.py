@@ -68,7 +68,8 @@ class _Block:
         else:
             self._passes()
         if not schedule.wide:
-            self._condition &= layout.fits_32_bits(kernel, schedule.style is Style.ROWS)
+            with_offsets = schedule.style is not Style.ROWS
+            self._condition &= layout.fits_32_bits(kernel, with_offsets, memory.unwrapped)
         parameters = tuple(
             (name, signature_type(argument), self._alignment(argument))
             for argument, name in memory.arguments.items()

@@ -126,17 +126,18 @@ def vector_along(kernel: Kernel, axis: Axis | None) -> int:
     return VECTOR_BYTES // max(sizes, default=VECTOR_BYTES)
 
 
-def fits_32_bits(kernel: Kernel, starts_are_wide: bool) -> Expr:
-    """Whether every index does. A row's start in memory may be exempt."""
+def fits_32_bits(kernel: Kernel, with_offsets: bool, others: Sequence[Index]) -> Expr:
+    """Whether the kernel's indices do, and some others."""
     sizes = [product(map(longest, axes)) for axes in (kernel.outer, kernel.inner)]
-    for node in walk(kernel):
-        for index in node.children:
-            if not isinstance(index, Index) or isinstance(node, Axis):
-                continue
-            if starts_are_wide and isinstance(node, Load | Store):
-                terms = (Index((term,)) for term in index.terms)
-                index = 2 * total(x for x in terms if not x.free.isdisjoint(kernel.inner))
-            sizes.append(_magnitude(index))
+    indices = [
+        index
+        for node in walk(kernel)
+        for index in node.children
+        if isinstance(index, Index)
+        and not isinstance(node, Axis)
+        and (with_offsets or not isinstance(node, Load | Store))
+    ]
+    sizes += map(_magnitude, dict.fromkeys([*indices, *others]))
     return all_of(*(at_least(_NARROW_LIMIT, size) for size in dict.fromkeys(sizes)))
 
 

@@ -71,6 +71,7 @@ class Memory(Values):
         element = self._contiguous if vector > 1 else ZERO
         # A row's start costs one sum for each row, so it is never the reason to be wide.
         start = _outer_part(offset) if self._schedule.style is Style.ROWS else ZERO
+        self.unwrapped += [offset - start] * (self._schedule.style is Style.ROWS)
         terms = [self.argument(buffer)]
         for part, bits in ((start, 64), (offset - start - element, self.bits)):
             if part is not ZERO:

@@ -175,7 +175,8 @@ class Placement:
     def __call__(self, root: N) -> N:
         placed = self.placed
         placed.update(self.known)
-        for node in postorder([root], lambda node: () if node in placed else node.children):
+        roots: list[Node] = [root]
+        for node in postorder(roots, lambda node: () if node in placed else node.children):
             if node not in placed:
                 placed[node] = self._masked(node, node.with_children(placed))
         return cast(N, placed[root])

@@ -82,6 +82,8 @@ class Values:
         # The width of indices.
         self.bits = bits
         self.arguments: dict[Argument, str] = {}
+        # Indices that must not wrap, and that may be larger than any that the kernel had.
+        self.unwrapped: list[Index] = []
         self._has_arguments = has_arguments
         self._names: dict[Hashable, str] = {}
         self._count = 0
@@ -120,7 +122,8 @@ class Values:
         return self.spread(self(value), lanes_of(value), lanes)
 
     def __call__(self, root: Expr) -> str:
-        for node in postorder([root], self._needs):
+        roots: list[Node] = [root]
+        for node in postorder(roots, self._needs):
             if isinstance(node, Expr) and node not in self._names:
                 self._names[node] = self.let(self._text(node))
         return self._names[root]
@@ -150,8 +153,12 @@ class Values:
                     return f"{self.index(index, 64)}.to({type_name(dtype)})"
                 return f"{self.index(index)}.to({type_name(dtype)})"
             case expr.NonNegative(_, index):
-                # The lanes' own terms stay on one side, where they are constants.
-                by_lane = total(Index((t,)) for t in index.terms if lanes_of(*t[0]) and t[1] < 0)
+                # The lanes' own small terms stay on one side, where they are constants.
+                by_lane = total(
+                    Index(((atoms, factor),))
+                    for atoms, factor in index.terms
+                    if len(atoms) == 1 and atoms == lanes_of(*atoms) and -16 <= factor < 0
+                )
                 return f"{self.index(-by_lane)} <= {self.index(index - by_lane)}"
             case expr.Cast(dtype, operand):
                 return f"{self(operand)}.to({type_name(dtype)})"
@@ -233,6 +240,7 @@ class Values:
                 return f"tl.minimum({self.index(left)}, {self.index(right)})"
             case Quotient(dividend, divisor):
                 top = self.index(dividend)
+                self.unwrapped.append(dividend)
                 if is_nonnegative(dividend):
                     return self._quotient(top, divisor)
                 # Flipping the bits of a negative dividend, and of its quotient, rounds down.

@@ -7,7 +7,14 @@ import torch
 
 from aot.cuda.compile import Compiler
 from aot.cuda.defaults import default_schedules
+from aot.cuda.replay import Call
 from aot.cuda.schedule import Style
+from aot.cuda.steps import steps_of
+from aot.ir.dtypes import DType
+from aot.ir.expr import TRUE, index_value
+from aot.ir.index import Size, Symbol, evaluate
+from aot.ir.kernel import Kernel, Plan, Store
+from aot.ir.tensor import Buffer, Interface, Role, make_axes
 from tests.cuda import interpreter
 from tests.cuda.cases import Case
 from tests.cuda.programs import PROGRAMS, shared_division
@@ -87,6 +94,40 @@ def test_a_fault_trips_an_assert(case, spoiled, message):
         trial.arguments[name][-1] = value
     with pytest.raises(interpreter.DeviceAssertError, match=message):
         trial.run(first_fitting(trial, trial.arguments), interpreter.start)
+
+
+@pytest.mark.parametrize(
+    ("case", "sizes", "is_wide"),
+    [
+        (PROGRAMS["gelu"], {"...": 2**20, "N": 1024}, False),
+        (PROGRAMS["gelu"], {"...": 2**21, "N": 1024}, True),
+        (PROGRAMS["softmax"], {"M": 2**24, "N": 1024}, False),
+        (PROGRAMS["sum"], {"M": 2, "N": 2**31}, True),
+        (PROGRAMS["column_sum"], {"M": 2**21, "N": 1024}, True),
+    ],
+)
+def test_indices_are_narrow_only_where_the_sizes_prove_it(case, sizes, is_wide):
+    trial = case.at(dict.fromkeys(sizes, 8))
+    arguments = {
+        x.name: torch.empty([evaluate(n, sizes) for n in x.shape], device="meta")
+        for x in trial.plan.interface.arrays
+    }
+    call = Call(trial.plan, sizes, arguments, {}, "meta")
+    route = next(trial.steps[0].default_routes(Compiler([]), call.fits))
+    assert ("wide" in route.schedule) == is_wide
+
+
+def test_a_quotient_that_flattening_enlarges_does_not_wrap():
+    rows, length, scale = Size("M"), Size("N"), Symbol("k")
+    result = Buffer(DType.int64, (rows + 0, length + 0), "result", Role.RESULT, None)
+    i, j = make_axes("o", result.shape)
+    store = Store(result, (), (i + 0, j + 0), index_value(j * scale // length), TRUE, None)
+    interface = Interface((rows, length, scale), (), (result,))
+    plan = Plan(interface, (Kernel((i, j), (store,)),), (), {result: 1}, frozenset())
+    call = Call(plan, {"M": 100, "N": 12, "k": 2**24}, {}, {}, "cpu")
+    (step,) = steps_of(plan)
+    call.prepare(next(step.default_routes(Compiler([]), call.fits)), interpreter.start)()
+    assert torch.equal(call.results[0], (torch.arange(12) * 2**24 // 12).expand(100, 12))
 
 
 def test_division_by_a_shared_value_is_still_correctly_rounded():
