@@ -23,7 +23,10 @@ class Memory:
         body.load_text = self._load
 
     def _address(self, access: Load | Store, copy: int) -> str:
-        return f"{self._pointers[access.tensor]} + ({self._body.index(access.index[0], copy)})"
+        pointer, body = self._pointers[access.tensor], self._body
+        if body.step.alternate and not self._alternates(access):
+            return f"{pointer} + ({body.index(access.index[0])}) + {copy * body.lanes}"
+        return f"{pointer} + ({body.index(access.index[0], copy)})"
 
     def _load(self, load: Load, copy: int) -> str:
         if load.dtype is DType.bool:
@@ -42,6 +45,8 @@ class Memory:
         step = stride.constant if stride else None
         if stride is ZERO:
             text = f"splat<{kind}>(*({address}))"
+        elif self._alternates(load):
+            text = f"load_alternate<{kind}, {copy % 2}>({self._address(load, copy - copy % 2)})"
         elif stride is ONE:
             text = f"load_first<{kind}>({address}, count)" if tail else f"load<{kind}>({address})"
         elif tail:
@@ -122,7 +127,8 @@ class Memory:
                 body.out.line(f"scatter_where({', '.join(filter(None, arguments))});")
         elif store.mask is TRUE and not (merge or self._is_cut_short(store)):
             values = ", ".join(self._bits(store.value, copy) for copy in range(step.copies))
-            body.out.line(f"store({self._address(store, 0)}, {values});")
+            function = "store_alternate" if self._alternates(store) else "store"
+            body.out.line(f"{function}({self._address(store, 0)}, {values});")
         else:
             for copy in range(step.copies):
                 self._store_some(store, merge, copy)
@@ -150,6 +156,10 @@ class Memory:
     def _guard(self, store: Store) -> str:
         """For a mask that is the same in every lane."""
         return "" if store.mask is TRUE else f"if ({self._body.name(store.mask)}[0]) "
+
+    def _alternates(self, access: Load | Store) -> bool:
+        # A kept row is only ever read back by steps like the one that wrote it, in any order.
+        return self._body.step.alternate and access.tensor not in self._padded
 
     def _is_cut_short(self, access: Load | Store) -> bool:
         return self._body.step.tail and access.tensor not in self._padded

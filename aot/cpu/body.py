@@ -80,6 +80,12 @@ class Step:
     copies: int = 1
     tail: bool = False
     in_loop: bool = True
+    # Whether each two vectors take the even and the odd elements of their span, not its halves.
+    alternate: bool = False
+
+    @property
+    def lane_distance(self) -> int:
+        return 2 if self.alternate else 1
 
 
 class Body:
@@ -131,16 +137,20 @@ class Body:
         names = self._names[node]
         return names[copy if len(names) > 1 else 0]
 
+    def first_element(self, copy: int) -> int:
+        """Where a vector's first lane lies, from the start of the step."""
+        odd = copy % 2 if self.step.alternate else 0
+        return (copy - odd) * self.lanes + odd
+
     def index(self, index: Index, copy: int = 0, lane: str = "") -> str:
         """A scalar: the index at one lane of a vector, by default the first."""
 
         def atom_text(atom: Atom) -> str:
             if atom is self.axis:
-                steps = [
-                    self.name(atom),
-                    *[str(copy * self.lanes)] * bool(copy),
-                    *[lane] * bool(lane),
-                ]
+                along = (
+                    f"{self.step.lane_distance} * {lane}" if lane and self.step.alternate else lane
+                )
+                steps = [str(x) for x in (self.name(atom), self.first_element(copy), along) if x]
                 return f"({' + '.join(steps)})" if len(steps) > 1 else steps[0]
             if isinstance(atom, Indirect):
                 return f"{self.name(atom.value, copy)}[{lane or 0}]"
@@ -230,14 +240,17 @@ class Body:
                 first, stride = self.index(index, copy), self.stride(index)
                 if stride is None:
                     return f"from_lanes<{kind}>({self.per_lane(index, copy)})"
-                ramp = f" + iota<{kind}>() * splat<{kind}>({self.index(stride)})"
+                ramp = f" + iota<{kind}>() * splat<{kind}>({self.index(stride * self.step.lane_distance)})"
                 return f"splat<{kind}>({first})" + ramp * self.varies(index)
             case expr.NonNegative(_, index):
                 first, stride = self.index(index, copy), self.stride(index)
                 if not self.varies(index):
                     return f"splat<Mask>(-({first} >= 0))"
                 if stride and stride.constant and abs(stride.constant) < 1 << 20:
-                    ramp = f"{self.index(index)}, {stride.constant}, {copy * self.lanes}"
+                    # From the step's start, so that its vectors share one broadcast.
+                    skipped = stride.constant * self.first_element(copy)
+                    step = stride.constant * self.step.lane_distance
+                    ramp = f"{self.index(index)}, {skipped}, {step}"
                     return f"ramp_nonnegative<Mask>({ramp})"
                 wide = f"from_lanes<Vec<int64_t, {self.lanes}>>({self.per_lane(index, copy)})"
                 return f"convert<Mask>({wide} >= 0)"

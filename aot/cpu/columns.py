@@ -206,18 +206,13 @@ class ColumnNest(Nest):
             for fold in folds:
                 for strip, value in zip(self._strips[fold], self.folds.identity(fold), strict=True):
                     self.out.line(f"{strip}[at] = {value};")
-        copies = self.width.copies
-        while (
-            copies > 1 and copies * sum(len(x.operands) for x in folds) > self.tier.registers // 2
-        ):
-            copies //= 2
         with (
             self.if_inner_points(roots),
             self.loops(others),
             self.blocks(last, self._rows_at_once),
             self._tiles_for(roots, last, vector) if self.tiles else nullcontext(),
         ):
-            self.vector_loop(lambda: self._some_rows(current, roots, folds), copies)
+            self.vector_loop(lambda: self._some_rows(current, roots, folds))
 
     def _some_rows(self, current: Pass, roots: Sequence[Node], folds: Sequence[Fold]) -> None:
         copies, last = range(self.body.step.copies), current.axes[-1]

@@ -32,6 +32,20 @@ AOT_INLINE void store(Lane<V>* to, V first, V second, Rest... rest) {
   }
 }
 
+// The even or the odd elements of two vectors' span. Two 16-bit elements share a 32-bit lane, so
+// bfloat16 widens by a shift or a mask alone.
+template <class V, int Odd>
+AOT_INLINE V load_alternate(const Lane<V>* from) {
+  if constexpr (sizeof(Lane<V>) == 2) {
+    using Pairs = Vec<uint32_t, kLanes<V>>;
+    Pairs pairs;
+    __builtin_memcpy(&pairs, from, sizeof pairs);
+    return convert<V>(pairs >> 16 * Odd);
+  } else {
+    return shuffle<Ramp<Odd, 2>>(load<V>(from), load<V>(from + kLanes<V>));
+  }
+}
+
 // A hint, which may point anywhere.
 template <int Bytes>
 AOT_INLINE void prefetch(const void* from) {
@@ -169,6 +183,19 @@ template <class V, class... Rest>
 AOT_INLINE void store_interleaved(Lane<V>* to, V first, Rest... rest) {
   const V members[] = {first, rest...};
   store_woven(to, members, Count<1 + sizeof...(Rest)>{});
+}
+
+template <class V, class... Rest>
+AOT_INLINE void store_alternate(Lane<V>* to, V even, V odd, Rest... rest) {
+  if constexpr (sizeof(Lane<V>) == 2) {
+    using Halves = Vec<uint16_t, kLanes<V>>;
+    using Pairs = Vec<uint32_t, kLanes<V>>;
+    const Pairs pairs = convert<Pairs>((Halves)even) | convert<Pairs>((Halves)odd) << 16;
+    __builtin_memcpy(to, &pairs, sizeof pairs);
+  } else {
+    store_interleaved(to, even, odd);
+  }
+  if constexpr (sizeof...(Rest) > 0) store_alternate(to + 2 * kLanes<V>, rest...);
 }
 
 template <class V, class... Rest>

@@ -30,7 +30,7 @@ class Nest:
         self._given = find(Parameter, kernel)
         staged, self.tiles = stage_tiles(kernel, axes)
         self.kernel = lower_kernel(staged, axes.vector, tier)
-        self.width = choose_width(self.kernel, axes.vector, tier, thorough)
+        self.width = choose_width(self.kernel, axes, tier, thorough)
         self.out = Writer()
         self.body = Body(self.out, self.width.lanes, self.width.lane_bytes, axes.vector)
         self.folds = Folds(self.body, tier)
@@ -140,9 +140,8 @@ class Nest:
             self.out.line(f"int64_t {name} = {name}_begin;")
             body.bind(axis, name)
             stride = copies * lanes
-            with body.block(
-                f"for (; {name} + {stride} <= {name}_end; {name} += {stride})", Step(copies)
-            ):
+            whole = Step(copies, alternate=self.width.alternate)
+            with body.block(f"for (; {name} + {stride} <= {name}_end; {name} += {stride})", whole):
                 step()
             if axis.extent.constant is not None and axis.extent.constant % stride == 0:
                 return

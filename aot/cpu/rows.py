@@ -78,9 +78,6 @@ class RowNest(Nest):
     def _reducing_pass(self, reductions: Sequence[Reduce], keeps: Sequence[Store]) -> None:
         folds = self.folds
         totals = {reduce: folds.start(reduce) for reduce in reductions}
-        copies = self.width.copies
-        while copies > 1 and copies * sum(map(len, totals.values())) > self.tier.registers // 2:
-            copies //= 2
 
         def step() -> None:
             for reduce in reductions:
@@ -91,8 +88,10 @@ class RowNest(Nest):
         with self.if_inner_points(reductions), self.loops(self._others):
             self.hoist(reductions, self._vector)
             with self.blocks(self._vector, _BLOCK):
-                partials = {x: [folds.start(x) for _ in range(copies)] for x in reductions}
-                self.vector_loop(step, copies)
+                partials = {
+                    x: [folds.start(x) for _ in range(self.width.copies)] for x in reductions
+                }
+                self.vector_loop(step)
                 for reduce in reductions:
                     self._add_up(reduce, [totals[reduce], *partials[reduce]])
                 if not keeps and all(map(self._is_search, reductions)):

@@ -127,10 +127,13 @@ class Width:
     lane_bytes: int
     # How many vectors one trip of the main loop takes.
     copies: int
+    # Whether they take even and odd elements in turn.
+    alternate: bool
 
 
-def choose_width(kernel: Kernel, vector: Axis | None, tier: Tier, thorough: bool) -> Width:
+def choose_width(kernel: Kernel, axes: Axes, tier: Tier, thorough: bool) -> Width:
     """For a lowered kernel. One that is not `thorough` saves compile time instead of cycles."""
+    vector = axes.vector
     values = [x for x in find(Expr, kernel) if vector in x.free and x.dtype is not DType.bool]
     sizes: Sequence[int] = [value.dtype.itemsize for value in values] or [4]
     lane_bytes = max(sizes)
@@ -147,4 +150,33 @@ def choose_width(kernel: Kernel, vector: Axis | None, tier: Tier, thorough: bool
     copies = 1 if by_lane or len(values) > 600 else 2 if len(values) > 200 or not thorough else 4
     while extent is not None and copies > 1 and copies * lanes > extent:
         copies //= 2
-    return Width(lanes, lane_bytes, copies)
+    # Each vector has accumulators of its own, which may fill half of the registers.
+    folds = [current.reductions or find(Scan, *current.stores) for current in kernel.passes]
+    state = max((sum(len(fold.operands) for fold in group) for group in folds), default=0)
+    while copies > 1 and copies * state > tier.registers // 2:
+        copies //= 2
+    return Width(
+        lanes,
+        lane_bytes,
+        copies,
+        copies > 1 and lane_bytes == 4 and _should_alternate(kernel, axes),
+    )
+
+
+def _should_alternate(kernel: Kernel, axes: Axes) -> bool:
+    """bfloat16 elements widen and narrow with no shuffle in that order; other dtypes need one."""
+    moving = [access for access in kernel.accesses if axes.vector in access.free]
+    if (
+        axes.tile
+        or not axes.vector
+        or find(Scan, kernel)
+        or (kernel.inner and axes.vector in kernel.outer)
+    ):
+        return False
+    plain = all(
+        x.index[0].stride(axes.vector) is ONE
+        and x.mask is TRUE
+        and not (isinstance(x, Store) and x.combine)
+        for x in moving
+    )
+    return plain and 3 * sum(x.tensor.dtype is DType.bfloat16 for x in moving) >= 2 * len(moving)

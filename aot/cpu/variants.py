@@ -12,10 +12,12 @@ from aot.cpu.packing import pack_reused_operands
 from aot.cpu.schedule import SHORT_ROW, Axes, across_short_rows, choose_axes, unroll_short_axes
 from aot.cpu.tiers import Tier
 from aot.fuse.address import addressed, is_dense
+from aot.fuse.cost import total_cost
 from aot.fuse.split import split_rows
 from aot.ir.expr import FALSE, TRUE, Expr, at_least
 from aot.ir.index import Index, as_index, ceil_divide, maximum, minimum, product
 from aot.ir.kernel import Kernel, Plan
+from aot.ir.node import walk
 
 # Fewer tasks than this would leave threads idle.
 _FEW_TASKS = 32
@@ -24,6 +26,8 @@ _LONGEST_ROW, _LONG_ROW, _ROW_PART = 1 << 18, 1 << 15, 1 << 14
 # Down columns, where a lane adds every value by itself.
 _TALLEST_COLUMN, _TALL_COLUMN, _COLUMN_PART = 1 << 12, 1 << 8, 1 << 7
 _SMALL_WORK = 1 << 16
+# Past these, the best code for unusual sizes would take too long to compile.
+_FEW_PASSES, _SMALL_KERNEL = 3, 150
 
 
 @dataclass(frozen=True)
@@ -66,13 +70,16 @@ def _by_size(kernel: Kernel, tag: str, thorough: bool) -> Iterator[Variant]:
         yield Variant("operands packed", packed[0], _scheduled(*packed[1]), True)
     usual = _scheduled(kernel)
     ((searching, axes),) = usual.items()
-    if thorough and (short := across_short_rows(searching, axes)):
+    is_small = len(kernel.passes) <= _FEW_PASSES and total_cost(walk(kernel)) <= _SMALL_KERNEL
+    if thorough and is_small and (short := across_short_rows(searching, axes)):
         assert short.vector and short.tile
         pays = at_least(SHORT_ROW, short.tile.extent) & at_least(short.vector.extent, _FEW_TASKS)
         yield Variant("short rows", pays, {searching: short}, False)
     too_long, part = _splitting(kernel)
     if too_long is not FALSE:
-        yield Variant("split", too_long, _scheduled(*split_rows(kernel, part, tag)[0]), thorough)
+        yield Variant(
+            "split", too_long, _scheduled(*split_rows(kernel, part, tag)[0]), thorough and is_small
+        )
     yield Variant("any size", TRUE, usual, thorough)
 
 

@@ -83,13 +83,13 @@ AOT_INLINE V select(M mask, V if_true, V if_false) {
   return convert<MaskOf<V>>(mask) != 0 ? if_true : if_false;
 }
 
-// The mask of the lanes in which `first + step * (skipped + lane) >= 0`, for a small step.
+// The mask of the lanes in which `first + skipped + step * lane >= 0`. Only `first` is large.
 template <class M>
-AOT_INLINE M ramp_nonnegative(int64_t first, int32_t step, int32_t skipped) {
+AOT_INLINE M ramp_nonnegative(int64_t first, int32_t skipped, int32_t step) {
   using I = Vec<int32_t, kLanes<M>>;
   constexpr int64_t kFar = 1 << 30;
   const int32_t near = first < -kFar ? -kFar : first > kFar ? kFar : first;
-  return convert<M>((iota<I>() + skipped) * step >= -near);
+  return convert<M>(iota<I>() * step + skipped >= -near);
 }
 
 template <class M>

@@ -42,6 +42,13 @@ CASES = {
     "row_passes": case(lambda x: centered(x, 1)),
     "column_passes": case(lambda x: centered(x, 0)),
     "kept_row": case(reused),
+    "alternating": case(
+        lambda x: (reused(x.float()).bfloat16(), x.tril() + torch.arange(x.shape[1]) % 3, x > 1),
+        ["bfloat16"],
+    ),
+    "alternating_mixed": case(
+        lambda x, b: (x * x + b).bfloat16(), ["bfloat16"], x=MATRIX, b="float32[N]"
+    ),
     "kept_argmax": case(
         lambda x: ((((x * x + 1) * x - 2).abs().clamp(1, 9) * x + 3) * x).argmax(1)
     ),
@@ -89,10 +96,11 @@ def package(request):
     return build(CASES, cpu=(request.param,)).module
 
 
-def array(declared, m, n, dtype, sliced):
-    shape = [{"M": m, "N": n, "3": 3}[dim] for dim in declared[2:-1].split(", ")]
+def array(declared, m, n, sliced):
+    dtype, dimensions = declared[:-1].split("[")
+    shape = [{"M": m, "N": n, "3": 3}[dim] for dim in dimensions.split(", ")]
     margin = [extent + 3 * sliced if extent != 3 else extent for extent in shape]
-    return torch.randint(0, 4, margin).to(dtype)[tuple(map(slice, shape))]
+    return torch.randint(0, 4, margin).to(getattr(torch, dtype))[tuple(map(slice, shape))]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -102,7 +110,7 @@ def test_loops_give_eagers_bits(package, name):
     for dtype, (m, n), sliced in itertools.product(table["dtypes"]["T"], SIZES, (False, True)):
         if name in NEED_ELEMENTS and not m * n:
             continue
-        inputs = [array(x, m, n, getattr(torch, dtype), sliced) for x in table["args"].values()]
+        inputs = [array(x.replace("T", dtype), m, n, sliced) for x in table["args"].values()]
         got, wanted = getattr(package, name)(*inputs), table["function"](*inputs)
         wanted = tuple(wanted) if isinstance(wanted, tuple) else wanted
         torch.testing.assert_close(got, wanted, rtol=0, atol=0, msg=f"{dtype} {m} x {n} {sliced=}")
