@@ -54,20 +54,23 @@ def run(arguments: argparse.Namespace) -> int:
         if time.monotonic() > deadline:
             print(f"The time is up, with {counted(len(work) - done, 'case')} left as they were.")
             break
-        samples = sample_arguments(traced, variant, sizes, "cuda")
-        case = Case(
-            request, variant, sizes, Expected(traced, load_function(project, name), samples)
-        )
-        outcomes = list(search.outcomes(case))
+        at = ", ".join(f"{key}={size}" for key, size in sizes.items())
+        title = f"[{done + 1}/{len(work)}] {request.label} at {at}"
+        try:
+            samples = sample_arguments(traced, variant, sizes, "cuda")
+            expected = Expected(traced, load_function(project, name), samples)
+        except Exception as error:  # the author's code may raise anything
+            print(f"{title}: left out, since eager fails on the GPU: {error}")
+            continue
+        outcomes = list(search.outcomes(Case(request, variant, sizes, expected)))
         entries = tuning.revised(
             entries, request.label, architecture, {x.key: x.entry for x in outcomes}
         )
         tuning.write(file, entries)
         before = sum(x.default_us for x in outcomes)
         after = sum(x.entry.tuned_us if x.entry else x.default_us for x in outcomes)
-        title = f"{request.label} at {', '.join(f'{key}={n}' for key, n in sizes.items())}"
         change = f"-> {after:.1f} us" if any(x.entry for x in outcomes) else "us, the default stays"
-        print(f"[{done + 1}/{len(work)}] {title}: {before:.1f} {change}", flush=True)
+        print(f"{title}: {before:.1f} {change}", flush=True)
         for schedule in (schedule for outcome in outcomes for schedule in outcome.wrong):
             print(f"  passed over, since it differs from eager: {schedule}")
     print(f"{file} holds {len(entries)} tuned {'kernel' if len(entries) == 1 else 'kernels'}.")
@@ -76,8 +79,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _work(project: Project, options: Options) -> Iterator[Work]:
     from aot import pipeline
-    from aot.cuda.steps import runs_on_gpu
     from aot.cuda.model import Request
+    from aot.cuda.steps import runs_on_gpu
     from aot.driver.failures import FailedOpsError
     from aot.driver.lower import variant_label
     from aot.trace.samples import variant_sizes

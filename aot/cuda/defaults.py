@@ -180,8 +180,13 @@ def _rows(kernels: Addressings, thinning: int) -> Iterator[Choice]:
             yield looped(form, 16 if vector > 4 else 32), _between(length, 16385)
         else:
             if shortest <= 4096:
-                yield replace(looped(form, 4), slow=4, fast=32), _between(length, shortest, 4096)
-            yield looped(form, 8), _between(length, 4097)
+                # A warp for each row, if that fills the GPU or takes few steps.
+                enough = _between(kernels.rows, 8192) | at_least(1024, length)
+                yield (
+                    replace(looped(form, 4), slow=4, fast=32),
+                    _between(length, shortest, 4096) & enough,
+                )
+            yield looped(form, 8), _between(length, shortest)
     general = Schedule(Style.ROWS, 4, 32, unroll=4 // thinning, wide=True)
     if dense or not rereads:
         yield replace(general, slow=1, fast=256, warps=8, split=True), few
@@ -200,8 +205,9 @@ def _columns(kernels: Addressings, thinning: int) -> Iterator[Choice]:
     yield replace(deeper, slow=64, fast=4, split=True), few & at_least(12, columns)
     if vector > 1:
         full = at_least(columns, 24 * vector)
+        large = at_least(columns * kernels.length, 1 << 24)
         yield replace(tile, slow=1, fast=256, vector=vector), plenty
-        yield replace(tile, vector=vector, split=True), few & full
+        yield replace(tile, vector=vector, split=True), few & full & large
     yield replace(deeper, slow=1, fast=256), plenty
     yield replace(tile, split=True), few
     if vector > 4:

@@ -83,8 +83,8 @@ class Step(ABC):
 
 def _condition_text(condition: Expr) -> str:
     if isinstance(condition, Apply):
-        joint = " and " if condition.op is Op.AND else " or "
-        return joint.join(map(_condition_text, condition.operands))
+        parts = map(_condition_text, condition.operands)
+        return " and ".join(parts) if condition.op is Op.AND else f"({' or '.join(parts)})"
     assert isinstance(condition, NonNegative)
     larger = Index(tuple(term for term in condition.index.terms if term[1] > 0))
     return f"{index_text(larger - condition.index)} <= {index_text(larger)}"
