@@ -34,7 +34,8 @@ class Memory:
         return self._load_bits(load, vector_type(load.dtype), copy)
 
     def _load_bits(self, load: Load, kind: str, copy: int) -> str:
-        body, (offset,), mask = self._body, load.index, load.mask
+        body, (offset,) = self._body, load.index
+        mask = TRUE if body.holds(load.mask) else load.mask
         stride, address = body.stride(offset), self._address(load, copy)
         if body.varies(mask):
             lanes = body.active(mask, copy)

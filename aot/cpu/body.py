@@ -82,6 +82,8 @@ class Step:
     in_loop: bool = True
     # Whether each two vectors take the even and the odd elements of their span, not its halves.
     alternate: bool = False
+    # Conditions that hold in every lane.
+    assumed: frozenset[Expr] = frozenset()
 
     @property
     def lane_distance(self) -> int:
@@ -127,6 +129,12 @@ class Body:
 
     def varies(self, node: Node) -> bool:
         return self.axis in node.free
+
+    def holds(self, condition: Expr) -> bool:
+        """Whether it is known to be true throughout this step."""
+        if isinstance(condition, expr.Apply) and condition.op is Op.AND:
+            return all(map(self.holds, condition.operands))
+        return condition is expr.TRUE or condition in self.step.assumed
 
     def copies(self, node: Node) -> range:
         return range(self.step.copies if self.varies(node) else 1)
@@ -174,14 +182,14 @@ class Body:
     def hoist(self, roots: Sequence[Node], *loops: Axis) -> None:
         """Emit what the roots need that stays the same through the loops."""
         for node in self._missing(roots):
-            if node.free.isdisjoint(loops) and all(map(self._is_known, self._inputs(node))):
+            if node.free.isdisjoint(loops) and all(map(self.is_known, self._inputs(node))):
                 self._define(node)
 
-    def _is_known(self, node: Node) -> bool:
+    def is_known(self, node: Node) -> bool:
         if isinstance(node, Index | Indirect) or (
             isinstance(node, Quotient | Minimum) and self.varies(node)
         ):
-            return all(map(self._is_known, self._inputs(node)))
+            return all(map(self.is_known, self._inputs(node)))
         return node in self._names or isinstance(node, expr.Const)
 
     def _missing(self, roots: Sequence[Node]) -> list[Node]:
@@ -240,8 +248,9 @@ class Body:
                 first, stride = self.index(index, copy), self.stride(index)
                 if stride is None:
                     return f"from_lanes<{kind}>({self.per_lane(index, copy)})"
-                ramp = f" + iota<{kind}>() * splat<{kind}>({self.index(stride * self.step.lane_distance)})"
-                return f"splat<{kind}>({first})" + ramp * self.varies(index)
+                step = self.index(stride * self.step.lane_distance)
+                ramp = f" + iota<{kind}>() * splat<{kind}>({step})" if self.varies(index) else ""
+                return f"splat<{kind}>({first}){ramp}"
             case expr.NonNegative(_, index):
                 first, stride = self.index(index, copy), self.stride(index)
                 if not self.varies(index):

@@ -120,7 +120,9 @@ class ColumnNest(Nest):
             if stores := kernel.outer_stores:
                 with self._tile_loop(stores, vector):
                     self.hoist(stores, vector)
-                    self.vector_loop(lambda: self._store_outer(stores), 1 if kernel.inner else None)
+                    self.vector_loop(
+                        stores, lambda: self._store_outer(stores), 1 if kernel.inner else 0
+                    )
 
     def _store_outer(self, stores: Sequence[Store]) -> None:
         self._bind_totals(stores)
@@ -212,7 +214,7 @@ class ColumnNest(Nest):
             self.blocks(last, self._rows_at_once),
             self._tiles_for(roots, last, vector) if self.tiles else nullcontext(),
         ):
-            self.vector_loop(lambda: self._some_rows(current, roots, folds))
+            self.vector_loop(roots, lambda: self._some_rows(current, roots, folds))
 
     def _some_rows(self, current: Pass, roots: Sequence[Node], folds: Sequence[Fold]) -> None:
         copies, last = range(self.body.step.copies), current.axes[-1]

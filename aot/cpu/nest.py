@@ -7,13 +7,13 @@ from aot.cpu.access import Memory
 from aot.cpu.body import Body, Step, element_type
 from aot.cpu.folds import Folds, lowered_results, merged_value
 from aot.cpu.lower import lower_kernel
-from aot.cpu.schedule import Axes, choose_width
+from aot.cpu.schedule import Axes, choose_width, interior_conditions
 from aot.cpu.staging import stage_tiles
 from aot.cpu.tiers import Tier
 from aot.emit.cxx import FrameLayout
 from aot.emit.writer import Writer
-from aot.ir.expr import Expr, Parameter, Tensor
-from aot.ir.index import Axis, Index, Symbol, ceil_divide, product
+from aot.ir.expr import TRUE, Expr, Parameter, Tensor
+from aot.ir.index import ZERO, Axis, Index, Symbol, axes_of, ceil_divide, minimum, product
 from aot.ir.kernel import Kernel, Store
 from aot.ir.node import Node, find
 from aot.ir.reduce import Fold
@@ -131,21 +131,39 @@ class Nest:
             self.declare_block(axis, at, length)
             yield
 
-    def vector_loop(self, step: Callable[[], None], copies: int | None = None) -> None:
-        """Run one body over the vector axis's block: in whole vectors, and then masked."""
+    def vector_loop(self, roots: Sequence[Node], step: Callable[[], None], copies: int = 0) -> None:
+        """Run one body over the vector axis's block: in whole vectors, and masked at the edges."""
         assert self.axes.vector
         axis, body, lanes = self.axes.vector, self.body, self.width.lanes
         name, copies = axis.name, copies or self.width.copies
+        span = copies * lanes
         with body.block():
             self.out.line(f"int64_t {name} = {name}_begin;")
             body.bind(axis, name)
-            stride = copies * lanes
-            whole = Step(copies, alternate=self.width.alternate)
-            with body.block(f"for (; {name} + {stride} <= {name}_end; {name} += {stride})", whole):
-                step()
-            if axis.extent.constant is not None and axis.extent.constant % stride == 0:
-                return
+            interior = [
+                x for x in interior_conditions(roots, axis) if all(map(body.is_known, axes_of(x)))
+            ]
+            # Each condition is tested at whichever end of the span it would fail first.
+            margins = [
+                x.index + minimum((x.index.stride(axis) or ZERO) * (span - 1), 0) for x in interior
+            ]
+            tests = [f"{name} + {span} <= {name}_end", *(f"{body.scalar(x)} >= 0" for x in margins)]
+            whole = Step(copies, alternate=self.width.alternate, assumed=frozenset(interior))
+
+            def whole_vectors() -> None:
+                with body.block(f"for (; {' && '.join(tests)}; {name} += {span})", whole):
+                    for condition in interior:
+                        body.bind(condition, body.name(TRUE))
+                    step()
+
+            if not interior:
+                whole_vectors()
+                if axis.extent.constant is not None and axis.extent.constant % span == 0:
+                    return
             with body.block(f"for (; {name} < {name}_end; {name} += {lanes})", Step(tail=True)):
+                if interior:
+                    whole_vectors()
+                    self.out.line(f"if ({name} == {name}_end) break;")
                 self.out.line(f"const int count = minimum({name}_end - {name}, {lanes});")
                 self.out.line("[[maybe_unused]] const Mask active = first_lanes<Mask>(count);")
                 step()

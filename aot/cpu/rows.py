@@ -91,7 +91,7 @@ class RowNest(Nest):
                 partials = {
                     x: [folds.start(x) for _ in range(self.width.copies)] for x in reductions
                 }
-                self.vector_loop(step)
+                self.vector_loop(reductions, step)
                 for reduce in reductions:
                     self._add_up(reduce, [totals[reduce], *partials[reduce]])
                 if not keeps and all(map(self._is_search, reductions)):
@@ -139,4 +139,4 @@ class RowNest(Nest):
         with self.if_inner_points(current.stores), self.loops(self._others):
             self.hoist(current.stores, self._vector)
             self.declare_block(self._vector, "0", None)
-            self.vector_loop(step)
+            self.vector_loop(current.stores, step)

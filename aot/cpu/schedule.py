@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from aot.cpu.tiers import Tier
 from aot.fuse.loops import unroll_axis
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Expr, Load
+from aot.ir.expr import TRUE, Expr, Load, NonNegative
 from aot.ir.index import ONE, ZERO, Axis, Indirect
 from aot.ir.kernel import Kernel, Store
-from aot.ir.node import find, walk
+from aot.ir.node import Node, find, walk
 from aot.ir.reduce import Scan
 
 # A constant stride up to this is loaded whole and shuffled.
@@ -71,6 +71,20 @@ def across_short_rows(kernel: Kernel, usual: Axes) -> Axes | None:
     rest = [x for x in kernel.accesses if x not in tiled and usual.vector in x.free]
     fed = all(isinstance(x, Load) and x.index[0].stride(others[-1]) is ZERO for x in rest)
     return axes if fed and len(tiled) <= _MOST_TILES else None
+
+
+def interior_conditions(roots: Sequence[Node], vector: Axis) -> list[NonNegative]:
+    """The bounds on loads that hold everywhere but at the borders, as those of a padded window."""
+    bounds = find(NonNegative, *(access.mask for access in find(Load, *roots)))
+    both_ways = set(find(NonNegative, *roots))
+    return [
+        bound
+        for bound in bounds
+        if ~bound not in both_ways
+        and not find(Indirect, bound)
+        and (step := bound.index.stride(vector))
+        and step.constant is not None
+    ]
 
 
 def transposed_accesses(kernel: Kernel, axes: Axes) -> list[Load | Store]:

@@ -13,7 +13,7 @@ from aot.ir.tensor import Role
 # These pass a small relative error on as a small relative error.
 _SCALING = frozenset([Op.MUL, Op.DIV, Op.NEG, Op.ABS, Op.SQRT, Op.RSQRT])
 # And these pass a small error on as no larger, wherever their argument lies.
-_GENTLE = frozenset([Op.ADD, Op.SUB, Op.FMA, Op.ERF, Op.TANH, Op.ATAN])
+_GENTLE = frozenset([Op.ADD, Op.SUB, Op.FMA, Op.MIN, Op.MAX, Op.ERF, Op.TANH, Op.ATAN])
 
 
 def coarse_values(kernel: Kernel) -> frozenset[Node]:

@@ -61,6 +61,8 @@ CASES = {
     "paired_scan": case(lambda x: x.cummax(1)),
     "reversed": case(lambda x: x.flip(1) - x, ["int16", "float32"]),
     "padded": case(lambda x: F.pad(x, (2, 1, 1, 0), value=5), ["uint8", "float32"]),
+    "window": case(lambda x: F.pad(x, (1, 2, 1, 0)).unfold(1, 3, 2).sum(-1), ["float32", "int16"]),
+    "padded_sums": case(lambda x: ((y := F.pad(x, (3, 1, 1, 1), value=1)).sum(0), y.cumsum(1))),
     "joined": case(lambda x, y: torch.cat([x, y.t(), x[:, ::2]], 1), x=MATRIX, y=TRANSPOSED),
     "planes": case(lambda x: x.permute(2, 0, 1) + 1, ["uint8", "float32"], x="T[M, N, 3]"),
     "woven": case(lambda x: torch.stack([x, x + 1, x * x], -1), ["bfloat16", "float64"]),
