@@ -9,7 +9,7 @@ from aot.emit.writer import Writer
 
 _RANK = 17
 _FLAT_BLOCK = 512
-_TILE_SIDE = 64
+_TILE_SIDE = 32
 
 _PARAMETERS = (
     ("target", "*u8", 0),

@@ -6,7 +6,7 @@ namespace aot::cuda {
 namespace {
 
 constexpr int kMaxRank = kMaxCopyRank + 1;  // the last is for the pieces of an unaligned element
-constexpr int64_t kFlatBlock = 512, kTileSide = 64, kShortestTiled = 12;
+constexpr int64_t kFlatBlock = 512, kTileSide = 32, kShortestTiled = 8;
 
 struct Dimension {
   int64_t extent, target_stride, source_stride;
