@@ -24,7 +24,9 @@ def parse_options():
     parser.add_argument("--count", type=int, help="only a seeded choice of this many samples")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", type=words, help="ops, comma-separated")
-    parser.add_argument("--every", type=int, default=1, help="only every so many of the samples")
+    parser.add_argument(
+        "--every", type=int, default=1, help="only every so many of each op's samples"
+    )
     parser.add_argument("--dtypes", type=words, default=samples.DTYPES)
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--batch", type=int, default=100, help="samples in one package")
@@ -39,9 +41,10 @@ def chosen_samples(options):
         yield from samples.seeded(options.count, options.seed, options.dtypes)
         return
     for name in options.only or samples.infos():
-        for dtype in samples.dtypes_of(name):
-            if dtype in options.dtypes:
-                yield from samples.samples_of(name, dtype)
+        dtypes = [dtype for dtype in samples.dtypes_of(name) if dtype in options.dtypes]
+        yield from [x for dtype in dtypes for x in samples.samples_of(name, dtype)][
+            :: options.every
+        ]
 
 
 def run_batch(options, number):
@@ -54,7 +57,7 @@ def run_batch(options, number):
 def main():
     options = parse_options()
     torch.set_num_threads(1)
-    chosen = list(chosen_samples(options))[options.seed % options.every :: options.every]
+    chosen = list(chosen_samples(options))
     size = min(options.batch, -(-len(chosen) // options.jobs))
     options.batches = [chosen[at : at + size] for at in range(0, len(chosen), size)]
     verdicts = []
@@ -71,7 +74,7 @@ def main():
     counts = Counter(verdict.status for verdict in verdicts)
     print(f"{len(verdicts)} samples:", ", ".join(f"{n} {status}" for status, n in counts.items()))
     if options.page:
-        page.update(options.page, verdicts, options.tier)
+        page.update(options.page, verdicts, options.tier, options.every)
     return counts[judge.WRONG] > 0
 
 

@@ -7,7 +7,7 @@ from tests.conformance import judge, samples
 _MARK = "<!-- The rest of this page is written by `make conformance`. -->\n"
 
 
-def update(path, verdicts, tier):
+def update(path, verdicts, tier, every):
     by_op = defaultdict(list)
     for verdict in verdicts:
         by_op[verdict.sample.split(":")[0]].append(verdict)
@@ -20,13 +20,16 @@ def update(path, verdicts, tier):
         "",
         f"Of {len(verdicts):,} OpInfo samples, {compiled:,} ({compiled / len(verdicts):.1%}) are "
         f"accepted, and {counts[judge.WRONG]} differ from eager on {where}. "
-        f"{counts[judge.FIXED_SIZES]:,} are accepted only with fixed sizes.",
+        f"{counts[judge.FIXED_SIZES]:,} are accepted only with fixed sizes. "
+        f"The command was `python -m tests.conformance --tier {tier} --every {every}`.",
         "",
         "| Group | Ops |",
         "|---|---|",
     ]
     for heading, names in samples.groups().items():
-        lines.append(f"| {heading} | {', '.join(_name(name) for name in names if by_op[name])} |")
+        lines.append(
+            f"| {heading} | {', '.join(_name(name) for name in names if _is_accepted(by_op[name]))} |"
+        )
     lines += ["", "## Samples that are refused or need fixed sizes", ""]
     lines += ["| Op | Samples | Why |", "|---|---|---|"]
     for name, results in by_op.items():
@@ -37,6 +40,10 @@ def update(path, verdicts, tier):
             f"| {_name(name)} | {n} of {len(results)} | {why} |" for why, n in reasons.items()
         ]
     path.write_text(path.read_text().partition(_MARK)[0] + _MARK + "\n".join(lines) + "\n")
+
+
+def _is_accepted(verdicts):
+    return any(verdict.status in (judge.RIGHT, judge.FIXED_SIZES) for verdict in verdicts)
 
 
 def _name(name):
