@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from aot.cpu.body import element_type, vector_type
 from aot.cpu.folds import Names
 from aot.cpu.nest import Nest
+from aot.cpu.schedule import TILE_COLUMNS
 from aot.cpu.staging import TILE_COLUMN, TILE_ROW, TILE_WIDTH
 from aot.ir.expr import Load, Tensor
 from aot.ir.index import ONE, ZERO, Axis, Index, Indirect, Variable
@@ -23,7 +24,7 @@ _STRIP_BYTES = 32 * 1024
 # that comes from memory is a stream for the processor's prefetcher to follow.
 _STREAMED_ROWS, _CACHED_ROWS = 8, 64
 # Tiles stay in the first-level cache.
-_TILE_COLUMNS, _SHORT_TILE_COLUMNS, _MOST_TILE_ROWS, _TILE_BYTES = 64, 128, 256, 16 * 1024
+_MOST_TILE_ROWS, _TILE_BYTES = 256, 16 * 1024
 
 
 def strip_width(kernel: Kernel) -> int:
@@ -59,7 +60,7 @@ class ColumnNest(Nest):
 
     @property
     def _tile_columns(self) -> int:
-        return _SHORT_TILE_COLUMNS if self.axes.short else _TILE_COLUMNS
+        return 2 * TILE_COLUMNS if self.axes.short else TILE_COLUMNS
 
     @property
     def _columns(self) -> int:

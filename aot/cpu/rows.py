@@ -112,11 +112,13 @@ class RowNest(Nest):
     def _is_search(self, reduce: Reduce) -> bool:
         """Whether it finds the first position where something holds, and so may stop there."""
         position = ravel(reduce.axes, [axis.extent for axis in reduce.axes])
+        in_order = self._vector is reduce.axes[-1]
         match reduce.operands:
             case (Apply(DType.int32, Op.SELECT, (_, IndexValue(_, index), Const() as otherwise)),):
                 least = elementary(Op.MIN, DType.int32)
                 return (
-                    index is position
+                    in_order
+                    and index is position
                     and reduce.combiner is least
                     and (otherwise,) == least.identity
                 )

@@ -16,6 +16,8 @@ from aot.ir.reduce import Scan
 MOST_STRIDE = 8
 # Rows up to this long would leave too many lanes idle.
 SHORT_ROW = 12
+# A multiple of any step's span, as every block of a vector axis is.
+TILE_COLUMNS = 64
 _MOST_TILES = 4
 _MOST_UNROLLED_NODES = 1500
 
@@ -161,6 +163,8 @@ def choose_width(kernel: Kernel, axes: Axes, tier: Tier, thorough: bool) -> Widt
         if access.free.issuperset(kernel.inner[-1:])
     )
     extent = vector.extent.constant if vector else 1
+    if axes.tile:
+        extent = min(extent or TILE_COLUMNS, TILE_COLUMNS)
     copies = 1 if by_lane or len(values) > 600 else 2 if len(values) > 200 or not thorough else 4
     while extent is not None and copies > 1 and copies * lanes > extent:
         copies //= 2

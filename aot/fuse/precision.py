@@ -39,6 +39,9 @@ def smooth_values(kernel: Kernel) -> frozenset[Node]:
     def passes_on(node: Node) -> Iterable[Node]:
         if isinstance(node, Store):
             return [node.value] if node.buffer.dtype.is_float and _is_final(node) else []
+        if isinstance(node, Apply) and node.op is Op.DIV:
+            # A divisor that should cancel to 0 must do so.
+            return [x for x in node.operands[:1] if x is not node.operands[1]]
         if isinstance(node, Apply) and node.op in (Op.SQRT, Op.RSQRT):
             return []
         return (

@@ -46,7 +46,8 @@ class Store(Node):
     @property
     def may_collide(self) -> bool:
         """Whether two points of the domain may write the same element."""
-        return bool(find(Indirect, *self.index))
+        # An index into a dimension of size 1 may survive only as its bounds check, in the mask.
+        return bool(self.combine or find(Indirect, *self.index) or find(Load, self.mask))
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ CASES = {
     "pointwise": case(lambda x: torch.where(x > 1, x, x + x), ["int8", "float16", "float64"]),
     "flags": case(lambda x: (x > 1) ^ (x == 3), ["int16"]),
     "tile": case(lambda x, y: x + y.t(), EVERY_WIDTH, x=MATRIX, y=TRANSPOSED),
+    "tile_of_fixed_width": case(lambda x: x.t() + 1, ["uint8", "int16"], x="T[128, N]"),
     "tile_with_bias": case(lambda y, b: y.t() * b, y=TRANSPOSED, b="T[N]"),
     "both_ways": case(lambda x: (x + 1, x.t() * 2), EVERY_WIDTH),
     "tiled_sum": case(lambda x, y: (x * y.t()).sum(1), x=MATRIX, y=TRANSPOSED),
@@ -100,8 +101,8 @@ def package(request):
 
 def array(declared, m, n, sliced):
     dtype, dimensions = declared[:-1].split("[")
-    shape = [{"M": m, "N": n, "3": 3}[dim] for dim in dimensions.split(", ")]
-    margin = [extent + 3 * sliced if extent != 3 else extent for extent in shape]
+    shape = [int({"M": m, "N": n}.get(dim, dim)) for dim in dimensions.split(", ")]
+    margin = [extent + 3 * sliced for extent in shape]
     return torch.randint(0, 4, margin).to(getattr(torch, dtype))[tuple(map(slice, shape))]
 
 
@@ -111,6 +112,8 @@ def test_loops_give_eagers_bits(package, name):
     torch.manual_seed(0)
     for dtype, (m, n), sliced in itertools.product(table["dtypes"]["T"], SIZES, (False, True)):
         if name in NEED_ELEMENTS and not m * n:
+            continue
+        if "128" in table["args"].get("x", "") and n > 600:
             continue
         inputs = [array(x.replace("T", dtype), m, n, sliced) for x in table["args"].values()]
         got, wanted = getattr(package, name)(*inputs), table["function"](*inputs)

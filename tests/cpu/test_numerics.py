@@ -13,6 +13,10 @@ def narrowing(name):
     return op(lambda x: x.to(getattr(torch, name)), {"x": "float32[N]"})
 
 
+def add_to_only_row(row, at, x):
+    row.unsqueeze(0).index_add_(0, at, x)
+
+
 @pytest.fixture(scope="module", params=[tier for tier in RUNNABLE if tier != "portable16"])
 def package(request):
     matrix = {"x": "float32[M, N]"}
@@ -22,6 +26,11 @@ def package(request):
         "sums": op(lambda x: (x.sum(0), x.sum(1)), matrix),
         "divided": op(lambda x, by: x / by, {**matrix, "by": "float32[M, 1]"}),
         "floored": op(lambda x, by: (x / by).floor(), {**matrix, "by": "float32[M, 1]"}),
+        "odds": op(lambda x: 1 / (1 - x / x.sum(1, keepdim=True)), matrix),
+        "transposed_argmax": op(lambda x: x.t().argmax(), matrix),
+        "add_to_only_row": op(
+            add_to_only_row, {"row": "float32[D]!", "at": "int64[N]", "x": "float32[N, D]"}
+        ),
         "softmax": op(lambda x: (x * 1e30).softmax(-1), matrix),
         "sigmoid": op(lambda x: x.sigmoid(), {"x": "T[N]"}, dtypes={"T": ["float16", "bfloat16"]}),
     }
@@ -81,6 +90,25 @@ def test_a_division_that_is_rounded_stays_exact(package):
     by = torch.arange(1.0, 200)[:, None]
     x = by * torch.arange(50.0)
     assert torch.equal(package.floored(x, by), (x / by).floor())
+
+
+def test_a_divisor_that_cancels_is_zero(package):
+    x = torch.diag(torch.arange(1.0, 100))
+    assert torch.equal(package.odds(x), 1 / (1 - torch.eye(99)))
+
+
+def test_a_tie_goes_to_the_lowest_position_not_the_lowest_address(package):
+    x = torch.zeros(2, 3000)
+    x[0, 2500] = x[1, 1500] = 9
+    assert package.transposed_argmax(x) == 3001
+
+
+@pytest.mark.parametrize("width", [1, 20])
+def test_adds_to_one_row_are_not_lost(package, width):
+    package.runtime.set_num_threads(2)
+    row, count = torch.zeros(width), 300_000
+    package.add_to_only_row(row, torch.zeros(count, dtype=torch.int64), torch.ones(count, width))
+    assert row.tolist() == [count] * width
 
 
 def test_a_product_is_not_fused_into_the_difference_from_its_maximum(package):
