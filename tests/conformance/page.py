@@ -27,9 +27,8 @@ def update(path, verdicts, tier, every):
         "|---|---|",
     ]
     for heading, names in samples.groups().items():
-        lines.append(
-            f"| {heading} | {', '.join(_name(name) for name in names if _is_accepted(by_op[name]))} |"
-        )
+        accepted = [_name(name) for name in names if _is_accepted(by_op[name])]
+        lines.append(f"| {heading} | {', '.join(accepted)} |")
     lines += ["", "## Samples that are refused or need fixed sizes", ""]
     lines += ["| Op | Samples | Why |", "|---|---|---|"]
     for name, results in by_op.items():
