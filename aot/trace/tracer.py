@@ -51,6 +51,17 @@ class Traced(torch.Tensor):
             return True
         raise _leaked()
 
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, _: torch.Tensor) -> None:
+        raise refuse(
+            "assigning to .data gives a tensor other memory, which an op cannot do",
+            "Write x.copy_(...), or give the new tensor a name.",
+        )
+
     def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return f"<traced {self.traced.dtype} tensor of shape {list(self.shape)}>"
 
@@ -277,7 +288,8 @@ class Tracer(TorchDispatchMode):
                 "Use the form that returns a new view.",
             )
         changed = self._evaluate(twin, args, kwargs)
-        tensor.data, tensor.traced, tensor.example = changed, changed.traced, changed.example
+        torch.Tensor.data.__set__(tensor, changed)  # type: ignore[attr-defined]
+        tensor.traced, tensor.example = changed.traced, changed.example
         return tensor  # type: ignore[no-any-return]
 
     def assign(self, target: View, source: View) -> None:

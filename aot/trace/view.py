@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Expr, Tensor, cast, const, load, select
-from aot.ir.index import ZERO, Index, IndexLike, as_index
+from aot.ir.expr import TRUE, Checked, Expr, Tensor, cast, const, load, select
+from aot.ir.index import ZERO, Index, IndexLike, Indirect, as_index
 from aot.ir.ops import Op
 from aot.ir.tensor import Buffer, Role, Scattered, compute, make_axes, positions
 
@@ -79,7 +79,7 @@ class View:
         tensor = self.storage.tensor
         if ZERO in self.shape:  # only a masked load, or an empty loop, gets here
             return const(0, self.dtype.widened)
-        return cast(load(tensor, self.locate(index), mask), self.dtype.widened)
+        return cast(load(tensor, *self._access(index, mask)), self.dtype.widened)
 
     def as_tensor(self) -> Tensor:
         """The present contents."""
@@ -123,8 +123,18 @@ class View:
         if any(axis.extent is ZERO for axis in axes):
             return
         position, value, mask = at(positions(axes))
-        write = (axes, self.locate(position), cast(value, base.dtype), mask, combine)
+        position, mask = self._access(position, mask)
+        write = (axes, position, cast(value, base.dtype), mask, combine)
         self.storage.tensor = Scattered(base.dtype, base.shape, base, *write)
+
+    def _access(self, index: Sequence[IndexLike], mask: Expr) -> tuple[Position, Expr]:
+        """The position in the storage, and the mask, which keeps the check of a dropped index."""
+        position = self.locate(index)
+        kept = {atom for place in position for atom in place.atoms}
+        for atom in (atom for place in index for atom in as_index(place).atoms):
+            if isinstance(atom, Indirect) and atom not in kept and isinstance(atom.value, Checked):
+                mask &= atom.value >= 0
+        return position, mask
 
     def _find(self, position: Position) -> tuple[Position, Expr]:
         """Where an element of the storage is in this view, and whether it is."""

@@ -1,6 +1,7 @@
 """Runs PyTorch's OpInfo samples through aotwheel, and compares each with eager."""
 
 import argparse
+import faulthandler
 import multiprocessing
 import sys
 from collections import Counter
@@ -47,30 +48,38 @@ def chosen_samples(options):
         ]
 
 
-def run_batch(options, number):
+def run_batch(options, number, jobs=0):
     batch = [sample for sample in options.batches[number] if sample.runs_eagerly()]
     if options.tier == "interpreter":
         return judge.on_interpreter(batch, options.resize, options.backward)
-    return judge.in_package(batch, options.tier, options.device)
+    return judge.in_package(batch, options.tier, options.device, jobs)
+
+
+def run_batches(options):
+    numbers = range(len(options.batches))
+    if options.device == "cuda" or options.jobs == 1:  # a forked process cannot use CUDA
+        yield from (run_batch(options, number, options.jobs) for number in numbers)
+        return
+    # Forked, since samples do not pickle.
+    context = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(options.jobs, context, _remember, (options,)) as pool:
+        yield from pool.map(_run_remembered, numbers)
 
 
 def main():
     options = parse_options()
+    faulthandler.enable()
     torch.set_num_threads(1)
     chosen = list(chosen_samples(options))
     size = min(options.batch, -(-len(chosen) // options.jobs))
     options.batches = [chosen[at : at + size] for at in range(0, len(chosen), size)]
     verdicts = []
-    # Forked, since samples do not pickle.
-    context = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(options.jobs, context, _remember, (options,)) as pool:
-        for batch in pool.map(_run_remembered, range(len(options.batches))):
-            verdicts += batch
-            for verdict in batch:
-                if verdict.status != judge.RIGHT:
-                    print(f"{verdict.sample}: {verdict.status}: {verdict.detail}")
-            print(f"{len(verdicts)} of {len(chosen)}", file=sys.stderr, flush=True)
-            sys.stdout.flush()
+    for batch in run_batches(options):
+        verdicts += batch
+        for verdict in batch:
+            if verdict.status != judge.RIGHT:
+                print(f"{verdict.sample}: {verdict.status}: {verdict.detail}", flush=True)
+        print(f"{len(verdicts)} of {len(chosen)}", file=sys.stderr, flush=True)
     counts = Counter(verdict.status for verdict in verdicts)
     print(f"{len(verdicts)} samples:", ", ".join(f"{n} {status}" for status, n in counts.items()))
     if options.page:

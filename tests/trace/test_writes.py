@@ -148,3 +148,18 @@ def test_an_argument_that_is_read_after_a_write_may_not_be_the_written_one():
     )
     assert not early
     assert [(written.name, read.name) for written, read in late] == [("x", "y")]
+
+
+def test_data_may_be_written_into_but_not_replaced():
+    def replace(x):
+        x.data = x.data - 1
+
+    checked(lambda x: x.data.sub_(1), {"x": "float32[N]!"})
+    assert ".data" in refusal(replace, {"x": "float32[N]!"}).cause
+
+
+def test_an_index_into_a_dimension_that_a_view_adds_is_checked():
+    args = {"x": "float32[D]!", "at": "int64[N]", "rows": "float32[N, D]"}
+    traced = trace(lambda x, at, rows: x.unsqueeze(0).index_add_(0, at, rows), args)
+    with pytest.raises(IndexError):
+        interpreted(traced)(x=torch.ones(3), at=torch.tensor([0, 1]), rows=torch.ones(2, 3))
