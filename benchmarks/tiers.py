@@ -55,9 +55,8 @@ def main() -> None:
                 narrow, wide = times.values()
                 ratios.append(wide / narrow)
                 print(f"{label:36}{narrow:10.0f}{wide:10.0f}{ratios[-1]:8.2f}", flush=True)
-    print(
-        f"AVX-512 takes {statistics.geometric_mean(ratios):.2f}x the time, at most {max(ratios):.2f}x"
-    )
+    mean = statistics.geometric_mean(ratios)
+    print(f"AVX-512 takes {mean:.2f}x the time, and at most {max(ratios):.2f}x")
 
 
 if __name__ == "__main__":

@@ -258,8 +258,8 @@ class Body:
                 if stride and stride.constant and abs(stride.constant) < 1 << 20:
                     # From the step's start, so that its vectors share one broadcast.
                     skipped = stride.constant * self.first_element(copy)
-                    step = stride.constant * self.step.lane_distance
-                    ramp = f"{self.index(index)}, {skipped}, {step}"
+                    slope = stride.constant * self.step.lane_distance
+                    ramp = f"{self.index(index)}, {skipped}, {slope}"
                     return f"ramp_nonnegative<Mask>({ramp})"
                 wide = f"from_lanes<Vec<int64_t, {self.lanes}>>({self.per_lane(index, copy)})"
                 return f"convert<Mask>({wide} >= 0)"
