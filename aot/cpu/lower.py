@@ -115,6 +115,10 @@ class _Lowering(Generic[N]):
                 return expr.cast(expr.cast(operands[0], DType.int32), dtype)
             case Apply(_, Op.MIN | Op.MAX as op):
                 return extremum(op, *operands)
+            case Apply(dtype, Op.DIV | Op.REM as op) if dtype.is_integer:
+                # A lane that a tail or a mask leaves out may hold any divisor, and must not trap.
+                dividend, divisor = operands
+                return expr.apply(op, dividend, select(divisor.eq(0), 1, divisor))
             case Apply(dtype, Op.ABS) if not dtype.is_float:
                 (x,) = operands
                 return select(x < 0, -x, x) if dtype.kind is Kind.SIGNED else x

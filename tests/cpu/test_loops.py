@@ -64,6 +64,9 @@ CASES = {
     "padded": case(lambda x: F.pad(x, (2, 1, 1, 0), value=5), ["uint8", "float32"]),
     "window": case(lambda x: F.pad(x, (1, 2, 1, 0)).unfold(1, 3, 2).sum(-1), ["float32", "int16"]),
     "padded_sums": case(lambda x: ((y := F.pad(x, (3, 1, 1, 1), value=1)).sum(0), y.cumsum(1))),
+    "integer_means": case(
+        lambda x: F.avg_pool2d(x[None], 2, padding=1, count_include_pad=False), ["int64"]
+    ),
     "joined": case(lambda x, y: torch.cat([x, y.t(), x[:, ::2]], 1), x=MATRIX, y=TRANSPOSED),
     "planes": case(lambda x: x.permute(2, 0, 1) + 1, ["uint8", "float32"], x="T[M, N, 3]"),
     "woven": case(lambda x: torch.stack([x, x + 1, x * x], -1), ["bfloat16", "float64"]),
@@ -73,6 +76,7 @@ CASES = {
     "rolled": case(lambda x: x.reshape(-1).roll(3)),
 }
 NEED_ELEMENTS = {
+    "integer_means",
     "replicated",
     "row_passes",
     "column_passes",
