@@ -71,5 +71,4 @@ class Op(Enum):
 
 
 COMPARISONS = frozenset([Op.EQ, Op.NE, Op.LT, Op.LE])
-ROUNDINGS = frozenset([Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT])
 MATH_FUNCTIONS = frozenset(op for op in Op if op.value >= Op.RSQRT.value)
