@@ -1,6 +1,7 @@
 """Wheels, sdists and metadata, made by setuptools without a write to the project's folder."""
 
 import contextlib
+import importlib.metadata
 import logging
 import os
 import shutil
@@ -13,6 +14,7 @@ from typing import Any
 from setuptools import Distribution
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
+from setuptools.command.egg_info import egg_info
 from setuptools.command.sdist import sdist
 from setuptools.errors import BaseError
 
@@ -26,6 +28,17 @@ _PRODUCTS = {"sdist": "*.tar.gz", "dist_info": "*.dist-info"}
 _FIRST_ZIP_TIME = "315532800"
 _SOURCE_SUFFIXES = (".py", ".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".inc")
 _NOT_SOURCE_FOLDERS = ("build", "dist", "wheels", "node_modules", "__pycache__")
+
+
+class _PlainEggInfo(egg_info):  # type: ignore[misc]
+    """Skips other packages' plug-ins, whose imports an author's `kernels.py` can break."""
+
+    def run(self) -> None:
+        self.mkpath(self.egg_info)
+        entry_points = importlib.metadata.distribution("setuptools").entry_points
+        for writer in entry_points.select(group="egg_info.writers"):
+            writer.load()(self, writer.name, os.path.join(self.egg_info, writer.name))
+        self.find_sources()
 
 
 def check_metadata(project: Project) -> None:
@@ -116,6 +129,7 @@ def _distribution(project: Project, partial: bool = False) -> Iterator[tuple[Any
             separator = "." if "+" in distribution.metadata.version else "+"
             distribution.metadata.version += f"{separator}partial"
         distribution.get_command_obj("build").build_base = os.path.join(scratch, "build")
+        distribution.cmdclass["egg_info"] = _PlainEggInfo
         distribution.get_command_obj("egg_info").egg_base = scratch
         with _blaming(project, BaseError):
             yield distribution, Path(scratch)

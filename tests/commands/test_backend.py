@@ -1,4 +1,5 @@
 import importlib.metadata
+import sys
 import tarfile
 
 import pytest
@@ -49,6 +50,8 @@ def test_metadata_needs_no_compiler_and_no_functions(project, tmp_path, monkeypa
     write(project, {"src/mylib/functions.py": "raise SystemExit"})
     monkeypatch.chdir(project)
     monkeypatch.setenv("CXX", "no-such-compiler")
+    # An author's module may hide the package behind another project's setuptools plug-in.
+    monkeypatch.setitem(sys.modules, "kernels", None)
     name = build_backend.prepare_metadata_for_build_wheel(str(tmp_path))
     assert importlib.metadata.Distribution.at(tmp_path / name).requires == ["numpy", "cffi"]
 
