@@ -2,14 +2,16 @@
 
 import argparse
 import faulthandler
-import multiprocessing
+import functools
+import json
 import sys
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from dataclasses import astuple
 from pathlib import Path
 
 import torch
 
+from aot.cuda.workers import in_workers
 from tests.conformance import judge, page, samples
 
 
@@ -33,6 +35,9 @@ def parse_options():
     parser.add_argument("--batch", type=int, default=100, help="samples in one package")
     parser.add_argument("--resize", action="store_true", help="interpreter: at other sizes too")
     parser.add_argument("--backward", action="store_true", help="interpreter: compare gradients")
+    parser.add_argument(
+        "--log", type=Path, help="keep verdicts here, and skip the samples that it has as right"
+    )
     parser.add_argument("--page", type=Path, help="write the table of ops into this page")
     return parser.parse_args()
 
@@ -48,34 +53,43 @@ def chosen_samples(options):
         ]
 
 
-def run_batch(options, number, jobs=0):
-    batch = [sample for sample in options.batches[number] if sample.runs_eagerly()]
+def judged(samples, options, jobs):
+    runnable = [sample for sample in samples if sample.runs_eagerly()]
     if options.tier == "interpreter":
-        return judge.on_interpreter(batch, options.resize, options.backward)
-    return judge.in_package(batch, options.tier, options.device, jobs)
+        return judge.on_interpreter(runnable, options.resize, options.backward)
+    return judge.in_package(runnable, options.tier, options.device, jobs)
 
 
-def run_batches(options):
-    numbers = range(len(options.batches))
+def judged_batches(batches, options):
+    """The verdicts of each batch, as they come."""
     if options.device == "cuda" or options.jobs == 1:  # a forked process cannot use CUDA
-        yield from (run_batch(options, number, options.jobs) for number in numbers)
+        yield from (judged(batch, options, options.jobs) for batch in batches)
         return
-    # Forked, since samples do not pickle.
-    context = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(options.jobs, context, _remember, (options,)) as pool:
-        yield from pool.map(_run_remembered, numbers)
+    tasks = [functools.partial(judged, batch, options, 0) for batch in batches]
+    yield from (verdicts for _, verdicts in in_workers(tasks, options.jobs))
+
+
+def earlier_verdicts(log):
+    lines = log.read_text().splitlines() if log and log.exists() else []
+    return {x.sample: x for x in (judge.Verdict(*json.loads(line)) for line in lines)}
 
 
 def main():
     options = parse_options()
     faulthandler.enable()
     torch.set_num_threads(1)
-    chosen = list(chosen_samples(options))
-    size = min(options.batch, -(-len(chosen) // options.jobs))
-    options.batches = [chosen[at : at + size] for at in range(0, len(chosen), size)]
-    verdicts = []
-    for batch in run_batches(options):
+    chosen, earlier = list(chosen_samples(options)), earlier_verdicts(options.log)
+    passed = {name: x for name, x in earlier.items() if x.status == judge.RIGHT}
+    verdicts = [passed[str(sample)] for sample in chosen if str(sample) in passed]
+    left = [sample for sample in chosen if str(sample) not in passed]
+    size = max(min(options.batch, -(-len(left) // options.jobs)), 1)
+    for batch in judged_batches(
+        [left[at : at + size] for at in range(0, len(left), size)], options
+    ):
         verdicts += batch
+        if options.log:
+            with options.log.open("a") as log:
+                log.writelines(json.dumps(astuple(verdict)) + "\n" for verdict in batch)
         for verdict in batch:
             if verdict.status != judge.RIGHT:
                 print(f"{verdict.sample}: {verdict.status}: {verdict.detail}", flush=True)
@@ -85,17 +99,6 @@ def main():
     if options.page:
         page.update(options.page, verdicts, options.tier, options.every)
     return counts[judge.WRONG] > 0
-
-
-_worker = {}
-
-
-def _remember(options):
-    _worker["options"] = options
-
-
-def _run_remembered(number):
-    return run_batch(_worker["options"], number)
 
 
 if __name__ == "__main__":

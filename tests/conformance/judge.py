@@ -1,6 +1,7 @@
 """Compiles samples and compares them with eager."""
 
 import re
+import shutil
 import traceback
 from dataclasses import dataclass
 
@@ -26,17 +27,17 @@ class Verdict:
 
 def traced_table(sample, general=False, **keys):
     """The table that traces, with names for its sizes if it can have them."""
-    options = {"written": (), "symbolic": True}
+    written, namings = [], sample.namings()
     while True:
-        table = sample.table(general=general, **options) | keys
+        table = sample.table(namings[0], written, general) | keys
         try:
             declaration = parse_op("sample", table | {"function": "m:f"}, Origin("sample", 1))
-            return table, trace_op(declaration, sample.function), options["symbolic"]
+            return table, trace_op(declaration, sample.function), len(namings) > 1
         except AuthorError as error:
             if found := re.search(r"writes into the argument (\w+)", error.cause):
-                options["written"] += (found[1],)
-            elif options["symbolic"]:
-                options["symbolic"] = False
+                written.append(found[1])
+            elif len(namings) > 1:
+                del namings[0]
             else:
                 raise
 
@@ -126,4 +127,5 @@ def in_package(samples, tier, device="cpu", jobs=0):
         else:
             arguments = sample, traced, symbolic, getattr(built.module, name), device
             verdicts.append(_verdict(sample, lambda arguments=arguments: _compared(*arguments)))
+    shutil.rmtree(built.project.root)
     return verdicts

@@ -11,6 +11,8 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()  # noqa: SIM905
+# A name for each dimension, one for all those of a size, or fixed sizes.
+OWN_NAMES, SHARED_NAMES, NO_NAMES = range(3)
 
 
 @functools.cache
@@ -54,22 +56,29 @@ class Sample:
             return False
         return True
 
-    def table(self, written=(), symbolic=True, general=False):
-        """Equal dimensions share a name, but 0 and 1 are fixed. Unless `general`, the others are
-        required to be at least 2, which saves building variants that the sample does not run."""
+    def namings(self):
+        """The ways to name its dimensions, the most general first."""
+        return [OWN_NAMES] * (len(self.arguments) == 1) + [SHARED_NAMES, NO_NAMES]
+
+    def table(self, naming, written=(), general=False):
+        """Sizes 0 and 1 are fixed. Unless `general`, the others are required to be at least 2,
+        which saves building variants that the sample does not run."""
         names = {}
 
-        def dimension(size):
-            return names.setdefault(size, f"D{len(names)}") if symbolic and size > 1 else str(size)
+        def dimension(at, size):
+            if naming == NO_NAMES or size < 2:
+                return str(size)
+            return names.setdefault((size, at if naming == OWN_NAMES else 0), f"D{len(names)}")
 
         args = {
-            name: f"{x.dtype}[{', '.join(map(dimension, x.shape))}]" + "!" * (name in written)
+            name: f"{x.dtype}[{', '.join(itertools.starmap(dimension, enumerate(x.shape)))}]"
+            + "!" * (name in written)
             for name, x in self.arguments.items()
         }
         return {
             "function": self.function,
             "args": args,
-            "sizes": [{name: size for size, name in names.items()}],
+            "sizes": [{name: size for (size, _), name in names.items()}],
             "require": [] if general else [f"{name} >= 2" for name in names.values()],
         }
 
