@@ -150,6 +150,20 @@ def test_a_producer_with_a_namespace_makes_the_results(pkg):
         pkg.peak(Wrapped(X))
 
 
+def test_a_result_that_is_shared_as_a_copy_is_refused(pkg):
+    class Wrapped(CopyingProducer):
+        device, float32 = "cpu", "f"
+
+        def __array_namespace__(self):
+            return self
+
+        def empty(self, shape, dtype, device):
+            return Wrapped(np.zeros(shape, dtype))
+
+    with pytest.raises(TypeError, match=r"row_sum: out was allocated .* as a copy"):
+        pkg.row_sum(Wrapped(X))
+
+
 def test_buffers(pkg):
     grid = (ctypes.c_float * 3 * 2)((1, 2, 3), (6, 5, 4))
     values, at = pkg.peak(grid)

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from aot.runtime.sources import EXTENSION_FILE
-from tests.harness import build
+from tests.harness import build, op
 from tests.runtime.kernels import built, only, run_python
 
 PRELUDE = """
@@ -245,3 +245,24 @@ def test_one_package_serves_each_python(version):
         print(calls.add(x, x, alpha=2).tolist(), inspect.signature(calls.add))
     """
     assert run_python(code, built(), python=[python]) == "[3.0, 6.0] (x, y, alpha=1.0, *, out=None)"
+
+
+def test_a_kernel_that_cannot_keep_its_row_raises_memory_error():
+    shares = build({"shares": op(lambda x: x.softmax(-1), {"x": "float32[M, N]"})})
+    code = f"""
+        import resource, numpy, {shares.project.module} as package
+        x, hoard = numpy.ones((64, 30000), "f"), []
+        out = x.copy()
+        resource.setrlimit(resource.RLIMIT_AS, (1, resource.RLIM_INFINITY))
+        try:
+            while True:
+                hoard.append(bytes(100000))
+        except MemoryError:
+            pass
+        try:
+            package.shares(x, out=out)
+        except MemoryError as error:
+            print(error)
+    """
+    output = run_python(code, shares, AOT_NUM_THREADS="1")
+    assert output == "shares: cannot allocate a copy of a row"

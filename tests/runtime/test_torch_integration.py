@@ -5,6 +5,8 @@ import importlib
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.harness import build, op
 from tests.runtime import kernels
@@ -101,6 +103,15 @@ def test_out_and_forward_mode_cannot_record(trainable):
             trainable.norm(forward_ad.make_dual(plain, plain), plain)
 
 
+def test_torch_func_never_takes_a_gradient_for_zero(pkg, trainable):
+    x = leaf(5).detach()
+    for function in (registered(pkg).add, registered(trainable).norm):
+        with pytest.raises(RuntimeError, match="x has a tangent"):
+            torch.func.jvp(function, (x, x), (x, x))
+    with pytest.raises(RuntimeError, match="its gradient was not built"):
+        torch.func.grad(lambda x: registered(pkg).add(x, x).sum())(x)
+
+
 def test_opcheck_with_gradients(trainable):
     ops = registered(trainable)
     torch.library.opcheck(ops.norm, (leaf(2, 3, 5), leaf(5)))
@@ -191,6 +202,48 @@ def test_export_and_vmap(pkg):
     exported = torch.export.export(Model(), (X,), dynamic_shapes=[{0: torch.export.Dim("rows")}])
     torch.testing.assert_close(exported.module()(X[:3]), X[:3].sum(-1))
     torch.testing.assert_close(torch.vmap(ops.row_sum)(X), X.sum(-1))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda function, *samples: make_fx(function)(*samples),
+        lambda function, *samples: make_fx(function, pre_dispatch=True)(*samples),
+        lambda function, *samples: torch.jit.trace(function, samples, check_trace=False),
+    ],
+    ids=["make_fx", "pre_dispatch", "jit"],
+)
+def test_tracers_record_a_plain_call(pkg, trace):
+    def step(x, count):
+        pkg.bump(count, torch.ones_like(count))
+        return pkg.peak(pkg.add(x, x, alpha=2, out=torch.empty_like(x)))
+
+    traced, count = trace(step, torch.zeros(4, 6), BYTES.clone()), BYTES.clone()
+    torch.testing.assert_close(traced(X, count), kernels.peak(3 * X))
+    assert count.tolist() == (BYTES + 1).tolist()
+
+
+def test_a_tracer_needs_no_import_of_the_torch_module():
+    code = """
+        import calls, torch
+        print(torch.jit.trace(lambda x: calls.add(x, x), torch.zeros(2))(torch.ones(2)).tolist())
+    """
+    assert kernels.run_python(code) == "[2.0, 2.0]"
+
+
+def test_a_mode_that_records_nothing_leaves_the_call_alone(pkg):
+    with FlopCounterMode(display=False):
+        assert torch.equal(pkg.add(X, X.numpy()), 2 * X)
+
+
+def test_a_view_with_no_storage_is_refused(pkg):
+    view = torch.ones(9)[1:]
+    with pytest.raises(ValueError, match="no memory"):
+        torch.func.functionalize(lambda x: pkg.same(x[1:], out=view))(torch.ones(9))
+    view.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="no memory"):
+        pkg.same(view)
 
 
 def test_a_torch_from_before_the_exchange_api():

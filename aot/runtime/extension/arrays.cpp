@@ -72,6 +72,11 @@ bool read_other(Place place, Held& held, void* stream, Operand& array) {
                                          held.object, PyLong_FromVoidPtr(stream)));
   if (!exported || !read_export(place, held, exported, array)) return false;
   const Ref immutable(PyObject_GetAttrString(held.kind, "immutable"));
+  if (held.made && array.read_only && immutable == Py_False) {
+    return refuse(PyExc_TypeError, place,
+                  "was allocated by the arguments' library, which shares it read-only or as a "
+                  "copy; pass NumPy arrays, or out=");
+  }
   array.read_only |= immutable == Py_True;
   return immutable;
 }

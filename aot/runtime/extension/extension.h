@@ -108,6 +108,8 @@ PyObject* make_torch(PyObject* model, DType model_dtype, const Operand& wanted);
 // These give 1, 0, or -1 after raising.
 int torch_requires_grad(PyObject* tensor);
 int torch_grad_enabled();
+int torch_is_traced();
+
 bool torch_in_forward_mode();
 bool torch_stream(int device, void*& stream);
 bool torch_team(Team&);

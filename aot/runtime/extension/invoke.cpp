@@ -28,8 +28,11 @@ class Invocation {
   PyObject* operator()(PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
     if (!match_arguments(function_, arguments, count, keywords, held_, out_)) return nullptr;
     if (!read_operands()) return nullptr;
+    if (const int traced = torch_ < 0 ? 0 : torch_is_traced()) {
+      return traced < 0 ? nullptr : hand_over("_operators", "trace_plain_call");
+    }
     if (const int recorded = torch_ < 0 ? 0 : concerns_autograd()) {
-      return recorded < 0 ? nullptr : record();
+      return recorded < 0 ? nullptr : hand_over("_autograd", "record_plain_call");
     }
     const bool ran = choose_stream() && (!has_others_ || read_others()) &&
                      package_.succeeded(package_.library->prepare(call_)) && allocate() && run();
@@ -81,14 +84,15 @@ class Invocation {
     return check ? 0 : -1;
   }
 
-  PyObject* record() const {
+  // Leaves the call to one of the package's Python functions.
+  PyObject* hand_over(const char* module, const char* name) const {
     const Ref arguments(PyTuple_New(op_.parameter_count));
     if (!arguments) return nullptr;
     for (int at = 0; at < op_.parameter_count; ++at) {
       PyTuple_SetItem(arguments, at, Py_NewRef(held_[at].object));
     }
-    const Ref record(package_.attribute("_autograd", "record"));
-    return record ? PyObject_CallFunction(record, "sOO", op_.name, arguments.get(), out_) : nullptr;
+    const Ref taker(package_.attribute(module, name));
+    return taker ? PyObject_CallFunction(taker, "sOO", op_.name, arguments.get(), out_) : nullptr;
   }
 
   // torch's current stream, else that of the first array whose library has one. If some library

@@ -29,6 +29,8 @@ enum Hook {
   kIncrementVersions,
   kForwardModeGlobals,
   kForwardModeLevel,
+  kDispatchGlobals,
+  kInDispatchMode,
   kHookCount,
 };
 
@@ -39,12 +41,17 @@ descrgetfunc get_requires_grad;
 PyCFunction is_neg;  // null if it is not a plain C method
 PyObject* dtype_keywords[kDTypeCount];
 Team openmp;
+// Gives the thread's `shared_ptr`. Asking through Python would add a twentieth to a tiny call.
+void* const* (*jit_tracing_state)();
 
-// Whichever OpenMP runtime torch itself was linked with.
-void find_openmp() {
+void find_symbols() {
   void* torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-  void* parallel = torch ? dlsym(torch, "GOMP_parallel") : nullptr;
-  void* thread_number = torch ? dlsym(torch, "omp_get_thread_num") : nullptr;
+  if (!torch) return;
+  jit_tracing_state = reinterpret_cast<decltype(jit_tracing_state)>(
+      dlsym(torch, "_ZN5torch3jit6tracer15getTracingStateEv"));
+  // Of whichever OpenMP runtime torch itself was linked with.
+  void* parallel = dlsym(torch, "GOMP_parallel");
+  void* thread_number = dlsym(torch, "omp_get_thread_num");
   if (!parallel || !thread_number) return;
   openmp.parallel = reinterpret_cast<OpenMp>(parallel);
   openmp.thread_number = reinterpret_cast<int (*)()>(thread_number);
@@ -61,6 +68,12 @@ int truth(PyObject* owned) {
 
 int is_negated(PyObject* tensor) {
   return truth(is_neg ? is_neg(tensor, nullptr) : call_one(kIsNeg, tensor));
+}
+
+// A view of a storage that was freed, or is functional, has its bare offset for an address.
+bool may_lack_storage(const DLTensor& tensor) {
+  constexpr uintptr_t kLowestMapped = 4 << 20;
+  return tensor.data && reinterpret_cast<uintptr_t>(tensor.data) < kLowestMapped;
 }
 
 // The slow way in, which also says why a tensor cannot be read.
@@ -91,7 +104,7 @@ bool start_torch() {
   if (PyCFunction_Check(bound) && PyCFunction_GetFlags(bound) == METH_NOARGS) {
     is_neg = PyCFunction_GetFunction(bound);
   }
-  find_openmp();
+  find_symbols();
   return started = true;
 }
 
@@ -104,7 +117,7 @@ bool read_torch(Place place, Held& held, Operand& array) {
   DLTensor tensor;
   // The view comes last: it borrows the tensor's shape, and `is_neg` lets other threads run.
   if (!exchange || (!held.made && is_negated(held.object)) ||
-      exchange->view(held.object, &tensor)) {
+      exchange->view(held.object, &tensor) || may_lack_storage(tensor)) {
     return read_through_python(place, held, array);
   }
   return read_dlpack(place, tensor, array);
@@ -138,6 +151,13 @@ int torch_grad_enabled() { return truth(PyObject_CallNoArgs(hooks[kIsGradEnabled
 bool torch_in_forward_mode() {
   PyObject* level = PyDict_GetItem(hooks[kForwardModeGlobals], hooks[kForwardModeLevel]);
   return level && PyLong_AsLong(level) >= 0;
+}
+
+int torch_is_traced() {
+  const bool in_mode = PyDict_GetItem(hooks[kDispatchGlobals], hooks[kInDispatchMode]) != Py_False;
+  if (!in_mode && jit_tracing_state && !*jit_tracing_state()) return 0;
+  const Ref is_traced(helper("_tensors", "is_traced"));
+  return is_traced ? truth(PyObject_CallNoArgs(is_traced)) : -1;
 }
 
 bool torch_stream(int device, void*& stream) {

@@ -118,6 +118,7 @@ bool copy_array(const Operand& array, char* packed, bool inward, void* stream) {
 
 aot_status explain(uint32_t faults) {
   if (faults & kReported) return last_status();
+  if (faults & kOutOfMemory) return fail(AOT_MEMORY_ERROR, "cannot allocate a copy of a row");
   if (faults & kIndexOutOfRange) {
     return fail(AOT_INDEX_ERROR, "an index is out of range for the dimension that it selects from");
   }

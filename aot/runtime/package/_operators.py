@@ -1,16 +1,19 @@
 """Registers the ops with `torch.library`."""
 
+import importlib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from . import _autograd
+from . import _autograd, _tensors
 from ._about import NAME
 from ._functions import FUNCTIONS, ROLES
 
 _LIBRARY = torch.library.Library(NAME, "FRAGMENT")
+# For each op, a function with the plain one's parameters that goes through `torch.ops`.
+TRACEABLE: dict[str, Callable[..., Any]] = {}
 
 
 class Sizes(dict[str, Any]):
@@ -57,18 +60,18 @@ def register(
     results: Callable[[dict[str, Any]], Any],
 ) -> None:
     """`spelled` has the values of each constant that the schema takes as a string."""
-    parameters, _, differentiable, _ = ROLES[op]
-    function, qualified = FUNCTIONS[op], f"{NAME}::{op}"
+    parameters, function = ROLES[op][0], FUNCTIONS[op]
+
+    def completed(arguments: tuple[Any, ...]) -> dict[str, Any]:
+        # The dispatcher leaves out trailing arguments that equal their defaults.
+        return {**defaults, **dict(zip(parameters, arguments, strict=False))}
 
     def by_name(arguments: tuple[Any, ...]) -> dict[str, Any]:
-        # The dispatcher leaves out trailing arguments that equal their defaults.
-        given = {**defaults, **dict(zip(parameters, arguments, strict=False))}
+        given = completed(arguments)
         for name, value in given.items():
             given[name] = tuple(value) if isinstance(value, list) else value
         for name, values in spelled.items():
             given[name] = values.get(given[name], given[name])
-        if torch.is_grad_enabled():  # inside an op, only if it has no gradient registered
-            _autograd.check_gradients(op, given)
         return given
 
     def packed(arrays: Sequence[torch.Tensor]) -> Any:
@@ -95,21 +98,37 @@ def register(
         device = next((tensor.device for tensor in tensors.values()), "cpu")
         return packed([torch.empty(s, dtype=getattr(torch, d), device=device) for d, s in found])
 
+    def with_gradients(*arguments: Any) -> Any:
+        """torch's own kernels for this step give zeros under `torch.func.jvp` and `grad`."""
+        for name, value in zip(parameters, arguments, strict=False):
+            if isinstance(value, torch.Tensor):
+                _tensors.refuse_dual(op, name, value)
+        if torch.is_grad_enabled() and any(map(_autograd.needs_gradient, arguments)):
+            returned = _autograd.record(op, completed(arguments), _run_operator)
+            return packed(returned) if isinstance(returned, tuple) else returned
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*arguments)
+
     _LIBRARY.define(op + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    operator = _operator(op)
     _LIBRARY.impl(op, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(qualified, fake, lib=_LIBRARY)
-    if differentiable:
-        _register_gradient(op)
-    elif (forward := op.removesuffix("_backward")) != op and forward in ROLES:
-        torch.library.register_autograd(
-            qualified, lambda *_: _autograd.refuse_second_derivative(forward), lib=_LIBRARY
-        )
+    _LIBRARY.impl(op, with_gradients, "Autograd")
+    torch.library.register_fake(operator, fake, lib=_LIBRARY)
     _redirect_in_graphs(op, defaults, spelled)
 
 
+def _operator(op: str) -> Any:
+    return getattr(getattr(torch.ops, NAME), op).default
+
+
+def _run_operator(op: str, given: Mapping[str, Any]) -> Any:
+    returned = _operator(op)(*(given[name] for name in ROLES[op][0]))
+    return tuple(returned) if isinstance(returned, list) else returned
+
+
 def _redirect_in_graphs(op: str, defaults: Mapping[str, object], spelled: Collection[str]) -> None:
-    """Lets torch.compile trace through the plain function too."""
-    parameters, operator = ROLES[op][0], getattr(getattr(torch.ops, NAME), op).default
+    """Lets tracers see through the plain function too."""
+    parameters, operator = ROLES[op][0], _operator(op)
 
     def traced(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
         given = {**defaults, **dict(zip(parameters, arguments, strict=False)), **keywords}
@@ -125,26 +144,16 @@ def _redirect_in_graphs(op: str, defaults: Mapping[str, object], spelled: Collec
             target.copy_(result)
         return out
 
+    TRACEABLE[op] = traced
     torch.compiler.substitute_in_graph(FUNCTIONS[op], skip_signature_check=True)(traced)
+
+
+def trace_plain_call(op: str, arguments: tuple[Any, ...], out: Any) -> Any:
+    """For `make_fx` and `torch.jit.trace`, which see only what goes through the dispatcher."""
+    importlib.import_module(".torch", __package__)
+    return TRACEABLE[op](*arguments, out=out)
 
 
 def _from_numpy(array: Any) -> torch.Tensor:
     bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
     return bits.view(getattr(torch, array.dtype.name))
-
-
-def _register_gradient(op: str) -> None:
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        _autograd.check_gradients(op, dict(zip(ROLES[op][0], inputs, strict=True)))
-        _autograd.save(ctx, inputs, output)
-
-    def call(given: dict[str, Any]) -> Any:
-        return getattr(getattr(torch.ops, NAME), f"{op}_backward")(*given.values())
-
-    def backward(context: Any, *cotangents: Any) -> Any:
-        listed = cotangents[0] if isinstance(cotangents[0], list) else cotangents
-        return _autograd.gradients(op, context, listed, call)
-
-    torch.library.register_autograd(
-        f"{NAME}::{op}", backward, setup_context=setup_context, lib=_LIBRARY
-    )

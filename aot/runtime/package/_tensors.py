@@ -1,9 +1,11 @@
 """What the extension needs of torch. It is imported when the first tensor arrives."""
 
+import sys
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
 
 
 def hooks() -> tuple[object, ...]:
@@ -24,7 +26,16 @@ def hooks() -> tuple[object, ...]:
         increment_versions or _increment_versions,
         vars(forward_ad),
         "_current_level",
+        vars(_python_dispatch),
+        "_is_in_torch_dispatch_mode",
     )
+
+
+def is_traced() -> bool:
+    """Whether `make_fx` or `torch.jit.trace` is recording this thread."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    jit: Any = torch.jit
+    return bool(jit.is_tracing() or (proxies and proxies.get_proxy_mode()))
 
 
 def _increment_versions(tensors: tuple[torch.Tensor, ...]) -> None:
@@ -48,6 +59,8 @@ def export(op: str, name: str, tensor: torch.Tensor) -> Any:
     if tensor.is_neg():
         raise ValueError(f"{op}: {name} is a lazily negated view; pass {name}.resolve_neg()")
     try:
+        if tensor.numel() and tensor.data_ptr() == tensor.storage_offset() * tensor.element_size():
+            raise ValueError(f"{op}: {name} has no memory behind it; pass a real, dense array")
         return torch.utils.dlpack.to_dlpack(tensor)  # type: ignore[attr-defined]
     except (RuntimeError, BufferError) as error:
         raise TypeError(
