@@ -6,6 +6,7 @@ if TYPE_CHECKING:
     from aot.trace.folds import reduce, scan
 
 __all__ = ["reduce", "scan"]
+__version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> object:

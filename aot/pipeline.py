@@ -91,12 +91,13 @@ def _package(
     host = generate_host(project, assemble.compiled_ops(ops, tiers, gpu))
     code = assemble.library_code(ops, gpu, host)
     with progress.stage("Compiling C++") as advance:
+        # First, so that its sources are read along with the Python files that it must match.
+        extension = link_extension(compiler, options.flags) if options.python else None
         try:
             library = link_library(compiler, project, code, options.flags, advance)
         except RefusedKernelsError as error:
             failures = {op: InternalError.of(text) for op, text in error.messages.items()}
             raise FailedOpsError(failures) from None
-        extension = link_extension(compiler, options.flags) if options.python else None
     folder = compiler.folder / "package"
     write_folder(folder, host, library.file, extension)
     record = write_record(folder, project, compiler.toolchain.machine, ops, gpu, library)

@@ -57,8 +57,10 @@ def _arguments(folder: str, form: str, settings: Settings) -> argparse.Namespace
         elif flag not in _SWITCHES:
             way_out = suggestion(flag, (*_VALUED, *_SWITCHES))
             raise AuthorError(f"there is no setting `{key}`", way_out)
-        elif text.lower() not in ("0", "false", "no", "off"):
+        elif text.lower() in ("", "1", "true", "yes", "on"):
             words.append(f"--{flag}")
+        elif text.lower() not in ("0", "false", "no", "off"):
+            raise AuthorError(f"the setting `{key}` is `{text}`", "Write `true` or `false`.")
     parser = argparse.ArgumentParser(prog="aot.build_backend")
     build.add_arguments(parser)
     arguments = parser.parse_args(words)

@@ -75,13 +75,12 @@ def build(arguments: argparse.Namespace) -> tuple[Path, bool]:
 
 def _write(project: Project, built: Build, arguments: argparse.Namespace) -> Path:
     folder: Path = arguments.output.absolute()
-    machine = built.record["machine"]
+    machine, partial = built.record["machine"], bool(built.failures or arguments.only)
     match arguments.format:
         case "wheel":
-            partial = bool(built.failures or arguments.only)
             return wheel.make_wheel(project, built.folder, machine, partial, folder)
         case "editable":
-            return wheel.make_editable_wheel(project, built.folder, machine, folder)
+            return wheel.make_editable_wheel(project, built.folder, machine, partial, folder)
         case "package":
             publish(built.folder, place := folder.joinpath(*project.module.split(".")))
             return place

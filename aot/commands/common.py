@@ -49,9 +49,11 @@ def add_project_arguments(parser: argparse.ArgumentParser, optional: bool = True
 
 def selected_project(arguments: argparse.Namespace) -> Project:
     project = load_project(arguments.project)
-    return (
-        with_ops(project, arguments.only.replace(",", " ").split()) if arguments.only else project
-    )
+    if arguments.only is None:
+        return project
+    if not (names := arguments.only.replace(",", " ").split()):
+        raise AuthorError("--only names no op", f"Choose from: {', '.join(project.ops)}.")
+    return with_ops(project, names)
 
 
 def with_ops(project: Project, names: Sequence[str]) -> Project:

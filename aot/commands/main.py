@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
+from aot import __version__
 from aot.commands import bench, build, check, explain, init, inspect, tune, verify
 from aot.commands.common import reporting_mistakes
 
@@ -11,6 +12,7 @@ _COMMANDS = (init, check, build, verify, tune, explain, inspect, bench)
 
 def main(words: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="aot", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"aotwheel {__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for command in _COMMANDS:
         name, summary = command.__name__.rpartition(".")[2], command.__doc__

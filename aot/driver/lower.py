@@ -7,6 +7,7 @@ import sys
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, NoReturn
 from unittest import mock
@@ -18,8 +19,9 @@ from aot.emit.cxx import Unit
 from aot.errors import AuthorError
 from aot.fuse.plan import make_plan
 from aot.ir.kernel import Plan
-from aot.manifest.model import Project
-from aot.store.cache import Cache, digest
+from aot.ir.tensor import Program
+from aot.manifest.model import OpDeclaration, Project
+from aot.store.cache import Cache, digest, digest_of_modules
 from aot.store.graphs import dump_graph, graph_digest, load_graph
 from aot.trace.functions import import_function
 from aot.trace.model import TracedOp, Variant
@@ -61,9 +63,21 @@ def load_function(project: Project, op: str) -> Any:
         for name in (project.module, f"{project.module}.runtime", f"{project.module}.torch"):
             sys.modules.setdefault(name, _UnbuiltModule(name))
     declaration = project.ops[op]
+    _refuse_hidden_module(project, declaration)
     # Bytecode would litter the project, and could hide an edit made within the same second.
     with mock.patch.object(sys, "dont_write_bytecode", True):
         return import_function(project, declaration.function, declaration.origin)
+
+
+def _refuse_hidden_module(project: Project, declaration: OpDeclaration) -> None:
+    """An author's `signal.py` would silently lose to the `signal` that is imported already."""
+    name = declaration.function.partition(":")[0].partition(".")[0]
+    own, loaded = PathFinder.find_spec(name, [str(project.path)]), sys.modules.get(name)
+    if not (own and own.origin and loaded):
+        return
+    if Path(getattr(loaded, "__file__", None) or "").resolve() != Path(own.origin).resolve():
+        cause = f"{own.origin} is hidden by another module named `{name}`, which the build uses"
+        raise AuthorError(cause, "Rename your module.", declaration.origin)
 
 
 def trace(project: Project, op: str) -> TracedOp:
@@ -95,13 +109,17 @@ def _lower_variant(
 def programs_digest(variant: Variant) -> str:
     """Leaves out source lines, which an edit of another function moves."""
     programs = [program for program in (variant.program, variant.cuda_program) if program]
-    return graph_digest([(p.interface, p.outputs, p.constants) for p in programs])
+    return graph_digest([_in_order(program) for program in programs])
+
+
+def _in_order(program: Program) -> dict[str, object]:
+    pairs = sorted((written.name, read.name) for written, read in program.reads_after_writes)
+    return vars(program) | {"origins": None, "reads_after_writes": pairs}
 
 
 @functools.cache
 def compiler_digest() -> str:
-    files = sorted(Path(aot.__file__).parent.rglob("*.py"))
-    return digest(*(file.read_bytes() for file in files))
+    return digest_of_modules(Path(aot.__file__).parent.rglob("*.py"))
 
 
 class _UnbuiltModule(types.ModuleType):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from aot import __version__
 from aot.driver.assemble import Gpu, Ops
 from aot.driver.lower import LoweredOp
 from aot.driver.notes import captured_bytes
@@ -27,6 +28,7 @@ def write_record(
         "module": project.module,
         "name": project.name,
         "machine": machine,
+        "aotwheel": __version__,
         "torch": torch.__version__.partition("+")[0],
         "library_bytes": library.file.stat().st_size,
         "cpu": project.cpu,

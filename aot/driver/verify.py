@@ -24,10 +24,13 @@ from aot.driver.progress import Progress
 from aot.driver.workers import for_each_op
 from aot.errors import AuthorError
 from aot.manifest.model import Project
-from aot.reference.check import check_op
+from aot.reference.check import check_op, sizes_to_check
+from aot.reference.expected import Expected
 from aot.store.cache import Cache, digest
 from aot.store.graphs import graph_digest
+from aot.trace.functions import Function
 from aot.trace.model import TracedOp
+from aot.trace.samples import sample_arguments
 
 
 def import_package(folder: Path, name: str | None = None) -> ModuleType:
@@ -52,7 +55,7 @@ def verify_on_cpu(
     progress: Progress,
     fingerprints: Mapping[str, str],
 ) -> list[str]:
-    """Returns the tiers. An op with a fingerprint is not run again once it has passed."""
+    """Returns the tiers. An op with a fingerprint gets only a glance once it has passed."""
     # Only workers load the package: this process must stay safe to fork, and outlive a crash.
     package = functools.cache(lambda: import_package(folder))
     found, failed = for_each_op(lambda _: package().runtime.info()["cpu_tiers"], [""], options.jobs)
@@ -73,12 +76,14 @@ def verify_on_cpu(
 
     def check(name: str) -> None:
         kernels = {tier: functools.partial(on_tier, tier, name) for tier in tiers}
-        check_op(ops[name], load_function(project, name), kernels, "cpu")
-        if name in keys:
-            cache.put(keys[name], b"passed")
+        function, key = load_function(project, name), keys.get(name)
+        if key and cache.get(key) and _agrees_at_a_glance(ops[name], function, kernels[tiers[-1]]):
+            return
+        check_op(ops[name], function, kernels, "cpu")
+        if key:
+            cache.put(key, b"passed")
 
-    unchecked = [name for name in ops if name not in keys or not cache.get(keys[name])]
-    _check_each(check, unchecked, options.jobs, progress, "Verifying on the CPU")
+    _check_each(check, list(ops), options.jobs, progress, "Verifying on the CPU")
     return tiers
 
 
@@ -102,6 +107,18 @@ def verify_on_gpu(
                 _check_each(check, names, 0, progress, f"Verifying on {image}")
                 images.append(image)
     return images
+
+
+def _agrees_at_a_glance(op: TracedOp, function: Function, kernel: Function) -> bool:
+    """One call of each variant, since an edit may change eager's answer and not the trace."""
+    try:
+        return not any(
+            Expected(op, function, sample_arguments(op, variant, sizes, "cpu")).mismatch(kernel)
+            for variant in op.variants
+            for sizes in sizes_to_check(op, variant)[:1]
+        )
+    except Exception:  # the whole check knows which errors to excuse
+        return False
 
 
 def _check_on_gpu(

@@ -3,6 +3,7 @@
 import multiprocessing
 import multiprocessing.connection
 import signal
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from aot.driver.failures import InternalError
-from aot.errors import AuthorError
+from aot.errors import AuthorError, Origin
 from aot.store.graphs import dump_graph, load_graph
 
 T = TypeVar("T")
@@ -42,6 +43,10 @@ def _attempt(task: Callable[[str], T], op: str) -> T | AuthorError:
         return task(op)
     except AuthorError as error:
         return error
+    except SystemExit as error:
+        *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+        way_out = 'Put a script\'s own work under `if __name__ == "__main__":`.'
+        return AuthorError("the code exits", way_out, Origin(frame.f_code.co_filename, line))
     except Exception as error:
         return InternalError.of(error)
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from aot.host import c_api, python_api
-from aot.host.model import CPU_TIERS, CompiledOp, Host
+from aot.host.model import CompiledOp, Host
 from aot.host.signature import Signature, signatures
 from aot.host.statics import Statics, string
 from aot.host.tables import OpTable, constant_symbol
 from aot.host.torch_api import torch_module
 from aot.manifest.model import Project
+from aot.manifest.targets import CPU_TIERS
 from aot.runtime import sources as runtime
 
 

@@ -8,14 +8,11 @@ from dataclasses import dataclass
 from aot.ir.kernel import Plan
 from aot.trace.model import TracedOp
 
-# In the order of the runtime's `Target`.
-CPU_TIERS = ("baseline", "avx2", "avx512")
-
 
 @dataclass(frozen=True)
 class CompiledVariant:
     plan: Plan
-    # The `Unit.symbol` for each of `CPU_TIERS` that was built; baseline always is.
+    # The `Unit.symbol` for each CPU tier that was built; baseline always is.
     cpu: Mapping[str, str]
     # The CUDA unit's symbol, or None where there is no GPU code.
     cuda: str | None = None

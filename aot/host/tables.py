@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from aot.emit import cxx
 from aot.errors import AuthorError
 from aot.host.conditions import condition_text
-from aot.host.model import CPU_TIERS, CompiledVariant
+from aot.host.model import CompiledVariant
 from aot.host.signature import Kind, Parameter, Shape, Signature, dimension_text
 from aot.host.statics import Statics, braces, string
 from aot.ir.dtypes import DType
@@ -16,6 +16,7 @@ from aot.ir.kernel import ExternalCall, Plan
 from aot.ir.node import Node
 from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, Role
 from aot.manifest.model import Dimension
+from aot.manifest.targets import CPU_TIERS
 from aot.trace.model import Returns, Variant
 
 # The runtime's limits.

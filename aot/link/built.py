@@ -3,6 +3,7 @@
 import json
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,9 +26,10 @@ def open_built(path: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
                 way_out = "Name one wheel, or one package folder, that `aot build` wrote."
                 raise AuthorError(f"{path} holds {len(files) or 'no'} built packages", way_out)
             record = json.loads(files[0].read_bytes())
-        except (zipfile.BadZipFile, json.JSONDecodeError) as error:
+            version = record["format"]
+        except (zipfile.BadZipFile, zlib.error, ValueError, KeyError, TypeError) as error:
             raise AuthorError(f"{path} is no wheel, or is damaged: {error}") from None
-        if record.get("format") != RECORD_FORMAT:
-            cause = f"{path} has format {record.get('format')}; this aotwheel reads {RECORD_FORMAT}"
-            raise AuthorError(cause, "Use the aotwheel that built it, or build it again.")
+        if version != RECORD_FORMAT:
+            cause = f"{path} has format {version!r}, and this aotwheel reads {RECORD_FORMAT}"
+            raise AuthorError(cause, "Upgrade aotwheel.")
         yield files[0].parent, record

@@ -19,7 +19,6 @@ from aot.store.cache import digest
 _FILE_LENGTH = 300_000
 # Zig's driver would keep a frame pointer and write debug information.
 _LEAN_FLAGS = ("-g0", "-fomit-frame-pointer", "-ffunction-sections", "-fdata-sections")
-_CUDA_SOURCES = sorted(runtime.FOLDER.glob("cuda*.cpp"))
 GPU_LAUNCHERS = "cuda"
 
 
@@ -60,9 +59,10 @@ def link_library(
     kernels = dict(_kernel_sources(code, flags, _cpu_flags(compiler.toolchain, project)))
     externs = {tier: extern_sources(compiler, project, tier, extra_flags) for tier in tiers}
     generated = [Source(Path(name).name, text, flags) for name, text in code.files.items()]
-    files = [*runtime.LIBRARY_SOURCES, *_CUDA_SOURCES]
+    has_gpu = any(units[GPU_LAUNCHERS] for units in code.units.values())
+    files = [*runtime.LIBRARY_SOURCES, *runtime.CUDA_SOURCES * has_gpu]
     files += [CONSTRUCTORS_SOURCE] if project.externs else []
-    fixed = [_runtime_source(file, flags) for file in dict.fromkeys(files)]
+    fixed = [_runtime_source(file, flags) for file in files]
     shared = [*fixed, *(source for tier in tiers for source in externs[tier])]
     sources = [*kernels, *generated, *shared]
     compiled = dict(zip(sources, compiler.compile(sources, progress), strict=True))

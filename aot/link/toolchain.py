@@ -15,6 +15,8 @@ from aot.store.cache import digest
 
 OLDEST_GLIBC = "2.17"
 MACHINES = ("x86_64", "aarch64")
+_OLDEST_GCC = 12
+_OTHER_COMPILER = f"Install GCC {_OLDEST_GCC} or later, or Clang, or unset CXX."
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,11 @@ def find_toolchain(compiler: str | None = None, machine: str | None = None) -> T
     if platform.system() != "Linux" or machine not in MACHINES:
         way_out = f"Build on Linux, for {' or '.join(MACHINES)}."
         raise AuthorError(f"cannot build for {machine} on {platform.system()}", way_out)
-    if named := compiler or os.environ.get("CXX"):
-        command = _installed(named, "CXX", "Install GCC 12 or later, or Clang, or unset CXX.")
+    if named := (compiler or os.environ.get("CXX", "")).strip():
+        command = _installed(named, "CXX", _OTHER_COMPILER)
         plain_link_command = (*command, "-Wl,--as-needed")
         link_command = (*plain_link_command, "-static-libstdc++", "-static-libgcc")
-        version = run([*command, "--version"]) + run([*command, "-dumpmachine"])
+        version = _checked_version(command, machine)
     else:
         zig, target = _zig(), ("-target", f"{machine}-linux-gnu.{OLDEST_GLIBC}")
         command = link_command = (zig, "c++", *target)
@@ -83,8 +85,24 @@ def run(command: list[str], folder: Path | None = None) -> str:
     return done.stdout
 
 
+def _checked_version(command: tuple[str, ...], machine: str) -> str:
+    version, target, number = (
+        run([*command, flag]).strip() for flag in ("--version", "-dumpmachine", "-dumpversion")
+    )
+    if target.partition("-")[0] != machine:
+        way_out = "Name a cross-compiler, or unset CXX."
+        raise AuthorError(f"CXX compiles for {target}, not for {machine}", way_out)
+    major = number.partition(".")[0]
+    if "clang" not in version and major.isdecimal() and int(major) < _OLDEST_GCC:
+        raise AuthorError(f"CXX is GCC {number}, which is too old", _OTHER_COMPILER)
+    return version + target
+
+
 def _installed(command: str, variable: str, way_out: str) -> tuple[str, ...]:
-    words = shlex.split(command)
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise AuthorError(f"cannot read {variable}: {error}", "Quote it as for a shell.") from None
     if not words:
         return ()
     if (path := shutil.which(words[0])) is None:

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from setuptools import Distribution
 from setuptools.command.bdist_wheel import bdist_wheel
@@ -22,11 +23,12 @@ from aot.errors import AuthorError
 from aot.link.folder import RECORD_FILE, publish
 from aot.link.platform_tag import platform_tag
 from aot.manifest.model import TUNING_FILE, Project
+from aot.manifest.table import read_toml
 
 _PYTHON_TAG = ("cp311", "abi3")
 _PRODUCTS = {"sdist": "*.tar.gz", "dist_info": "*.dist-info"}
 _FIRST_ZIP_TIME = "315532800"
-_SOURCE_SUFFIXES = (".py", ".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".inc")
+_SOURCE_SUFFIXES = tuple(f".{x}" for x in "py c cc cpp cxx h hh hpp hxx inc inl ipp tpp".split())  # noqa: SIM905
 _NOT_SOURCE_FOLDERS = ("build", "dist", "wheels", "node_modules", "__pycache__")
 
 
@@ -67,12 +69,14 @@ def make_wheel(project: Project, package: Path, machine: str, partial: bool, fol
         return _run(distribution, "bdist_wheel", scratch, folder)
 
 
-def make_editable_wheel(project: Project, package: Path, machine: str, folder: Path) -> Path:
+def make_editable_wheel(
+    project: Project, package: Path, machine: str, partial: bool, folder: Path
+) -> Path:
     """The author's Python files stay where they are, and the kernels are put beside them."""
     parent, _, name = project.module.rpartition(".")
     if not parent:
-        return make_wheel(project, package, machine, False, folder)
-    with _distribution(project) as (distribution, scratch):
+        return make_wheel(project, package, machine, partial, folder)
+    with _distribution(project, partial) as (distribution, scratch):
         distribution.get_command_obj("build_py").ensure_finalized()
         place = project.root / distribution.get_command_obj("build_py").get_package_dir(parent)
         publish(package, place / name)
@@ -122,7 +126,7 @@ def _distribution(project: Project, partial: bool = False) -> Iterator[tuple[Any
     )
     with temporary as scratch, contextlib.chdir(project.root), _reproducibly():
         distribution = Distribution({"script_name": "setup.py", "script_args": []})
-        with _blaming(project, ValueError, BaseError):
+        with _blaming(project, ValueError, BaseError), _decoding_as_we_do():
             distribution.parse_config_files()
             _complete(distribution, project)
         if partial:
@@ -142,6 +146,12 @@ def _blaming(project: Project, *kinds: type[Exception]) -> Iterator[None]:
     except kinds as error:
         cause = str(error).partition("\nDESCRIPTION")[0].strip()
         raise AuthorError(f"{project.root / 'pyproject.toml'}: {cause}") from None
+
+
+def _decoding_as_we_do() -> contextlib.AbstractContextManager[Any]:
+    """Setuptools' own reader refuses a byte order mark."""
+    reader = "setuptools.config.pyprojecttoml.load_file"
+    return mock.patch(reader, lambda file: read_toml(Path(file)).values, create=True)
 
 
 def _complete(distribution: Any, project: Project) -> None:

@@ -2,6 +2,7 @@
 
 import keyword
 import re
+import unicodedata
 from collections.abc import Collection
 
 from aot.errors import AuthorError
@@ -16,6 +17,8 @@ _OP_SUFFIXES = ("_plan", "_backward", "_backward_plan")
 def python_name(name: str) -> str:
     if not name.isidentifier() or keyword.iskeyword(name):
         raise AuthorError(f"`{name}` is not a valid name in Python", "Choose another.")
+    if (normal := unicodedata.normalize("NFKC", name)) != name:
+        raise AuthorError(f"Python reads the name {name!a} as {normal!a}", f"Write `{normal}`.")
     return name
 
 

@@ -1,5 +1,6 @@
 """One table under `[tool.aot.ops]`."""
 
+import datetime
 import itertools
 import math
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from aot.ir.dtypes import DType
 from aot.ir.expr import FALSE
 from aot.ir.index import Index, Size, Symbol, as_index
 from aot.ir.node import substitute
+from aot.ir.tensor import LEADING
 from aot.manifest import names
 from aot.manifest.model import ArrayType, OpDeclaration, Requirement, ScalarType
 from aot.manifest.signature import named_integers, parse_dtype, parse_type
@@ -18,6 +20,9 @@ from aot.manifest.sizes import among, parse_condition, parse_size
 from aot.manifest.table import Table, expect, listed, suggestion
 
 MAX_VARIANTS = 256
+# These two leave the runtime's tables room for results, and for the parts of a `...`.
+MAX_ARGUMENTS = 200
+MAX_INTEGERS = 60
 
 _KEYS = "function args dtypes constants require sizes samples backward cuda_function"
 
@@ -32,7 +37,9 @@ def read_op(name: str, table: Table) -> OpDeclaration:
     dtypes = table.read("dtypes", _dtype_choices, _dtype_choices({}))
     args = table.table("args").read_each(partial(_argument, dtypes[0]))
     with table.blaming("args"):
+        _limit(len(args), MAX_ARGUMENTS, "arguments")
         integers = named_integers(args)
+        _limit(len(set(integers.values()) - {LEADING}), MAX_INTEGERS, "sizes and `int` arguments")
     with table.blaming("dtypes"):
         _check_variables_used(dtypes[0], args)
     constants = table.table("constants").read_each(partial(_constant, args))
@@ -87,6 +94,12 @@ def _switch_count(declared: ArrayType | ScalarType) -> int:
     return declared.optional + (isinstance(declared, ScalarType) and declared.kind is bool)
 
 
+def _limit(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        way_out = "Merge some, or split the op."
+        raise AuthorError(f"{count} {what} are past the limit of {limit} for one op", way_out)
+
+
 def _limit_variants(count: int) -> None:
     if count > MAX_VARIANTS:
         raise AuthorError(
@@ -106,8 +119,9 @@ def _constant(args: Arguments, name: str, value: Any) -> tuple[object, ...]:
 
 
 def _frozen(value: object) -> object:
-    if isinstance(value, dict):
-        raise AuthorError("a constant cannot be a table", "Use a number, string, bool or list.")
+    if isinstance(value, dict | datetime.date | datetime.time):
+        cause = "a constant cannot be a table, a date or a time"
+        raise AuthorError(cause, "Use a number, string, bool or list.")
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 

@@ -8,6 +8,7 @@ from aot.ir.dtypes import DType
 from aot.ir.index import Index, Size, Symbol, as_index
 from aot.ir.tensor import LEADING
 from aot.manifest.model import ArrayType, Dimension, ScalarType
+from aot.manifest.names import python_name
 from aot.manifest.sizes import parse_size
 from aot.manifest.table import suggestion
 
@@ -69,7 +70,8 @@ def parse_type(text: str, variables: Collection[str]) -> ArrayType | ScalarType:
         raise AuthorError("a scalar cannot be written", "Remove the `!`, or make it an array.")
     if parts["size"] and (element != "int" or optional):
         raise AuthorError("only a plain `int` can be a size", f"Write `int={parts['size']}`.")
-    return ScalarType(_SCALARS[element], Size(parts["size"]) if parts["size"] else None, optional)
+    size = Size(python_name(parts["size"])) if parts["size"] else None
+    return ScalarType(_SCALARS[element], size, optional)
 
 
 def _parse_shape(text: str) -> tuple[Dimension, ...]:

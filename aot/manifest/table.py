@@ -1,6 +1,7 @@
 """TOML tables that know where they stand, so that a mistake names its key and its line."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ D = TypeVar("D")
 KeyPath = tuple[str, ...]
 
 _KINDS = {str: "a string", int: "an integer", dict: "a table", list: "a list"}
+# Spares a long list or string a parse for each of its lines.
+_MAY_END_A_VALUE = re.compile(r"""(]|}|\'\'\'|"{3})\s*(#.*)?$""")
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -90,8 +93,15 @@ def read_toml(file: Path) -> Table:
     try:
         text = file.read_text(encoding="utf-8-sig")
         values = tomllib.loads(text)
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
-        raise AuthorError(f"{file} is not valid TOML in UTF-8: {error}") from None
+    except UnicodeDecodeError as error:
+        origin = Origin(str(file), error.object.count(b"\n", 0, error.start) + 1)
+        raise AuthorError("the text is not UTF-8", "Save the file as UTF-8.", origin) from None
+    except (ValueError, RecursionError) as error:
+        rows, place = text.rstrip().split("\n"), re.search(r"at line (\d+)", str(error))
+        line = min(int(place[1]), len(rows)) if place else len(rows)
+        # In ASCII, which shows up curly quotes and no-break spaces.
+        shown = f"The line reads {rows[line - 1][:200]!a}" if place else ""
+        raise AuthorError(f"not valid TOML: {error}", shown, Origin(str(file), line)) from None
     lines = _key_lines(text)
 
     def locate(path: KeyPath) -> Origin:
@@ -109,6 +119,8 @@ def _key_lines(text: str) -> dict[KeyPath, int]:
     pending: list[str] = []
     for number, line in enumerate(text.split("\n"), 1):
         pending.append(line)
+        if len(pending) > 1 and not _MAY_END_A_VALUE.search(line):
+            continue
         try:
             paths = list(_paths(tomllib.loads("\n".join(pending))))
         except tomllib.TOMLDecodeError:

@@ -5,6 +5,7 @@ import re
 from aot.errors import AuthorError
 from aot.manifest.table import listed, suggestion
 
+# In the order of the runtime's `Target`.
 CPU_TIERS = ("baseline", "avx2", "avx512")
 DEFAULT_CUDA = ("sm_80", "sm_90", "sm_100", "sm_120")
 _CAPABILITIES = (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)

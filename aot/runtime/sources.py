@@ -9,6 +9,8 @@ INCLUDE_DIRS = (FOLDER.parent, FOLDER / "include")
 
 # Every library links these, beside the generated sources.
 LIBRARY_SOURCES = tuple(sorted(FOLDER.glob("library/*.cpp")))
+# And these, if it has GPU code.
+CUDA_SOURCES = tuple(sorted(FOLDER.glob("cuda*.cpp")))
 # The Python extension, which finds the library at import and does not link to it.
 EXTENSION_SOURCES = tuple(sorted(FOLDER.glob("extension/*.cpp")))
 

@@ -4,10 +4,13 @@ import contextlib
 import hashlib
 import os
 import tempfile
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 _LAYOUT = "v1"
+_IMPORTED_AT = time.time()
 
 
 def digest(*parts: str | bytes) -> str:
@@ -16,6 +19,13 @@ def digest(*parts: str | bytes) -> str:
         data = os.fsencode(part)
         state.update(len(data).to_bytes(8) + data)
     return state.hexdigest()
+
+
+def digest_of_modules(files: Iterable[Path]) -> str:
+    """Stands for the code that is running, which a file that changed since may no longer hold."""
+    contents = {file: file.read_bytes() for file in sorted(files)}
+    changed = any(_IMPORTED_AT <= file.stat().st_ctime <= time.time() for file in contents)
+    return digest(*contents.values(), *[repr(_IMPORTED_AT)] * changed)
 
 
 def default_cache_folder() -> Path:

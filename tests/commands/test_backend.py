@@ -39,8 +39,9 @@ def test_a_wheel_from_the_sdist_holds_the_author_s_package(project, tmp_path):
 
 
 def test_an_editable_install_keeps_python_files_live(project, tmp_path):
-    flags = ["--no-build-isolation", "--no-deps", "--target", tmp_path / "site"]
+    flags = ["--no-build-isolation", "--no-deps", "-Conly=twice", "--target", tmp_path / "site"]
     python("-m", "pip", "install", *flags, "-e", project)
+    assert (tmp_path / "site/mylib-1.0+partial.dist-info").is_dir()
     write(project, {"src/mylib/__init__.py": "from ._kernels import twice\nprint('edited')\n"})
     script = f"import site; site.addsitedir({str(tmp_path / 'site')!r}); {CALL}"
     assert python("-c", script).stdout == "edited\n[0 2 4]\n"
@@ -56,10 +57,17 @@ def test_metadata_needs_no_compiler_and_no_functions(project, tmp_path, monkeypa
     assert importlib.metadata.Distribution.at(tmp_path / name).requires == ["numpy", "cffi"]
 
 
+def test_a_manifest_saved_on_windows_gives_the_same_metadata(project, tmp_path, monkeypatch):
+    (project / "pyproject.toml").write_text(FILES["pyproject.toml"], "utf-8-sig", newline="\r\n")
+    monkeypatch.chdir(project)
+    assert build_backend.prepare_metadata_for_build_wheel(str(tmp_path)) == "mylib-1.0.dist-info"
+
+
 @pytest.mark.parametrize(
     ("edit", "settings", "message"),
     [
         (("", ""), {"cdua": "none"}, "Did you mean `cuda`"),
+        (("", ""), {"no-verify": "flase"}, "Write `true` or `false`"),
         (('"1.0"', '"one"'), {}, "`project.version` must be pep440"),
         (("mylib._", "other._"), {}, "there is no package other"),
     ],

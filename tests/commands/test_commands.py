@@ -184,11 +184,19 @@ def test_every_failure_is_reported_and_may_be_left_out(tmp_path):
     assert wheel.name.startswith("mixed-1.0+partial-")
 
 
+def test_a_module_that_another_hides_is_named(tmp_path):
+    table = 'ops.f = { function = "statistics:mean", args = { data = "float32[N]" } }'
+    files = {"statistics.py": "def mean(data): return data.mean()"}
+    write(tmp_path / "project", files | {"pyproject.toml": HEAD.format(name="hidden") + table})
+    assert "statistics.py is hidden by" in aot("check", tmp_path / "project", status=1).stderr
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["check", "{}/nowhere"], "aot init"),
         (["build", "{}", "--only", "scael"], "Did you mean `scale`"),
+        (["check", "{}", "--only", ","], "names no op"),
         (["build", "{}", "--cpu", "avx3"], "is not a CPU tier"),
         (["inspect", "{}/ops.py"], "is no wheel"),
         (["inspect", "{}/gone.whl"], "No such file"),

@@ -95,6 +95,16 @@ def test_missing_tools_say_what_to_install(monkeypatch, tmp_path):
         check_python_toolchain(find_toolchain())
 
 
+@pytest.mark.parametrize(
+    ("answers", "message"),
+    [("riscv64-linux-gnu", "compiles for riscv64"), ("$(uname -m)", "GCC 9.4.0, which is too old")],
+)
+def test_a_compiler_that_cannot_serve_is_refused(tmp_path, answers, message):
+    (tmp_path / "cxx").write_text(f'[ "$1" = -dumpmachine ] && echo {answers} || echo 9.4.0')
+    with pytest.raises(AuthorError, match=message):
+        find_toolchain(f"sh {tmp_path / 'cxx'}")
+
+
 def test_publishing_replaces_only_what_a_build_wrote(tmp_path):
     for folder, name in (("new", RECORD_FILE), ("old", RECORD_FILE), ("old", "x"), ("own", "x")):
         (tmp_path / folder).mkdir(exist_ok=True)

@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 from aot.driver.failures import InternalError
 from aot.driver.workers import for_each_op
@@ -19,6 +20,8 @@ def chain(length, last=1.5):
 def task(op):
     if op == "crashes":
         os.kill(os.getpid(), signal.SIGKILL)
+    if op == "exits":
+        sys.exit(0)
     if op == "refused":
         raise AuthorError("no")
     return chain(int(op))
@@ -30,6 +33,11 @@ def test_each_op_fails_by_itself_and_long_chains_come_back():
     assert "died: Killed" in str(failures["crashes"])
     assert str(failures["refused"]) == "no"
     assert isinstance(failures["bug"], InternalError)
+
+
+def test_code_that_exits_is_a_failure():
+    _, failures = for_each_op(task, ["exits"], jobs=0)
+    assert failures["exits"].origin.file == __file__
 
 
 def test_digests_follow_the_value():

@@ -1,3 +1,5 @@
+import datetime
+
 import pytest
 
 from aot.errors import AuthorError, Origin
@@ -114,6 +116,12 @@ def test_conditions_mean_what_python_says(text):
         ({"out": "float"}, {}, "reserved"),
         ({"x": 3}, {}, "args.x: expected a string"),
         ({f"b{n}": "bool" for n in range(9)}, {}, "512 variants"),
+        ({f"a{n}": "float" for n in range(201)}, {}, "limit of 200"),
+        ({f"a{n}": f"int8[..., N{n}]" for n in range(61)}, {}, "61 sizes"),
+        ({"\u00b5": "float"}, {}, "Write `\u03bc`"),
+        ({"x": "float32[\u00b5]", "n": "int=\u00b5"}, {}, "Write `\u03bc`"),
+        ({}, {"constants": {"day": datetime.date(2020, 1, 1)}}, "a date"),
+        ({"x": f"float32[{'-' * 398}N]"}, {"sizes": {"M": 1}}, "no size in `args`"),
         ({"x": "float32[N]"}, {"dtypes": {"T": "f32"}}, "no argument has the dtype `T`"),
         ({"x": "float32[N]"}, {"requires": []}, "Did you mean `require`"),
         ({"x": "float32[N]"}, {"require": ["n > 1"]}, "Did you mean `N`"),
@@ -170,8 +178,23 @@ def test_every_op_s_mistake_is_reported_at_its_line(tmp_path):
         ("[tool.aot.ops.scale_plan]", "own use for the name"),
         ("[tool.aot.externs]\nmedian = {}", "namespace::op"),
         ("[tool.aot", "not valid TOML"),
+        ("x =\u00a01", r"toml:14: not valid TOML.*\n.*'x =\\xa01'"),
+        pytest.param("x = " + "[" * 5000, "not valid TOML", id="nested"),
     ],
 )
 def test_project_mistakes(tmp_path, addition, words):
     with pytest.raises(AuthorError, match=words):
         load(tmp_path, MANIFEST + addition)
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("utf-16", 1), ("cp1252", 14)])
+def test_another_encoding_is_named(tmp_path, encoding, line):
+    (tmp_path / "pyproject.toml").write_text(MANIFEST + "# café", encoding)
+    with pytest.raises(AuthorError, match=f"toml:{line}: the text is not UTF-8"):
+        load_project(tmp_path)
+
+
+def test_lines_are_counted_past_a_long_list(tmp_path):
+    text = MANIFEST.replace("  { N = 8 },\n", "  { N = 8 },\n" * 3000).replace("T[N]", "T[N")
+    with pytest.raises(AuthorError, match="toml:3011: "):
+        load(tmp_path, text)

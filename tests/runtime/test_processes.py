@@ -247,6 +247,19 @@ def test_one_package_serves_each_python(version):
     assert run_python(code, built(), python=[python]) == "[3.0, 6.0] (x, y, alpha=1.0, *, out=None)"
 
 
+def test_files_of_two_builds_raise_and_do_not_crash():
+    code = """
+        import calls, calls._tensors, torch
+        fewer = calls._tensors.hooks()[:-1]
+        calls._tensors.hooks = lambda: fewer
+        try:
+            calls.same(torch.ones(1))
+        except ImportError as error:
+            print(error)
+    """
+    assert "two builds" in run_python(code)
+
+
 def test_a_kernel_that_cannot_keep_its_row_raises_memory_error():
     shares = build({"shares": op(lambda x: x.softmax(-1), {"x": "float32[M, N]"})})
     code = f"""

@@ -92,6 +92,10 @@ bool start_torch() {
   const Ref find(helper("_tensors", "hooks"));
   const Ref found(find ? PyObject_CallNoArgs(find) : nullptr);
   if (!found) return false;
+  if (PyTuple_Size(found) != kHookCount) {
+    PyErr_SetString(PyExc_ImportError, "the package's files come from two builds; reinstall it");
+    return false;
+  }
   for (int at = 0; at < kHookCount; ++at) hooks[at] = Py_NewRef(PyTuple_GetItem(found, at));
   if (PyCapsule_IsValid(hooks[kExchange], "dlpack_exchange_api")) {
     exchange =
