@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from aot.trace.model import TracedOp
 
 _FORMAT = 1
+_CHART_SUFFIXES = (".png", ".svg", ".pdf")
 _CONTENDERS = ("copy", "eager", "inductor", "ours")
 
 
@@ -43,6 +44,10 @@ def run(arguments: argparse.Namespace) -> int:
     project, device = selected_project(arguments), arguments.device
     if arguments.plot and not importlib.util.find_spec("matplotlib"):
         raise AuthorError("--plot needs matplotlib", "Run `pip install matplotlib`.")
+    if arguments.plot and arguments.plot.suffix.lower() not in _CHART_SUFFIXES:
+        raise AuthorError(f"cannot draw {arguments.plot}", f"Use {', '.join(_CHART_SUFFIXES)}.")
+    for file in filter(None, (arguments.plot, arguments.json)):
+        file.parent.mkdir(parents=True, exist_ok=True)
     import torch
 
     from aot.driver import bench, timing

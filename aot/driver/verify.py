@@ -58,10 +58,15 @@ def verify_on_cpu(
     """Returns the tiers. An op with a fingerprint gets only a glance once it has passed."""
     # Only workers load the package: this process must stay safe to fork, and outlive a crash.
     package = functools.cache(lambda: import_package(folder))
-    found, failed = for_each_op(lambda _: package().runtime.info()["cpu_tiers"], [""], options.jobs)
+
+    def usable_tiers(_: str) -> list[str]:
+        package().runtime.set_cpu("baseline")  # whatever AOT_CPU says
+        return list(package().runtime.info()["cpu_tiers"])
+
+    found, failed = for_each_op(usable_tiers, [""], options.jobs)
     if failed:
         raise failed[""]
-    tiers = list(found[""])
+    tiers = found[""]
     cache = Cache(options.cache)
     keys = {
         name: _key_of_check(ops[name], fingerprint, tiers)
@@ -99,8 +104,8 @@ def verify_on_gpu(
     if not names or not torch.cuda.is_available():
         return []
     images: list[str] = []
-    for forces_ptx in (False, True):
-        with _fresh_copy(folder, {"AOT_CUDA": "ptx"} if forces_ptx else {}) as package:
+    for forced in ("", "ptx"):
+        with _fresh_copy(folder, {"AOT_CPU": "", "AOT_CUDA": forced}) as package:
             image = package.runtime.info()["cuda"].get(torch.cuda.current_device())
             if image in record["cuda"] and image not in images:
                 check = functools.partial(_check_on_gpu, project, ops, package, image)

@@ -48,6 +48,7 @@ def isolate_tier(files: Sequence[Path], tier: str, project: Project) -> list[Pat
             raise AuthorError(
                 f"the sources of {extern.name} do not define `{extern.symbol}`",
                 f'Define it as `extern "C" int {extern.symbol}(...)`, or correct `symbol`.',
+                extern.origin,
             )
         names[extern.symbol] = f"{extern.symbol}_{tier}"
     isolated = [file.with_suffix(f".{tier}.o") for file in files]

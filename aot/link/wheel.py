@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import logging
 import os
+import re
 import shutil
 import tempfile
 import warnings
@@ -28,7 +29,7 @@ from aot.manifest.table import read_toml
 _PYTHON_TAG = ("cp311", "abi3")
 _PRODUCTS = {"sdist": "*.tar.gz", "dist_info": "*.dist-info"}
 _FIRST_ZIP_TIME = "315532800"
-_SOURCE_SUFFIXES = tuple(f".{x}" for x in "py c cc cpp cxx h hh hpp hxx inc inl ipp tpp".split())  # noqa: SIM905
+_SOURCE_NAME = re.compile(r".*\.(py|[ch](pp|xx)?|cc|hh|inc|inl|[it]pp)")
 _NOT_SOURCE_FOLDERS = ("build", "dist", "wheels", "node_modules", "__pycache__")
 
 
@@ -49,6 +50,20 @@ def check_metadata(project: Project) -> None:
         if not distribution.metadata.name:
             way_out = "Add a [project] table with `name` and `version`, or use --format package."
             raise AuthorError(f"{project.root / 'pyproject.toml'}: a wheel needs a name", way_out)
+        _refuse_replacing_own_code(distribution, project)
+
+
+def _refuse_replacing_own_code(distribution: Any, project: Project) -> None:
+    command = distribution.get_command_obj("build_py")
+    command.ensure_finalized()
+    for package, module, file in command.find_all_modules():
+        name = f"{package}.{module}".lstrip(".")
+        if f"{name}.".startswith(f"{project.module}.") and _is_source(Path(file)):
+            raise AuthorError(
+                f"the kernels would take the place of {file} in the wheel",
+                f'Give them a name of their own: module = "{project.name}._kernels".',
+                read_toml(project.root / "pyproject.toml").locate(("tool", "aot", "module")),
+            )
 
 
 def make_wheel(project: Project, package: Path, machine: str, partial: bool, folder: Path) -> Path:
@@ -126,8 +141,8 @@ def _distribution(project: Project, partial: bool = False) -> Iterator[tuple[Any
     )
     with temporary as scratch, contextlib.chdir(project.root), _reproducibly():
         distribution = Distribution({"script_name": "setup.py", "script_args": []})
-        with _blaming(project, ValueError, BaseError), _decoding_as_we_do():
-            distribution.parse_config_files()
+        with _blaming(project, Exception), _decoding_as_we_do():
+            distribution.parse_config_files()  # a dynamic version may run the author's code
             _complete(distribution, project)
         if partial:
             separator = "." if "+" in distribution.metadata.version else "+"
@@ -140,12 +155,19 @@ def _distribution(project: Project, partial: bool = False) -> Iterator[tuple[Any
 
 
 @contextlib.contextmanager
-def _blaming(project: Project, *kinds: type[Exception]) -> Iterator[None]:
+def _blaming(project: Project, kind: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except kinds as error:
+    except AuthorError:
+        raise
+    except kind as error:
         cause = str(error).partition("\nDESCRIPTION")[0].strip()
-        raise AuthorError(f"{project.root / 'pyproject.toml'}: {cause}") from None
+        if not isinstance(error, ValueError | BaseError):
+            cause = f"setuptools cannot read it: {type(error).__name__}: {cause}"
+        key = re.search(r"`((?:project|tool)[\w.-]*)", cause)
+        manifest = read_toml(project.root / "pyproject.toml")
+        origin = manifest.locate(tuple(key[1].split(".")) if key else ("project",))
+        raise AuthorError(cause, origin=origin) from None
 
 
 def _decoding_as_we_do() -> contextlib.AbstractContextManager[Any]:
@@ -161,7 +183,8 @@ def _complete(distribution: Any, project: Project) -> None:
         distribution.packages = []
         if top != project.module:
             home = _home_of(project, top)
-            distribution.package_dir = {"": os.path.relpath(home, project.root)}
+            if home != project.root:  # with ".", setuptools would drop MANIFEST.in's data files
+                distribution.package_dir = {"": os.path.relpath(home, project.root)}
             folders = {file.parent for file in (home / top).rglob("*.py")}
             distribution.packages = sorted(".".join(f.relative_to(home).parts) for f in folders)
     requirements = [*map(str, distribution.install_requires or ()), "cffi"]
@@ -183,7 +206,7 @@ def _kernel_sources(project: Project) -> Iterator[str]:
     for folder, subfolders, files in os.walk(project.root):
         subfolders[:] = [name for name in subfolders if _holds_sources(Path(folder, name))]
         for name in files:
-            if name.endswith(_SOURCE_SUFFIXES) or name == TUNING_FILE:
+            if _SOURCE_NAME.fullmatch(name) or name == TUNING_FILE:
                 yield os.path.relpath(os.path.join(folder, name), project.root)
 
 
@@ -206,7 +229,8 @@ def _reproducibly() -> Iterator[None]:
         logging.disable(logging.WARNING)
         undo.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "setup.py install is deprecated")
-        if "SOURCE_DATE_EPOCH" not in os.environ:
-            undo.callback(os.environ.pop, "SOURCE_DATE_EPOCH")
-            os.environ["SOURCE_DATE_EPOCH"] = _FIRST_ZIP_TIME
+        epoch = os.environ.get("SOURCE_DATE_EPOCH") or _FIRST_ZIP_TIME
+        if not epoch.isdecimal():
+            raise AuthorError(f"SOURCE_DATE_EPOCH is `{epoch}`", "Give it in seconds since 1970.")
+        undo.enter_context(mock.patch.dict(os.environ, SOURCE_DATE_EPOCH=epoch))
         yield

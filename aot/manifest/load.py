@@ -97,11 +97,12 @@ def _read_extern(root: Path, name: str, table: Table) -> Extern:
         libraries=table.read("libraries", libraries, ()),
         include_dirs=table.read("include_dirs", paths, ()),
         library_dirs=table.read("library_dirs", paths, ()),
+        origin=table.origin,
     )
 
 
 def _existing(root: Path, value: Any) -> Path:
-    path = (root / expect(value, str).replace("\\", "/")).resolve()
+    path = root / expect(value, str).replace("\\", "/")
     if not path.exists():
         raise AuthorError(f"there is no {path}", "Paths start at the folder of pyproject.toml.")
-    return path
+    return path.resolve()

@@ -54,6 +54,7 @@ class Extern:
     libraries: tuple[str, ...] = ()
     include_dirs: tuple[Path, ...] = ()
     library_dirs: tuple[Path, ...] = ()
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ def op_name(name: str, others: Collection[str] = ()) -> str:
     taken = [name.removesuffix(suffix) for suffix in _OP_SUFFIXES if name.endswith(suffix)]
     if name in _LIBRARY_FUNCTIONS or any(stem in others for stem in taken):
         raise AuthorError(f"the C library has its own use for the name `{name}`", "Choose another.")
+    if name == "name":
+        raise AuthorError("`torch.ops` has its own use for the name `name`", "Choose another.")
     if name.startswith("_"):
         raise AuthorError("an op's name may not start with `_`", "Choose another.")
     return parameter_name(c_name(name))

@@ -5,7 +5,9 @@ import tarfile
 import pytest
 
 from aot import build_backend
-from tests.commands.projects import HEAD, python, unpack, write
+from aot.link.wheel import check_metadata
+from aot.manifest.load import load_project
+from tests.commands.projects import HEAD, aot, python, unpack, write
 
 MANIFEST = HEAD.format(name="mylib").replace('"1.0"', '"1.0"\ndependencies = ["numpy"]')
 FILES = {
@@ -38,6 +40,15 @@ def test_a_wheel_from_the_sdist_holds_the_author_s_package(project, tmp_path):
     assert '"cpu":["baseline","avx2"]' in (site / "mylib/_kernels/aot-build.json").read_text()
 
 
+def test_a_package_beside_the_manifest_keeps_its_data_files(tmp_path):
+    files = {name.removeprefix("src/"): text for name, text in FILES.items()}
+    files["pyproject.toml"] = files["pyproject.toml"].replace('path = "src"', "")
+    write(tmp_path, files | {"MANIFEST.in": "include mylib/table.json", "mylib/table.json": "[]"})
+    aot("build", "--no-verify", cwd=tmp_path)
+    (wheel,) = tmp_path.glob("wheels/*.whl")
+    assert (unpack(wheel, tmp_path / "site") / "mylib/table.json").read_text() == "[]"
+
+
 def test_an_editable_install_keeps_python_files_live(project, tmp_path):
     flags = ["--no-build-isolation", "--no-deps", "-Conly=twice", "--target", tmp_path / "site"]
     python("-m", "pip", "install", *flags, "-e", project)
@@ -45,6 +56,7 @@ def test_an_editable_install_keeps_python_files_live(project, tmp_path):
     write(project, {"src/mylib/__init__.py": "from ._kernels import twice\nprint('edited')\n"})
     script = f"import site; site.addsitedir({str(tmp_path / 'site')!r}); {CALL}"
     assert python("-c", script).stdout == "edited\n[0 2 4]\n"
+    check_metadata(load_project(project))  # what it built is not taken for the author's own
 
 
 def test_metadata_needs_no_compiler_and_no_functions(project, tmp_path, monkeypatch):
@@ -69,6 +81,8 @@ def test_a_manifest_saved_on_windows_gives_the_same_metadata(project, tmp_path, 
         (("", ""), {"cdua": "none"}, "Did you mean `cuda`"),
         (("", ""), {"no-verify": "flase"}, "Write `true` or `false`"),
         (('"1.0"', '"one"'), {}, "`project.version` must be pep440"),
+        (('"1.0"', '"one"'), {}, "pyproject.toml:7: "),
+        (("mylib._kernels", "mylib.functions"), {}, "take the place of src/mylib/functions.py"),
         (("mylib._", "other._"), {}, "there is no package other"),
     ],
 )

@@ -198,6 +198,7 @@ def test_a_module_that_another_hides_is_named(tmp_path):
         (["build", "{}", "--only", "scael"], "Did you mean `scale`"),
         (["check", "{}", "--only", ","], "names no op"),
         (["build", "{}", "--cpu", "avx3"], "is not a CPU tier"),
+        (["bench", "{}", "--plot", "chart.foo"], "cannot draw"),
         (["inspect", "{}/ops.py"], "is no wheel"),
         (["inspect", "{}/gone.whl"], "No such file"),
         (["init", "{}"], "exists already"),

@@ -176,6 +176,8 @@ def test_every_op_s_mistake_is_reported_at_its_line(tmp_path):
         ("[tool.aot]\nmodul = 'a'", "Did you mean `module`"),
         ("[tool.aot]\npath = 'nowhere'", "there is no"),
         ("[tool.aot.ops.scale_plan]", "own use for the name"),
+        ("[tool.aot.ops.name]", "own use for the name"),
+        ('[tool.aot]\npath = "a\\u0000"', "there is no"),
         ("[tool.aot.externs]\nmedian = {}", "namespace::op"),
         ("[tool.aot", "not valid TOML"),
         ("x =\u00a01", r"toml:14: not valid TOML.*\n.*'x =\\xa01'"),
