@@ -63,21 +63,26 @@ def load_function(project: Project, op: str) -> Any:
         for name in (project.module, f"{project.module}.runtime", f"{project.module}.torch"):
             sys.modules.setdefault(name, _UnbuiltModule(name))
     declaration = project.ops[op]
-    _refuse_hidden_module(project, declaration)
     # Bytecode would litter the project, and could hide an edit made within the same second.
     with mock.patch.object(sys, "dont_write_bytecode", True):
-        return import_function(project, declaration.function, declaration.origin)
+        try:
+            return import_function(project, declaration.function, declaration.origin)
+        finally:
+            _refuse_hidden_module(project, declaration)
 
 
 def _refuse_hidden_module(project: Project, declaration: OpDeclaration) -> None:
-    """An author's `signal.py` would silently lose to the `signal` that is imported already."""
+    """An author's `signal.py` would lose to Python's, and `src/mylib` to an installed copy."""
     name = declaration.function.partition(":")[0].partition(".")[0]
-    own, loaded = PathFinder.find_spec(name, [str(project.path)]), sys.modules.get(name)
+    own, loaded = (
+        PathFinder.find_spec(name, [str(project.path), str(project.root / "src")]),
+        sys.modules.get(name),
+    )
     if not (own and own.origin and loaded):
         return
     if Path(getattr(loaded, "__file__", None) or "").resolve() != Path(own.origin).resolve():
         cause = f"{own.origin} is hidden by another module named `{name}`, which the build uses"
-        raise AuthorError(cause, "Rename your module.", declaration.origin)
+        raise AuthorError(cause, "Rename yours, or set `path` to its folder.", declaration.origin)
 
 
 def trace(project: Project, op: str) -> TracedOp:

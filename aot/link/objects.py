@@ -82,15 +82,20 @@ class Compiler:
             raise AuthorError(f"the compiler could not finish in {self.folder.parent}", way_out)
         return Compiled(key, None, messages)
 
-    def _write_build_file(self, sources: dict[str, Source]) -> None:
-        includes = [f"-I{'aot' / folder.relative_to(_ROOT)}" for folder in INCLUDE_DIRS]
-        # Launchers take the compiler as one word, and `zig c++` is two.
+    def _command(self) -> tuple[str, ...]:
+        """Launchers take the compiler as one word, and `zig c++` is two."""
+        launcher, command = self.toolchain.launcher, self.toolchain.command
+        if not launcher or len(command) == 1:
+            return *launcher, *command
         script = self.folder / f"c++-{self.toolchain.identity[:16]}"
-        write_text(script, f'#!/bin/sh\nexec {shlex.join(self.toolchain.command)} "$@"\n')
+        write_text(script, f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
         script.chmod(0o755)
         os.utime(script, (0, 0))  # ccache tells compilers apart by name, size and time
-        launcher = self.toolchain.launcher
-        command = (*launcher, f"./{script.name}") if launcher else self.toolchain.command
+        return *launcher, f"./{script.name}"
+
+    def _write_build_file(self, sources: dict[str, Source]) -> None:
+        includes = [f"-I{'aot' / folder.relative_to(_ROOT)}" for folder in INCLUDE_DIRS]
+        command = self._command()
         with (self.folder / "build.ninja").open("w", errors="surrogateescape") as file:
             out = ninja.Writer(file, width=1 << 20)
             # An object gets its name only when it is whole.

@@ -185,10 +185,15 @@ def test_every_failure_is_reported_and_may_be_left_out(tmp_path):
 
 
 def test_a_module_that_another_hides_is_named(tmp_path):
-    table = 'ops.f = { function = "statistics:mean", args = { data = "float32[N]" } }'
-    files = {"statistics.py": "def mean(data): return data.mean()"}
-    write(tmp_path / "project", files | {"pyproject.toml": HEAD.format(name="hidden") + table})
-    assert "statistics.py is hidden by" in aot("check", tmp_path / "project", status=1).stderr
+    tables = "".join(
+        f'ops.{name} = {{ function = "{name}:f", args = {{ x = "float32[N]" }} }}\n'
+        for name in ("signal", "mylib")
+    )
+    files = dict.fromkeys(["own/signal.py", "own/src/mylib.py", "site/mylib.py"], "f = abs")
+    write(tmp_path, files | {"own/pyproject.toml": HEAD.format(name="hidden") + tables})
+    report = aot("check", tmp_path / "own", path=[tmp_path / "site"], status=1).stderr
+    assert "own/signal.py is hidden by" in report
+    assert "src/mylib.py is hidden by" in report
 
 
 @pytest.mark.parametrize(

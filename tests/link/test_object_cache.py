@@ -87,6 +87,11 @@ def test_ccache_serves_a_second_build(compile_one, tmp_path, monkeypatch):
     assert counts["direct_cache_hit"] + counts["preprocessed_cache_hit"] == 1
 
 
+def test_a_launcher_gets_a_compiler_that_another_machine_can_find(compile_one, monkeypatch):
+    monkeypatch.setenv("AOT_COMPILER_LAUNCHER", "echo")
+    assert compile_one(toolchain=find_toolchain("g++"))[0].split()[0] == shutil.which("g++")
+
+
 def test_missing_tools_say_what_to_install(monkeypatch, tmp_path):
     with pytest.raises(AuthorError, match="Install GCC 12"):
         find_toolchain("no-such-compiler")
