@@ -49,18 +49,18 @@ def explore(case: Case) -> list[Branch]:
     seen: set[frozenset[Expr]] = set()
     runs, limit = 0, MAX_LAUNCHER_BRANCHES if case.launches_kernels else MAX_BRANCHES
     while pending:
-        fork, near, optimistic = pending.popleft()
+        fork, parent, optimistic = pending.popleft()
         if frozenset(fork.other_way) in seen:
             continue
         seen.add(frozenset(fork.other_way))
-        sizes = _uncovered_sizes(fork, near, branches)
+        sizes = _uncovered_sizes(fork, parent.sizes, branches)
         if sizes is None:
             continue
         path, runs = Path(sizes, given, optimistic), runs + 1
         try:
             _add(branches, _branch(case, path), path)
         except EagerError:  # and so the built op refuses such a call too
-            pending += ((special, near, optimistic) for special in _with_broadcasts(fork))
+            pending += ((narrower, parent, optimistic) for narrower in _retries(fork, parent))
         pending += _alternatives(path)
         if len(branches) > limit or runs > 8 * limit:
             raise AuthorError(
@@ -84,8 +84,10 @@ def _uncovered_sizes(
     return None
 
 
-def _with_broadcasts(fork: Fork) -> Iterator[Fork]:
-    """Eager may take sizes that differ only if one of them is 1."""
+def _retries(fork: Fork, parent: Path) -> Iterator[Fork]:
+    """Parts of a fork's other way where eager may not raise, though it did at the sizes tried."""
+    yield Fork((*parent.required, *fork.other_way), fork.origin)
+    # It may take sizes that differ only if one of them is 1.
     symbols = symbols_of(fork.other_way[-1])
     for symbol in symbols if len(symbols) > 1 else ():
         yield Fork((*fork.other_way, same_index(symbol, 1)), fork.origin)
@@ -107,11 +109,11 @@ def _first_run(case: Case, given: Sequence[Expr]) -> tuple[Path, Branch]:
     raise AuthorError(failure.cause, hint if sizes else "", failure.origin) from failure
 
 
-def _alternatives(path: Path) -> Iterator[tuple[Fork, Mapping[str, int], bool]]:
+def _alternatives(path: Path) -> Iterator[tuple[Fork, Path, bool]]:
     for fork in path.forks:
-        yield fork, path.sizes, path.optimistic
+        yield fork, path, path.optimistic
     for fork in path.shortcuts:
-        yield fork, path.sizes, False
+        yield fork, path, False
 
 
 def _branch(case: Case, path: Path) -> Branch:

@@ -33,7 +33,7 @@ def resolve(reference: str, origin: Origin) -> Function:
     except SyntaxError as error:
         where = Origin(error.filename or module, error.lineno or 1)
         raise AuthorError(f"importing {module} fails: {error.msg}", "", where) from error
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         is_missing = isinstance(error, ModuleNotFoundError) and module.startswith(error.name or "")
         way_out = "Check its name, and `path` under [tool.aot]." if is_missing else ""
         cause = f"importing {module} fails: {type(error).__name__}: {error}"

@@ -70,7 +70,13 @@ def _configurations(
     from triton.runtime import Autotuner, Heuristics
 
     if isinstance(kernel, Autotuner):
-        for config in kernel.configs:
+        configs = kernel.configs
+        if kernel.early_config_prune and len(configs) > 1:  # the others may be wrong at these sizes
+            named = dict(zip(kernel.arg_names, args, strict=False))
+            configs = kernel.early_config_prune(configs, named, **kwargs)
+        if not configs:
+            raise ValueError("early_config_prune leaves no config")
+        for config in configs:
             if config.pre_hook:
                 raise refuse(
                     "a config's pre_hook cannot be compiled", "Do its work in the launcher."

@@ -14,8 +14,10 @@ from aot.ir.index import ZERO, Axis, Index, ravel
 from aot.ir.node import substitute
 from aot.trace import folds
 from aot.trace.combiners import trace_reduce, trace_scan
+from aot.trace.composites import DIFFERENTIABLE_FORMS
 from aot.trace.numbers import SYMBOLIC
 from aot.trace.refusal import is_asked_by_torch, refuse
+from aot.trace.subscripts import with_places_selected
 from aot.trace.tracer import Traced, Tracer
 from aot.trace.unsupported import reads_a_value
 
@@ -27,9 +29,24 @@ _VALUES = {"tolist", "numpy", "__array__", "__dlpack__"}
 _aten = torch.ops.aten
 
 
-def _tensor(value: Any, dtype: torch.dtype | None = None, device: Any = None) -> Any:
-    kinds = {torch.SymInt: torch.int64, torch.SymBool: torch.bool}
-    return _aten.scalar_tensor.default, (value,), {"dtype": dtype or kinds.get(type(value))}
+def _tensor(data: Any, dtype: torch.dtype | None = None, **_: object) -> torch.Tensor:
+    """`torch.tensor`, of run-time numbers."""
+    if dtype is None:
+        with _disable_current_modes():
+            hints = [x.node.hint if isinstance(x, SYMBOLIC) else x for x in _numbers_in(data)]
+            dtype = torch.tensor(hints).dtype
+    if isinstance(data, list | tuple):
+        return torch.stack([_tensor(item, dtype) for item in data])
+    return torch.scalar_tensor(data, dtype=dtype)
+
+
+def _numbers_in(value: Any) -> list[Any]:
+    is_nested = isinstance(value, list | tuple)
+    return [x for item in value for x in _numbers_in(item)] if is_nested else [value]
+
+
+def _has_symbols(*values: Any) -> bool:
+    return any(isinstance(value, SYMBOLIC) for value in _numbers_in(values))
 
 
 def _pool(input: Any, kernel_size: Any, *rest: Any, **keywords: Any) -> Any:
@@ -37,18 +54,15 @@ def _pool(input: Any, kernel_size: Any, *rest: Any, **keywords: Any) -> Any:
     return _aten.avg_pool2d.default, (input, size, *rest), keywords
 
 
-def _has_symbols(function: object, values: Sequence[Any]) -> bool:
-    if function is F.avg_pool2d:
-        values = [x for value in values if isinstance(value, tuple | list) for x in value] + [
-            *values
-        ]
-    return any(isinstance(value, SYMBOLIC) for value in values)
-
+_FROM_NUMBERS: dict[object, Callable[..., torch.Tensor]] = {
+    torch.tensor: _tensor,
+    torch.as_tensor: _tensor,
+    torch.asarray: _tensor,
+    torch.Tensor.new_tensor: lambda x, data, dtype=None, **_: _tensor(data, dtype or x.dtype),
+}
 
 # Functions whose argument parser would pin a run-time number, as calls of their ATen ops.
 _UNPARSED: dict[object, Callable[..., Any]] = {
-    torch.tensor: _tensor,
-    torch.as_tensor: _tensor,
     torch.linspace: lambda start, end, steps, **rest: (
         _aten.linspace.default,
         (start, end, steps),
@@ -78,13 +92,14 @@ class Methods(TorchFunctionMode):
             self.saw_combiner = True
             with self:
                 return _FOLDS[function](self.tracer, *args)
-        if function in _UNPARSED and _has_symbols(function, [*args, *kwargs.values()]):
+        if function in _FROM_NUMBERS and _has_symbols(args, [*kwargs.values()]):
+            return _FROM_NUMBERS[function](*args, **kwargs)
+        if function in _UNPARSED and _has_symbols(args, [*kwargs.values()]):
             op, ordered, keywords = _UNPARSED[function](*args, **kwargs)
             if not any(isinstance(x, Traced) and x.requires_grad for x in ordered):
                 with _disable_current_modes():
                     return self.tracer.__torch_dispatch__(op, (), ordered, keywords)
         if args and isinstance(args[0], Traced):
-            example = args[0].example
             if name in _VALUES:
                 raise reads_a_value(name)
             if name in _LAYOUT and not is_asked_by_torch():
@@ -93,13 +108,27 @@ class Methods(TorchFunctionMode):
                     "Leave the layout to the compiler: use shapes, and index the tensor.",
                 )
             if name == "is_contiguous":
-                return function(example, *args[1:], **kwargs)
-            if name == "contiguous" and not example.is_contiguous(*args[1:], **kwargs):
-                return args[0].clone(**({"memory_format": torch.contiguous_format} | kwargs))
+                return self._is_contiguous(*args, **kwargs)
             if name == "contiguous":
-                return args[0]
+                return self._contiguous(*args, **kwargs)
+        if name in ("__getitem__", "__setitem__"):
+            args = *with_places_selected(self.tracer, *args[:2]), *args[2:]
         with self.tracer.running_torch() if inspect.isfunction(function) else nullcontext():
+            if self.tracer.has_autograd:
+                function = DIFFERENTIABLE_FORMS.get(function, function)
             return function(*args, **kwargs)
+
+    def _is_contiguous(self, x: Traced, memory_format: Any = torch.contiguous_format) -> bool:
+        if answer := x.example.is_contiguous(memory_format=memory_format):
+            self.tracer.aliasing.note(x.traced, x.traced)
+        return answer
+
+    def _contiguous(self, x: Traced, memory_format: Any = torch.contiguous_format) -> Traced:
+        if self._is_contiguous(x, memory_format):
+            return x
+        copy = self.tracer.adopt(x.clone(memory_format=memory_format))
+        self.tracer.aliasing.note(x.traced, copy.traced)
+        return copy  # type: ignore[no-any-return]
 
 
 class GpuMethods(Methods):
@@ -130,6 +159,7 @@ def _off_gpu(value: Any) -> Any:
 def layout_of(tensor: Traced) -> tuple[Index, list[Index]]:
     """The offset and strides in its storage, which is row-major."""
     view, example = tensor.traced, tensor.example
+    tensor.tracer.aliasing.rely_on_layout(view.storage)
     axes = [Axis(f"i{dim}", extent + 1) for dim, extent in enumerate(view.shape)]
     offset = ravel(view.locate(axes), view.storage.tensor.shape)
     strides = [stride for axis in axes if (stride := offset.stride(axis)) is not None]

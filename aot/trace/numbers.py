@@ -83,10 +83,10 @@ class Number:
         return True
 
     def is_constant(self) -> bool:
-        return not self.is_float() and not self.value.free
+        return not self.is_float() and not self.is_symbolic()
 
     def is_symbolic(self) -> bool:
-        return bool(self.value.free)
+        return bool(self.value.children or self.value.free)
 
     def maybe_as_int(self) -> int | None:
         return self.value.constant if self.is_int() else None
@@ -237,9 +237,12 @@ class Number:
 
     def _compare(self, name: str, other: Number) -> Number:
         on_indices, on_values = _COMPARISONS[name]
-        compare = on_indices if self.is_int() else on_values
         hint = getattr(operator, name)(self.hint, other.hint)
-        return self._new(compare(self.value, other.value), hint)
+        if self.is_int():
+            return self._new(on_indices(self.value, other.value), hint)
+        if ratio := _as_ratio(self.value - other.value):
+            return self._new(on_indices(ratio[0], 0), hint)
+        return self._new(on_values(self.value, other.value), hint)
 
     def _calculate(self, name: str, *others: Number) -> Number:
         on_hints, on_values, on_indices = _ARITHMETIC[name]
@@ -259,6 +262,22 @@ def scaled_down(size: Index, factor: float) -> Index | None:
     if not -(2.0**-52) < (ratio - Fraction(factor)) / (ratio or 1) < 2.0**-54:
         return None
     return size * ratio.numerator // ratio.denominator
+
+
+def _as_ratio(value: Expr) -> tuple[Index, int] | None:
+    """A float of sizes alone, as an index over a small power of 2, which no step has rounded."""
+    match value:
+        case IndexValue(_, size):
+            return size, 1
+        case Const(_, n) if abs(n) < 2**31 and float(n * 1024).is_integer():
+            return as_index(Fraction(n).numerator), Fraction(n).denominator
+        case Apply(_, Op.DIV, (a, Const(_, n))) if math.frexp(n)[0] == 0.5:
+            return _as_ratio(a * (1 / n))
+        case Apply(_, (Op.ADD | Op.SUB | Op.MUL) as op, (a, b)):
+            if (left := _as_ratio(a)) and (right := _as_ratio(b)):
+                (p, q), (r, s) = left, right
+                return {Op.ADD: p * s + r * q, Op.SUB: p * s - r * q, Op.MUL: p * r}[op], q * s
+    return None
 
 
 def _whole_part(value: Expr, rounds_up: bool) -> Index | None:
@@ -300,11 +319,12 @@ _ARITHMETIC: dict[str, tuple[Callable[..., Any], Callable[..., Expr], Any]] = {
     "abs": (abs, abs, lambda path, a: path.maximum(a, -a)),
     "sym_min": (min, lambda a, b: select(b < a, b, a), Path.minimum),
     "sym_max": (max, lambda a, b: select(b > a, b, a), Path.maximum),
-    "truediv": (lambda a, b: a / b if b else math.nan, operator.truediv, None),
     "float_truediv": (lambda a, b: a / b if b else math.nan, operator.truediv, None),
     "float_pow": (lambda a, b: abs(a) ** b if a or b >= 0 else math.inf, _power, None),
     "sym_sqrt": (lambda a: math.sqrt(abs(a)), lambda a: apply(Op.SQRT, a), None),
 }
+# The names that torch's C++ uses.
+_ARITHMETIC |= {"truediv": _ARITHMETIC["float_truediv"], "pow": _ARITHMETIC["float_pow"]}
 
 
 class Numbers:

@@ -31,6 +31,8 @@ class Path:
         self.given = [part for condition in given for part in conjuncts(condition)]
         self.optimistic = optimistic
         self.guards: list[Expr] = []
+        # Those without which eager raises.
+        self.required: list[Expr] = []
         self.forks: list[Fork] = []
         # Guards that only keep `min` out of the indices. One other run covers all their failures.
         self.shortcuts: list[Fork] = []
@@ -69,6 +71,8 @@ class Path:
         """Eager raises unless these hold, so a call is refused."""
         for condition in conditions:
             assert is_met(condition, self.sizes), "eager took what a rule rules out"
+            if condition.free.isdisjoint(self.unknowns):
+                self.required.append(condition)
             self._learn(condition)
 
     def is_equal(self, left: IndexLike, right: IndexLike) -> bool:

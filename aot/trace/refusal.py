@@ -13,6 +13,8 @@ from aot.errors import AuthorError, Origin
 
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _NOT_THE_AUTHORS = (_TORCH, str(Path(__file__).parents[1]) + "/", "<frozen")
+# The author's code runs inside these; whoever calls them is someone else.
+_ENTRIES = ("call_authors_function", "_gradients")
 _PYTHON = sysconfig.get_path("stdlib") + "/"
 
 
@@ -23,7 +25,7 @@ class EagerError(AuthorError):
 def _first_of_author(frames: Iterable[tuple[FrameType, int]]) -> Origin | None:
     for frame, line in frames:
         file = frame.f_code.co_filename
-        if frame.f_code.co_name == "call_authors_function":
+        if frame.f_code.co_name in _ENTRIES and file.startswith(_NOT_THE_AUTHORS):
             break
         is_pythons = file.startswith(_PYTHON) and "site-packages" not in file
         is_tritons = frame.f_globals.get("__name__", "").partition(".")[0] == "triton"

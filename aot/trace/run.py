@@ -1,6 +1,7 @@
 """One run of a function, at one choice of dtypes and example sizes, into a program."""
 
 import contextlib
+import functools
 import itertools
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -8,12 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from aot.errors import AuthorError, Origin
 from aot.ir.dtypes import DType
 from aot.ir.expr import Fault, Parameter, Tensor, all_of, checked
 from aot.ir.index import Index, Size, Symbol, as_index
-from aot.ir.node import Node
+from aot.ir.node import Node, postorder
 from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, Interface, Program, Role, compute
 from aot.manifest.model import ArrayType, OpDeclaration, ScalarType
 from aot.manifest.signature import MAX_RANK, named_integers
@@ -106,6 +108,8 @@ def _run(case: Case, tracer: Tracer) -> Outcome:
             with methods, tracer:
                 cotangents, results = _gradients(case, tracer, arguments, results)
             returns, arrays = Returns.TUPLE, arrays + cotangents
+        if tracer.postponed:
+            raise tracer.postponed
         views = [tracer.adopt(result).traced for result in results]
     tracer.note_reads(views)
     extents = [extent for view in views for extent in view.shape]
@@ -126,6 +130,7 @@ def _autograd(enabled: bool) -> Iterator[None]:
     with (
         torch.set_grad_enabled(enabled),
         tracking(True) if enabled else torch._C._AutoDispatchBelowADInplaceOrView(),
+        sdpa_kernel(SDPBackend.MATH) if enabled else contextlib.nullcontext(),
     ):
         yield
 
@@ -146,17 +151,39 @@ def _gradients(
     if live and inputs:
         outputs, seeds = zip(*live, strict=True)
         # torch.autograd.grad would run the author's backward with our function mode off.
-        found = torch.autograd.Variable._execution_engine.run_backward(
-            outputs,
-            seeds,
-            False,
-            False,
-            tuple(inputs),
-            allow_unreachable=True,
-            accumulate_grad=False,
-        )
+        with _blaming_the_forward(tracer, outputs):
+            found = torch.autograd.Variable._execution_engine.run_backward(
+                outputs,
+                seeds,
+                False,
+                False,
+                tuple(inputs),
+                allow_unreachable=True,
+                accumulate_grad=False,
+            )
     pairs = zip(inputs, found, strict=True)
     return cotangents, [torch.zeros_like(x) if grad is None else grad for x, grad in pairs]
+
+
+@contextlib.contextmanager
+def _blaming_the_forward(tracer: Tracer, outputs: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Torch's formulas run under no line of the author's, so name the one that they are for."""
+    started: list[int] = []
+    roots: list[Any] = [x.grad_fn for x in outputs if x.grad_fn]
+    for node in postorder(roots, lambda node: [x for x, _ in node.next_functions if x]):
+        node.register_prehook(functools.partial(_note_start, started, node._sequence_nr()))
+    try:
+        yield
+    except Exception as error:
+        line = tracer.recorded_at.get(started[-1]) if started else None
+        found = _as_authors(error, line)
+        if found.origin != line:  # in a backward of the author's own
+            raise
+        raise type(found)(f"in this line's gradient, {found.cause}", found.way_out, line) from error
+
+
+def _note_start(started: list[int], sequence_number: int, _: object) -> None:
+    started.append(sequence_number)
 
 
 def cotangent_names(declaration: OpDeclaration) -> Iterator[str]:
@@ -169,11 +196,15 @@ def _blaming_the_author(declaration: OpDeclaration) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    except AuthorError as error:
-        raise type(error)(error.cause, error.way_out, error.origin or declaration.origin) from error
-    except Exception as error:
-        cause = f"the function raises {type(error).__name__}: {error}".partition("\n")[0]
-        raise EagerError(cause, "", failing_line(error) or declaration.origin) from error
+    except (Exception, SystemExit) as error:
+        raise _as_authors(error, declaration.origin) from error
+
+
+def _as_authors(error: BaseException, otherwise_at: Origin | None) -> AuthorError:
+    if isinstance(error, AuthorError):
+        return type(error)(error.cause, error.way_out, error.origin or otherwise_at)
+    cause = f"the function raises {type(error).__name__}: {error}".partition("\n")[0]
+    return EagerError(cause, "", failing_line(error) or otherwise_at)
 
 
 def _arguments(case: Case, tracer: Tracer) -> dict[str, object]:

@@ -117,6 +117,11 @@ def out_names(op: OpOverload) -> list[str]:
     return [formal.name for formal in op._schema.arguments if formal.is_out]
 
 
+def works_in_dtype_of_out(op: OpOverload, twin: OpOverload) -> bool:
+    """As sums and factories do: the ops that can be told a dtype."""
+    return bool(out_names(op)) and any(x.name == "dtype" for x in twin._schema.arguments)
+
+
 @functools.cache
 def functional_twin(op: OpOverload) -> OpOverload | None:
     """The op that returns what this one writes, from the same arguments."""

@@ -6,38 +6,23 @@ one by one, and end in an indexed write, which is then masked.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from aot.errors import AuthorError, Origin
-from aot.ir.expr import Expr, Tensor, all_of, index_value
+from aot.ir.expr import Checked, Expr, Tensor, all_of, checked, index_value
 from aot.ir.index import Index, Size, as_index, product, unravel
-from aot.ir.node import Node
+from aot.ir.node import Node, rewrite
+from aot.ir.tensor import Computed, positions
 from aot.trace.path import Path
 from aot.trace.refusal import current_line
 from aot.trace.view import Position, Shape, Storage, View, generate
 
 # With torch's pointwise ops, those that treat rows one by one as long as their result keeps them.
-_ROWWISE = {
-    "to",
-    "to_copy",
-    "type_as",
-    "where",
-    "clone",
-    "contiguous",
-    "detach",
-    "copy",
-    "floor_divide",
-}
-_ROWWISE |= {
-    "unsqueeze",
-    "select",
-    "slice",
-    "sum",
-    "mean",
-    "amax",
-    "amin",
-    "zeros_like",
-    "ones_like",
-}
+_ROWWISE = {"to", "to_copy", "type_as", "clone", "contiguous", "detach", "copy", "where"}
+_ROWWISE |= {"floor_divide", "zeros_like", "ones_like", "full_like", "one_hot"}
+_ROWWISE |= {"unsqueeze", "select", "slice", "sum", "mean", "amax", "amin"}
+# These take picked rows only as indices or values, not as what is indexed.
+_INDEXING = {"index", "index_put", "index_put_impl", "embedding"}
 
 
 class Selections:
@@ -73,9 +58,10 @@ class Selections:
             sizes = value.shape if isinstance(value, View) else [value]
             return [x for x in sizes if isinstance(x, Node) and self.occur_in([x])]
 
-        if not (sizes := {size for x in inputs for size in picked(x)}):
+        sizes = {size for x in inputs for size in picked(x)}
+        if not sizes or name in ("zeros", "new_zeros"):  # which gradients start from
             return
-        if name.strip("_") in ("index", "index_put", "index_put_impl"):
+        if name.strip("_") in _INDEXING:
             is_sound = not picked(inputs[0])
         else:
             is_rowwise = is_pointwise or name.strip("_") in _ROWWISE
@@ -101,6 +87,21 @@ class Selections:
     def is_kept(self, shape: Shape, index: Position) -> Expr:
         masks = [(self._masks.get(extent), at) for extent, at in zip(shape, index, strict=True)]
         return all_of(*(mask.load(unravel(at, mask.shape)).ne(0) for mask, at in masks if mask))
+
+    def unchecked_where_dropped(self, result: View) -> View:
+        """A row that is not picked may hold a zero divisor or a bad index, and must not fail."""
+        tensor = result.storage.tensor
+        if not (isinstance(tensor, Computed) and self.occur_in(tensor.shape)):
+            return result
+        is_dropped = ~self.is_kept(tensor.shape, positions(tensor.axes))
+
+        def excused(node: Node) -> Node:
+            if isinstance(node, Checked):
+                return checked(node.operand, node.ok | is_dropped, node.fault)
+            return node
+
+        guarded = rewrite(tensor, excused)
+        return result if guarded is tensor else replace(result, storage=Storage(guarded))
 
     def known_place(self, labels: View, index: Position, needed: Expr) -> tuple[Index, Expr] | None:
         """A position from `places` is a plain index, which needs no check."""

@@ -7,7 +7,7 @@ and a check of every rule's shapes.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from aot.ir.index import as_index, row_major_strides
 from aot.ir.node import postorder
 from aot.ir.tensor import Buffer, Role, inputs_of
 from aot.trace import schema
+from aot.trace.aliasing import COPY_IF_NEEDED, Aliasing
 from aot.trace.dtypes import from_torch, to_torch
 from aot.trace.externs import call_extern, shape_function
 from aot.trace.numbers import SYMBOLIC, Numbers
@@ -80,6 +81,7 @@ class Tracer(TorchDispatchMode):
         self.path = path = numbers.path
         self.roundings = Roundings()
         self.selections = Selections(path)
+        self.aliasing = Aliasing(path)
         self.externs = externs
         self.example_device = example_device
         self.constants: dict[Buffer, bytes] = {}
@@ -92,8 +94,12 @@ class Tracer(TorchDispatchMode):
         # Torch's own code takes every tensor for row-major, so its views are really reshapes.
         self._inside_torch = False
         self.has_autograd = False
+        # The author's line for each of autograd's nodes, by its sequence number.
+        self.recorded_at: dict[int, Origin | None] = {}
         self._captured: dict[int, tuple[torch.Tensor, Traced]] = {}
         self._count = 0
+        # A refusal to raise at the end, if torch raises nothing first.
+        self.postponed: AuthorError | None = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -146,8 +152,12 @@ class Tracer(TorchDispatchMode):
         self._count += 1
         if self._count > MAX_OPS:
             raise refuse(f"the function runs more than {MAX_OPS:,} ops", "Split it into several.")
+        if op is torch.ops.aten.size.default:
+            return self._plain_sizes(args[0])
         refuse_early(op, self.externs)
-        self.note_reads(x.traced for x in tree_leaves((args, kwargs)) if isinstance(x, Traced))
+        if self.has_autograd:
+            self.recorded_at.setdefault(torch._C._autograd._get_sequence_nr() - 1, current_line())
+        self.note_reads([x.traced for x in tree_leaves((args, kwargs)) if isinstance(x, Traced)])
         if op is torch.ops.aten.view.default and (self._inside_torch or self.has_autograd):
             result = self._evaluate(torch.ops.aten.reshape.default, args, kwargs)
             if self.has_autograd and result.traced.storage is not args[0].traced.storage:
@@ -169,7 +179,16 @@ class Tracer(TorchDispatchMode):
         self.note_origin([x.traced for x in tree_leaves(result) if isinstance(x, Traced)])
         return result
 
-    def note_reads(self, views: Iterable[View]) -> None:
+    def _plain_sizes(self, tensor: Traced) -> list[int]:
+        """Torch's C++ may want them only for an error's message, which says more than ours."""
+        try:
+            return [*map(self.path.pin, tensor.traced.shape)]
+        except AuthorError as error:
+            self.postponed = self.postponed or error
+            return list(tensor.example.shape)
+
+    def note_reads(self, views: Collection[View]) -> None:
+        self.aliasing.note_reads(view.storage for view in views)
         for home in (view.storage.home for view in views) if self.written else ():
             if home is not None and home.role is Role.ARGUMENT:
                 self.reads_after_writes |= {(x, home) for x in self.written if x is not home}
@@ -221,6 +240,8 @@ class Tracer(TorchDispatchMode):
             raise
         except Exception as error:
             raise unsupported(op, "with these arguments") from error
+        if isinstance(views, View) and not op.is_view:
+            views = self.selections.unchecked_where_dropped(views)
         # Sums are left in float32, to be rounded like any other result.
         return operands[0].typed(dtype.widened) if rule.writes else views
 
@@ -248,6 +269,8 @@ class Tracer(TorchDispatchMode):
             view = view.copy()
         elif shared and view.storage not in shared:
             view.storage.has_hidden_alias = shared.pop().has_hidden_alias = True
+        if schema.plain_name(op) in COPY_IF_NEEDED:
+            self.aliasing.note(inputs[0].traced, view)
         return self.wrap(view, eager)
 
     def _mutate(
@@ -268,6 +291,8 @@ class Tracer(TorchDispatchMode):
             return self._decompose(op, args, kwargs)
         else:
             plain = {name: x for name, x in kwargs.items() if name not in schema.out_names(op)}
+            if plain.get("dtype") is None and schema.works_in_dtype_of_out(op, twin):
+                plain["dtype"] = written[0].dtype
             results = tree_leaves(self._evaluate(twin, args, plain))
             shapes = [target.example.shape for target in written]
             self._run_eagerly(op, args, kwargs)
@@ -275,9 +300,35 @@ class Tracer(TorchDispatchMode):
                 raise refuse(
                     f"{op._opname} resizes a tensor", "Use the form that returns a new one."
                 )
+            if self._reads_its_own_writes(op, args, kwargs, written[0]):
+                raise refuse(
+                    f"{op._opname} reads elements that it has already overwritten, "
+                    "so eager's result depends on the order of its loops",
+                    "Read from a clone, as in x[1:] += x[:-1].clone().",
+                )
             for target, result in zip(written, results, strict=True):
                 self.assign(target.traced, result.traced)
         return written[0] if len(written) == 1 else tuple(written)
+
+    def _reads_its_own_writes(
+        self, op: OpOverload, args: Sequence[Any], kwargs: Any, target: Traced
+    ) -> bool:
+        """Whether eager's result changes when the operands that overlap the target are cloned."""
+
+        def overlaps(x: Any) -> bool:
+            is_other = isinstance(x, Traced) and x.traced.maps != target.traced.maps
+            return is_other and x.traced.storage is target.traced.storage
+
+        if target.example.is_meta or not any(map(overlaps, tree_leaves((args, kwargs)))):
+            return False
+        memory = target.example.new_empty(0).set_(target.example.untyped_storage())
+        values = torch.randint(100, memory.shape, generator=torch.Generator().manual_seed(0))
+        results = []
+        for is_cloned in (True, False):
+            memory.copy_(values % 2 if memory.dtype is torch.bool else values + 1)
+            self._run_eagerly(op, args, kwargs, cloned=overlaps if is_cloned else None)
+            results.append(target.example.double().clone())
+        return not torch.allclose(results[0], results[1], equal_nan=True)
 
     def _change_view(self, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Traced:
         """An op such as `unsqueeze_`, which changes a tensor's shape and not its elements."""
@@ -310,10 +361,11 @@ class Tracer(TorchDispatchMode):
                 "Pass it as an argument marked `!`, write into a clone, or call .eval().",
             )
         if home is not None and home not in self.writable:
-            raise refuse(
-                f"this writes into the argument {home.name}",
-                "Put `!` after its type in `args`, or write into a clone.",
-            )
+            way_out = "Put `!` after its type in `args`, or write into a clone."
+            if self.aliasing.was_left_uncopied(view.storage):
+                way_out += " Where a size is 1, say, contiguous() and reshape do not copy."
+            raise refuse(f"this writes into the argument {home.name}", way_out)
+        self.aliasing.note_write(view.storage)
         if home is not None:
             self.written[home] = None
 
@@ -338,8 +390,17 @@ class Tracer(TorchDispatchMode):
         finally:
             self._inside_torch = before
 
-    def _run_eagerly(self, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
-        examples = tree_map(self._example, (args, kwargs))
+    def _run_eagerly(
+        self,
+        op: OpOverload,
+        args: Sequence[Any],
+        kwargs: Any,
+        cloned: Callable[[Any], bool] | None = None,
+    ) -> Any:
+        examples = tree_map(
+            lambda x: x.example.clone() if cloned and cloned(x) else self._example(x),
+            (args, kwargs),
+        )
         errors = []
         # The examples' values mean nothing, but an index or a divisor must still be valid.
         for filler in (None, 0, 1):

@@ -38,7 +38,7 @@ class Storage:
 class IndexMap:
     # From a view's position to that in what it views.
     source: Callable[[Position], Sequence[IndexLike]]
-    # The way back, and whether there is one. None where the view repeats elements.
+    # The way back, and whether there is one. None if the view repeats elements or depends on data.
     inverse: Callable[[Position], tuple[Sequence[IndexLike], Expr]] | None
 
 

@@ -341,3 +341,23 @@ def bool_compared_with_number():
         return m == 1, m == 2, m != 0, m > 0.5, m + m, m + 1
 
     return fn, (cycle([True, False, False], dtype=torch.bool),)
+
+
+@case("inactive-lanes", exact=True)
+def division_only_in_the_rows_picked():
+    def fn(a, b):
+        result = a.clone()
+        result[b != 0] = a[b != 0] // b[b != 0]
+        return (result,)
+
+    return fn, (ints(-99, 99, 67), cycle([3, 0, -7], dtype=torch.int64))
+
+
+@case("aliasing", exact=True)
+def view_at_an_index_from_data():
+    def fn(x):
+        y, at = x * 2, x[0].argmax()
+        y[:, at] += 1
+        return y, x[:, at]
+
+    return fn, (noise(5, 19),)

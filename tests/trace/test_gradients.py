@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 import aot
 from aot.ir.tensor import Role
+from aot.reference.expected import Expected
+from aot.reference.interpreted import interpreted
 from tests.trace.tracing import checked, refusal, trace
 
 ARGS = {"x": "float32[M, N]", "w": "float32[N]"}
@@ -72,3 +74,50 @@ def test_an_op_that_writes_cannot_be_recomputed():
     args = ARGS | {"w": "float32[N]!"}
     trace(lambda x, w: x * w.add_(1), args)
     assert "written into w" in refusal(lambda x, w: x * w.add_(1), args, backward=True).cause
+
+
+def logarithm_where_positive(x):
+    y = x.clone()
+    y[x > 0] = x[x > 0].log()
+    return y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.max_pool1d(x, 3, 2, 1),
+        lambda x: F.interpolate(x, scale_factor=1.25),
+        lambda x: F.interpolate(x, 2 * x.shape[-1], mode="linear"),
+        lambda x: F.interpolate(x[None], scale_factor=1.25, mode="bicubic"),
+        lambda x: F.scaled_dot_product_attention(x[None], x[None], -x[None], is_causal=True),
+        lambda x: F.conv_transpose1d(x, x[:, :, :1].transpose(0, 1), stride=2),
+        lambda x: x.take_along_dim(x.argmax(2, True), 2),
+        lambda x: x.var(),
+        logarithm_where_positive,
+    ],
+)
+def test_sizes_stay_symbolic(function):
+    traced = trace(function, {"x": "float32[2, M+1, N+1]"}, backward=True)
+    for shape in [(2, 3, 2), (2, 5, 9)]:
+        expected = Expected(traced, function, {"x": torch.randn(shape)}, gradients=True)
+        assert expected.mismatch(interpreted(traced)) is None
+
+
+def test_run_time_floats_stay_symbolic():
+    def function(x, s):
+        return torch.add(x.abs() ** s, x.lerp(s**x, s), alpha=s)
+
+    traced = trace(function, {"x": "float32[N]", "s": "float"}, backward=True)
+    for s in (0.5, 1.0, 2.5):
+        expected = Expected(traced, function, {"x": torch.randn(9), "s": s}, gradients=True)
+        assert expected.mismatch(interpreted(traced)) is None
+
+
+def test_a_gradient_that_fails_names_the_line_of_its_op():
+    def function(x, w):
+        y = x.lgamma()
+        return y * w
+
+    error = refusal(function, ARGS, backward=True)
+    assert "gradient" in error.cause and "digamma" in error.cause
+    assert error.origin.line == function.__code__.co_firstlineno + 1

@@ -74,3 +74,10 @@ def test_the_two_functions_must_return_the_same():
         lambda x: x.sum(-1), ROWS, cuda_function=f"{MODULE}:softmax", require=["N == 64"]
     )
     assert "cuda_function returns" in error.cause
+
+
+def test_a_config_that_the_author_prunes_is_no_candidate():
+    traced = trace(softmax, ROWS, cuda_function=f"{MODULE}:pruned_softmax", require=["N <= 256"])
+    for length, blocks in [(64, [64, 256]), (65, [256])]:
+        candidates = launch_for(traced, M=3, N=length).candidates
+        assert [dict(x.constants)["BLOCK"] for x in candidates] == blocks

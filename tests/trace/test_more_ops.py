@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from aot.reference.expected import Expected
 from aot.reference.interpreted import interpreted
-from tests.trace.tracing import checked, trace
+from tests.trace.tracing import agrees, checked, trace
 
 HEADS = {"q": "float32[B, 4, S, D]", "k": "float32[B, 2, T, D]"}
 MATRICES = {"a": "float32[M, K]", "b": "float32[N, K]"}
@@ -98,3 +98,40 @@ def test_integer_division_by_zero_fails_the_call():
     traced = trace(lambda a: 5 // a, {"a": "int32[N]"})
     with pytest.raises(ZeroDivisionError):
         interpreted(traced)(a=torch.tensor([1, 0], dtype=torch.int32))
+
+
+@pytest.mark.parametrize(
+    ("mode", "antialias", "shape"),
+    [("nearest", False, "2, N"), ("nearest", False, "2, N, 130"), ("bicubic", True, "2, N, 9")],
+)
+def test_a_factor_that_leaves_a_size_as_it_is(mode, antialias, shape):
+    def function(x):
+        return F.interpolate(x, scale_factor=1.25, mode=mode, antialias=antialias)
+
+    traced = trace(function, {"x": f"float32[1, {shape}]"})
+    agrees(traced, function, x=torch.randn(1, *map(int, shape.replace("N", "3").split(","))))
+
+
+def test_transposed_convolution():
+    def function(x, w, bias):
+        return F.conv_transpose2d(x, w, bias, (2, 3), (1, 0), (1, 2), groups=2, dilation=(2, 1))
+
+    checked(
+        function, {"x": "float32[1, 4, H, W]", "w": "float32[4, 1, 3, 2]", "bias": "float32[2]"}
+    )
+
+
+def test_an_embedding_shrinks_the_rows_that_it_reads():
+    def function(table, rows, limit):
+        return F.embedding(rows, table, max_norm=limit)
+
+    traced = trace(function, {"table": "float32[V, D]!", "rows": "int64[N]", "limit": "float"})
+    table = torch.tensor([[3.0, 4.0], [6.0, 8.0], [0.3, 0.4]])
+    agrees(traced, function, table=table, rows=torch.tensor([0, 2, 0]), limit=2.0)
+
+
+def test_a_sum_of_one_negative_zero_is_positive():
+    def function(x):
+        return x.sum(1).signbit()
+
+    agrees(trace(function, {"x": "float32[N, 1]"}), function, x=torch.tensor([[-0.0]]))

@@ -1,5 +1,7 @@
 """What cannot be compiled is named, with its line and a way round."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -38,6 +40,8 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
         (lambda x: x + STATE.add_(1)[0], "captured tensor"),
         (lambda x: torch.digamma(x), "digamma is not supported"),
         (lambda x: opaque(x), "refused_code::opaque"),
+        (lambda x: x[: x.argmax()], ".item()"),
+        (lambda x: sys.exit(2), "SystemExit"),
     ],
 )
 def test_names_the_cause_and_the_line(function, words):

@@ -68,3 +68,19 @@ def test_what_torch_asks_of_a_float_is_checked_at_the_call():
     traced = trace(lambda x, s: F.hardtanh(x, 0.0, s), ARGS)
     with pytest.raises(ValueError):
         interpreted(traced)(x=torch.ones(2, 2), s=-1.0)
+
+
+def test_a_tensor_may_be_made_of_run_time_numbers():
+    def function(x, s):
+        return x.long().new_tensor(s), torch.tensor([[s, 1], x.shape]), torch.tensor(x.shape)
+
+    agrees(trace(function, ARGS), function, x=torch.ones(2, 3), s=3.7)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_scalar_is_rounded_as_in_eager_where_that_decides(dtype):
+    def function(x, s):
+        return x - 0.1 == 0, s - x == 0, x + -s == 0, torch.div(s, x) == 1, x * (1 / s) > 1
+
+    traced = trace(function, {"x": f"{dtype}[N]", "s": "float"})
+    agrees(traced, function, x=torch.tensor([0.1, 0.2]).to(getattr(torch, dtype)), s=0.1)

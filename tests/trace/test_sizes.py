@@ -160,3 +160,19 @@ def test_work_grows_linearly_with_the_number_of_ops():
         return len(nodes(object, trace(function, VECTOR)))
 
     assert chain(300) < 10.5 * chain(30)
+
+
+def test_a_way_is_not_given_up_because_eager_raises_at_some_of_its_sizes():
+    def function(x, n):
+        return x[n] * 2, x[:, :n].sum(1)
+
+    agrees(trace(function, {"x": "float32[M, N]", "n": "int"}), function, x=torch.ones(4, 2), n=-3)
+
+
+def test_a_branch_on_a_fraction_of_a_size_is_one_on_the_size():
+    def function(x):
+        return x + 1 if x.shape[0] / 4 > 0.75 else x - 1
+
+    traced = trace(function, {"x": "float32[N]"})
+    for length in (3, 4):
+        agrees(traced, function, x=torch.ones(length))

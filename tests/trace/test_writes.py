@@ -1,7 +1,10 @@
 """Views, writes through them, and indexed writes."""
 
+import itertools
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 from aot.ir.tensor import Buffer, Scattered
 from aot.reference.interpreted import interpreted
@@ -163,3 +166,89 @@ def test_an_index_into_a_dimension_that_a_view_adds_is_checked():
     traced = trace(lambda x, at, rows: x.unsqueeze(0).index_add_(0, at, rows), args)
     with pytest.raises(IndexError):
         interpreted(traced)(x=torch.ones(3), at=torch.tensor([0, 1]), rows=torch.ones(2, 3))
+
+
+def divide_where_possible(a, b):
+    result, keep = a.clone(), b != 0
+    result[keep] = a[keep] // b[keep] + a[keep] % b[keep]
+    return result
+
+
+def look_up_what_is_there(a, b):
+    result, keep = a.new_zeros(a.shape[0], 3), (b >= 0) & (b < 3)
+    result[keep] = F.embedding(b[keep], a[:3, None].expand(-1, 3)) + F.one_hot(b[keep], 3)
+    return result
+
+
+@pytest.mark.parametrize("function", [divide_where_possible, look_up_what_is_there])
+def test_a_row_that_is_not_picked_cannot_fail_the_call(function):
+    traced = trace(function, {"a": "int64[N]", "b": "int64[N]"}, require=["N >= 3"])
+    agrees(traced, function, a=torch.tensor([7, -7, 9, 4]), b=torch.tensor([2, 0, -4, 5]))
+
+
+def test_a_row_that_is_picked_can():
+    def function(a, b):
+        a[a > 0] //= b[a > 0]
+
+    traced = trace(function, {"a": "int32[N]!", "b": "int32[N]"})
+    with pytest.raises(ZeroDivisionError):
+        interpreted(traced)(a=torch.tensor([1, 1]).int(), b=torch.tensor([1, 0]).int())
+
+
+@pytest.mark.parametrize(
+    "maybe_copy",
+    [
+        lambda y: y.t().contiguous(),
+        lambda y: y.t().reshape(-1),
+        lambda y: y[:, :2].flatten(),
+        lambda y: y[:, ::2].reshape(-1),
+        lambda y: y.view(-1).view(y.shape)[:, 0].contiguous(),
+    ],
+)
+@pytest.mark.parametrize("example", [{"M": 5, "N": 7}, {"M": 1, "N": 2}])
+def test_sizes_decide_whether_a_write_shows_through_a_reshape(maybe_copy, example):
+    def function(x):
+        y = x * 2
+        z = maybe_copy(y).add_(1)
+        return y.mul_(3), z
+
+    traced = trace(function, {"x": "float32[M, N]"}, sizes=[example])
+    for shape in itertools.product((1, 2, 3, 4), repeat=2):
+        agrees(traced, function, x=torch.randn(shape))
+
+
+def test_a_copy_whose_source_is_not_seen_again_needs_one_variant():
+    def function(x):
+        return (x * 2).transpose(1, 2).contiguous().add_(1)
+
+    assert len(trace(function, {"x": "float32[B, S, D]"}).variants) == 1
+
+
+def test_a_write_that_reaches_an_unmarked_argument_at_size_1_is_refused():
+    error = refusal(lambda x: x.t().contiguous().add_(1), {"x": "float32[M, N]"})
+    assert "writes into the argument x" in error.cause and "do not copy" in error.way_out
+
+
+def test_an_op_may_not_read_what_it_has_overwritten():
+    args = {"x": "float32[M, N]!"}
+    assert "clone" in refusal(lambda x: x.div_(x[:, :1]), args).way_out
+    assert "overwritten" in refusal(lambda x: x[:, 1:].copy_(x[:, :-1]), args).cause
+    checked(lambda x: x[:, ::2].add_(x[:, 1::2]), {"x": "float32[M, 2*N]!"})
+
+
+def test_a_sum_is_taken_in_the_dtype_of_out():
+    checked(lambda x: torch.sum(x * 9, 0, out=x.new_empty((), dtype=int)), {"x": "float32[N]"})
+
+
+@pytest.mark.parametrize("kind", ["int", "int64[]"])
+def test_one_index_selects_a_view(kind):
+    def function(x, at):
+        x[:, at] += 1
+        x[at].mul_(2)
+        return x[..., None, at], x[[0, 0], at], x[at, x[0].argmax()]
+
+    traced = trace(function, {"x": "float32[M, N]!", "at": kind})
+    for at in (-3, 0, 2):
+        agrees(traced, function, x=torch.randn(3, 4), at=at if kind == "int" else torch.tensor(at))
+    with pytest.raises(ValueError if kind == "int" else IndexError):
+        interpreted(traced)(x=torch.ones(3, 4), at=3 if kind == "int" else torch.tensor(3))

@@ -97,3 +97,20 @@ def scale_tail(x, scale):
 def scale_tail_in_torch(x, scale):
     x[1:] *= scale * 2
     return x.sum()
+
+
+def wide_enough(configs, named, **_):
+    return [config for config in configs if config.kwargs["BLOCK"] >= named["length"]]
+
+
+pruned_softmax_kernel = triton.autotune(
+    [triton.Config({"BLOCK": 64}), triton.Config({"BLOCK": 256})],
+    key=["length"],
+    prune_configs_by={"early_config_prune": wide_enough},
+)(softmax_kernel)
+
+
+def pruned_softmax(x):
+    out = torch.empty_like(x)
+    pruned_softmax_kernel[(x.shape[0],)](out, x, x.stride(0), out.stride(0), x.shape[1])
+    return out

@@ -24,7 +24,14 @@ from aot.ir.expr import (
 from aot.ir.ops import Op
 from aot.trace.dtypes import convert, to_torch
 from aot.trace.refusal import refuse
-from aot.trace.rules.build import Operand, broadcast, elementwise, operand_dtypes, pointwise
+from aot.trace.rules.build import (
+    Operand,
+    broadcast,
+    elementwise,
+    narrowed,
+    operand_dtypes,
+    pointwise,
+)
 from aot.trace.rules.table import Step, rule
 from aot.trace.view import View, generate
 
@@ -68,12 +75,12 @@ def clamp(x: Expr, low: Expr | float | None, high: Expr | float | None) -> Expr:
     return x if high is None else smaller(x, high)
 
 
-@pointwise("add")
+@pointwise("add", narrows=3)
 def _add(a: Expr, b: Expr, alpha: Expr) -> Expr:
     return plus(a, times(b, alpha))
 
 
-@pointwise("sub")
+@pointwise("sub", narrows=3)
 def _sub(a: Expr, b: Expr, alpha: Expr) -> Expr:
     return a - b * alpha
 
@@ -94,8 +101,8 @@ def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
     return select(near_start, start, end) + select(near_start, weight, weight - 1) * (end - start)
 
 
-pointwise("mul")(times)
-pointwise("rsub")(lambda a, b, alpha: b - a * alpha)
+pointwise("mul", narrows=1)(times)
+pointwise("rsub", narrows=3)(lambda a, b, alpha: b - a * alpha)
 pointwise("neg", exact=True)(operator.neg)
 pointwise("reciprocal")(lambda x: 1 / x)
 pointwise("addcmul")(lambda x, a, b, scale: x + scale * a * b)
@@ -193,7 +200,8 @@ def floor_divide(a: Expr, b: Expr) -> Expr:
 @rule("div", "floor_divide")
 def _div(step: Step, a: Operand, b: Operand, mode: str | None = None) -> View:
     if mode is None and step.name == "div":
-        return elementwise(step, operator.truediv, a, b, dtypes=operand_dtypes(step, a, b))
+        dtypes = operand_dtypes(step, a, b)
+        return elementwise(step, operator.truediv, narrowed(step, a), b, dtypes=dtypes)
     step.roundings.decide_on(x for x in (a, b) if isinstance(x, View))
 
     def truncated(a: Expr, b: Expr) -> Expr:
@@ -213,6 +221,8 @@ def _div(step: Step, a: Operand, b: Operand, mode: str | None = None) -> View:
 def _pow(step: Step, base: Operand, exponent: Operand) -> View:
     if step.dtype is DType.bool:
         return elementwise(step, lambda a, b: a | ~b, base, exponent)
+    if isinstance(exponent, int | float):
+        exponent = narrowed(step, exponent)
     if isinstance(exponent, int | float):
         return elementwise(step, lambda x: constant_power(x, exponent), base, dtypes=[step.dtype])
     power = functools.partial(apply, Op.POW) if step.dtype.is_float else _integer_power

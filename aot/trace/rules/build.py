@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Expr, Fault, cast, checked, index_value, same_index, select
+from aot.ir.expr import TRUE, Expr, Fault, cast, checked, index_value, round_to, same_index, select
 from aot.ir.index import ONE, ZERO, Index, IndexLike, Indirect, as_index, product
 from aot.ir.ops import Op
 from aot.ir.reduce import Combiner, Reduce, Scan, Values, elementary
@@ -80,16 +80,32 @@ def operand_dtypes(step: Step, *operands: Operand) -> list[DType]:
     return [step.dtype if isinstance(x, View) and x.rank else step.working for x in operands]
 
 
-def pointwise(*names: str, discrete: bool = False, exact: bool = False) -> Callable[[F], F]:
+def narrowed(step: Step, x: Operand) -> Operand:
+    """A scalar that eager rounds to 16 bits first. As ever, that stays only where it decides."""
+    if not step.dtype.is_narrow_float or (isinstance(x, View) and x.rank):
+        return x
+    if not isinstance(x, View):
+        value = convert(x, step.working)
+        if round_to(value, step.dtype) is value:
+            return x
+        x = generate((), lambda _: value)
+    return step.roundings.cast(x, step.dtype, required=False)
+
+
+def pointwise(
+    *names: str, discrete: bool = False, exact: bool = False, narrows: int = 0
+) -> Callable[[F], F]:
     """Register a function of values as the rule for elementwise ops.
 
     An `exact` op casts scalars to the result's dtype too, and its result needs no rounding.
+    Otherwise eager does so only to the first `narrows` operands.
     """
 
     def register(function: F) -> F:
         @rule(*names, discrete=discrete)
         def lower(step: Step, *arguments: Any) -> View:
             operands = [x for x in arguments if not isinstance(x, str | None)]
+            operands[:narrows] = [narrowed(step, x) for x in operands[:narrows]]
 
             def on_values(*values: Expr) -> Expr:
                 rest = iter(values)
@@ -119,6 +135,8 @@ def fold(
         values = at(positions(outer), positions(inner))
         if looped := tuple(axis for axis in inner if axis.extent is not ONE):
             values = Reduce(looped, values, combiner).components
+        elif inner:  # a sum of one negative zero is positive
+            values = combiner(combiner.identity, values)
     extent = tuple(axis.extent for axis in outer)
     return [View.of(Computed(value.dtype, extent, outer, value)) for value in values]
 

@@ -23,6 +23,7 @@ from aot.trace.rules.build import (
     without_unit_dims,
     wrap_dim,
 )
+from aot.trace.rules.reductions import vector_norm
 from aot.trace.rules.table import Step, rule
 from aot.trace.rules.views import flatten, reshape
 from aot.trace.view import Position, Shape, View, generate, spliced
@@ -121,6 +122,18 @@ def _by_rows(table: View, labels: View, needed: Callable[[Expr], Expr] = lambda 
 @rule("embedding")
 def _embedding(step: Step, table: View, labels: View, *_: object) -> View:
     return _read(table, (*labels.shape, *table.shape[1:]), _by_rows(table, labels))
+
+
+@rule("embedding_renorm", writes=True)
+def _embedding_renorm(step: Step, table: View, labels: View, limit: Scalar, order: Scalar) -> None:
+    rows = _embedding(step, table, labels)
+    norms = vector_norm(step, rows, order, -1, True)
+
+    def shrunk(x: Expr, norm: Expr, limit: Expr) -> Expr:
+        return select(norm > limit, x * (limit / (norm + 1e-7)), x)
+
+    values = elementwise(step, shrunk, rows, norms, limit)
+    _write(table, rows.shape, _by_rows(table, labels), values.load)
 
 
 @rule("embedding_dense_backward")

@@ -219,6 +219,15 @@ def softmax(step: Step, x: View, dim: int, *_: bool) -> View:
     return elementwise(step, Expr.__truediv__, powers, sums)
 
 
+@rule("_safe_softmax")
+def _safe_softmax(step: Step, x: View, dim: int) -> View:
+    """A row that is wholly masked gives zeros."""
+    peak = reduce_dims(Op.MAX, x, wrap_dims(dim, x.rank))
+    return elementwise(
+        step, lambda y, m: select(m.eq(-math.inf), 0, y), softmax(step, x, dim), peak
+    )
+
+
 @rule("log_softmax.int", "_log_softmax")
 def log_softmax(step: Step, x: View, dim: int, *_: bool) -> View:
     shifted, _powers, sums = _shifted(step, x, wrap_dims(dim, x.rank))

@@ -1,13 +1,28 @@
-"""`F.interpolate`, one dimension after another. Coordinates are rounded as eager rounds them."""
+"""`F.interpolate`, one dimension after another. Coordinates are rounded as eager rounds them.
+
+A factor such as 1.1 may leave a size as it is. Some of eager's kernels then ignore the factor, and
+a gradient's kernel may differ in that from its op's.
+"""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import Expr, apply, at_least, cast, index_value, same_index, select
-from aot.ir.index import Index, IndexLike, Indirect, as_index, ceil_divide
+from aot.ir.expr import (
+    FALSE,
+    TRUE,
+    Expr,
+    all_of,
+    apply,
+    at_least,
+    cast,
+    index_value,
+    same_index,
+    select,
+)
+from aot.ir.index import Index, IndexLike, Indirect, as_index, ceil_divide, total
 from aot.ir.ops import Op
 from aot.trace.dtypes import Scalar, convert
 from aot.trace.numbers import scaled_down
@@ -17,6 +32,9 @@ from aot.trace.rules.build import fold_with
 from aot.trace.rules.table import Step, rule
 from aot.trace.view import Position, View, generate, spliced
 
+# The most that the sides of a small image add up to.
+_SMALL_IMAGE = 128
+
 
 @dataclass(frozen=True)
 class _Axis:
@@ -25,6 +43,8 @@ class _Axis:
     new: Index
     factor: Scalar | None
     aligns_corners: bool
+    # Whether each output pixel is taken from its own place, whatever the factor.
+    is_copied: Expr = FALSE
 
     def ratio(self, dtype: DType) -> Expr:
         """Input pixels for each output pixel."""
@@ -32,7 +52,7 @@ class _Axis:
             spans = index_value(self.old - 1, dtype) / index_value(self.new - 1, dtype)
             return select(at_least(self.new, 2), spans, 0)
         if self.factor is not None:
-            return cast(1 / convert(self.factor, DType.float64), dtype)
+            return select(self.is_copied, 1, cast(1 / convert(self.factor, DType.float64), dtype))
         return index_value(self.old, dtype) / index_value(self.new, dtype)
 
     def centre(self, at: Index, dtype: DType) -> Expr:
@@ -70,9 +90,18 @@ def _scaled(step: Step, extent: Index, factor: Scalar | None) -> Index:
     return scaled_down(extent, factor) or as_index(math.floor(step.path.pin(extent) * factor))
 
 
+def _is_gradient(step: Step) -> bool:
+    return step.name.endswith("_backward")
+
+
 def _nearest(
     step: Step, x: View, sizes: Sequence[IndexLike] | None, *factors: Scalar | None
 ) -> View:
+    axes = _axes(step, x, sizes, _listed(factors), False)
+    is_exact = "exact" in step.name
+    is_small = at_least(_SMALL_IMAGE, total(axis.new for axis in axes)) if len(axes) == 2 else FALSE
+    ignores_factor = TRUE if _is_gradient(step) else is_small
+
     def resampled(x: View, axis: _Axis) -> View:
         def at(index: Position) -> Expr:
             place, times = index[axis.dim], (axis.new // axis.old).constant
@@ -82,22 +111,16 @@ def _nearest(
                 and axis.factor in (None, times)
             ):
                 return x.load(spliced(index, axis.dim, place // times))
-            shift = 0.5 if "exact" in step.name else 0
-            source = (index_value(place, DType.float32) + shift) * axis.ratio(DType.float32)
-            if not shift:
-                source = select(
-                    same_index(axis.new, axis.old * 2),
-                    index_value(place // 2, source.dtype),
-                    source,
-                )
-                source = select(
-                    same_index(axis.new, axis.old), index_value(place, source.dtype), source
-                )
+            centre = index_value(place, DType.float32) + (0.5 if is_exact else 0)
+            source = centre * axis.ratio(DType.float32)
+            for times in (1, 2) if axis.factor and not is_exact else ():
+                is_plain = ignores_factor & same_index(axis.new, axis.old * times)
+                source = select(is_plain, index_value(place // times, source.dtype), source)
             return axis.read(x, index, source)
 
         return generate(spliced(x.shape, axis.dim, axis.new), at).typed(x.dtype)
 
-    return functools.reduce(resampled, _axes(step, x, sizes, _listed(factors), False), x)
+    return functools.reduce(resampled, axes, x)
 
 
 def _listed(factors: Sequence[object]) -> Sequence[Scalar | None] | None:
@@ -120,9 +143,7 @@ def _interpolated(step: Step, x: View, axis: _Axis) -> View:
 
     def at(index: Position) -> Expr:
         centre = axis.centre(index[axis.dim], dtype)
-        if not is_cubic:
-            same = same_index(axis.new, axis.old)
-            centre = select(same, index_value(index[axis.dim], dtype), larger(centre, 0))
+        centre = centre if is_cubic else larger(centre, 0)
         below = clamp(apply(Op.FLOOR, centre), None, index_value(axis.old - 1, dtype))
         past = clamp(centre - below, 0, 1)
         weights = {0: 1 - past, 1: past}
@@ -173,8 +194,14 @@ def _smooth(
             f"eager interpolates {x.dtype} in a fixed point of its own",
             "Cast to float, interpolate, then round and cast back.",
         )
-    resample = _antialiased if step.name.endswith("_aa") else _interpolated
+    resample = _antialiased if "_aa" in step.name else _interpolated
     axes = _axes(step, x, sizes, _listed(factors), aligns_corners)
+    copies = [same_index(axis.new, axis.old) for axis in axes]
+    if resample is _interpolated and "cubic" in step.name:
+        copies = [all_of(*copies) if _is_gradient(step) else FALSE] * len(axes)
+    elif resample is _antialiased and _is_gradient(step):
+        copies = [FALSE] * len(axes)
+    axes = [replace(axis, is_copied=copy) for axis, copy in zip(axes, copies, strict=True)]
     return functools.reduce(functools.partial(resample, step), reversed(axes), x)
 
 

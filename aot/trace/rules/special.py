@@ -12,7 +12,7 @@ from aot.trace.rules.table import Step, rule
 from aot.trace.view import View
 
 for _op in MATH_FUNCTIONS - {Op.POW} | {Op.SQRT}:
-    pointwise(str(_op))(functools.partial(apply, _op))
+    pointwise(str(_op), narrows=2)(functools.partial(apply, _op))
 
 exp = functools.partial(apply, Op.EXP)
 log = functools.partial(apply, Op.LOG)
@@ -49,12 +49,12 @@ def _log_add_exp2(a: Expr, b: Expr) -> Expr:
     return select(is_infinite(a) & a.eq(b), a, larger(a, b) + rest)
 
 
-@pointwise("xlogy")
+@pointwise("xlogy", narrows=2)
 def x_log_y(x: Expr, y: Expr) -> Expr:
     return select(x.eq(0) & ~is_nan(y), 0, x * log(y))
 
 
-@pointwise("special_xlog1py")
+@pointwise("special_xlog1py", narrows=2)
 def _x_log1p_y(x: Expr, y: Expr) -> Expr:
     return select(x.eq(0) & ~is_nan(y), 0, x * log1p(y))
 

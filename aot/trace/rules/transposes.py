@@ -4,7 +4,6 @@ Every load becomes an indexed add, which is right for any window but not fast.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from aot.ir.expr import Apply, Expr, Load, Tensor, const, index_value, select
@@ -26,7 +25,7 @@ def transposed(
 ) -> View:
     """The gradient of one input, of this shape, of the op that has this name."""
     unknown = Buffer(step.working, tuple(map(as_index, shape)), "linear", Role.TEMPORARY, None)
-    result = RULES[name].lower(replace(step, name=name), *arguments(View.of(unknown))).as_tensor()
+    result = RULES[name].lower(step, *arguments(View.of(unknown))).as_tensor()
     step.path.require_equal(result.shape, grad.shape)
     linear: dict[Tensor, View] = {}
     for tensor in postorder([result], inputs_of):

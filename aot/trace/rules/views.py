@@ -8,6 +8,7 @@ from aot.ir.index import (
     ZERO,
     Index,
     IndexLike,
+    Indirect,
     as_index,
     ceil_divide,
     exact_quotient,
@@ -215,10 +216,12 @@ def selected(step: Step, x: View, dim: int, at: IndexLike) -> View:
     dim = wrap_dim(dim, x.rank)
     place = _from_end(step, at, x.shape[dim])
     step.path.require(within(place, 0, x.shape[dim]))
-    index_map = IndexMap(
-        lambda index: inserted(index, dim, place),
-        lambda index: (spliced(index, dim), same_index(index[dim], place)),
-    )
+
+    def inverse(index: Position) -> tuple[Position, Expr]:
+        return spliced(index, dim), same_index(index[dim], place)
+
+    is_loaded = isinstance(place.atom, Indirect)  # so that a write is an indexed one
+    index_map = IndexMap(lambda index: inserted(index, dim, place), None if is_loaded else inverse)
     return x.mapped(spliced(x.shape, dim), index_map)
 
 

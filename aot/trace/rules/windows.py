@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Expr, all_of, at_least, const, index_value, select
+from aot.ir.expr import TRUE, Expr, all_of, at_least, const, index_value, same_index, select, within
 from aot.ir.index import (
     ZERO,
     Index,
@@ -58,14 +58,15 @@ class _Slide:
         return window * self.stride - self.before
 
 
+def _each(setting: Setting, rank: int) -> list[Index]:
+    values = [setting] if isinstance(setting, int) else list(setting)
+    return [*map(as_index, values * rank if len(values) == 1 else values)]
+
+
 def _slides(
     extents: Shape, size: Setting, stride: Setting, padding: Setting, dilation: Setting = 1
 ) -> list[_Slide]:
-    def each(setting: Setting) -> list[Index]:
-        values = [setting] if isinstance(setting, int) else list(setting)
-        return [*map(as_index, values * len(extents) if len(values) == 1 else values)]
-
-    settings = map(each, (size, stride or size, padding, padding, dilation))
+    settings = (_each(x, len(extents)) for x in (size, stride or size, padding, padding, dilation))
     return [_Slide(*fields) for fields in zip(extents, *settings, strict=True)]
 
 
@@ -239,10 +240,57 @@ def _convolve(
 
     shape = (x.shape[0], outputs, *(slide.count(step) for slide in slides))
     sums = fold_with(Op.ADD, step.working, shape, [inputs, *size], term)
-    if bias is None or outputs is ZERO:
+    return sums if outputs is ZERO else _biased(step, sums, bias)
+
+
+def _biased(step: Step, sums: View, bias: View | None) -> View:
+    if bias is None:
         return sums
-    step.path.require_equal(bias.shape, [outputs])
-    return elementwise(step, Expr.__add__, sums, reshape(bias, [outputs, *[1] * len(size)]))
+    step.path.require_equal(bias.shape, sums.shape[1:2])
+    return elementwise(
+        step, Expr.__add__, sums, reshape(bias, [*bias.shape, *[1] * (sums.rank - 2)])
+    )
+
+
+@rule("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def _convolve_transposed(
+    step: Step,
+    x: View,
+    weight: View,
+    bias: View | None,
+    stride: Setting,
+    padding: Setting,
+    extra: Setting,
+    groups: IndexLike,
+    dilation: Setting,
+) -> View:
+    """Each output gathers from the windows that cover it."""
+    if x.rank < weight.rank:
+        settings = stride, padding, extra, groups, dilation
+        batched = _convolve_transposed(step, with_unit_dims(x, [0]), weight, bias, *settings)
+        return without_unit_dims(batched, [0])
+    channels, outputs, *size = weight.shape
+    slides = _slides(x.shape[2:], size, stride, padding, dilation)
+    extents = [
+        s.start(s.extent - 1) + (s.size - 1) * s.dilation + 1 - s.after + more
+        for s, more in zip(slides, _each(extra, len(size)), strict=True)
+    ]
+    step.path.require(*(at_least(n, 1) for n in (groups, channels, *x.shape[2:], *size, *extents)))
+    step.path.require_equal([x.shape[1], channels % groups], [channels, 0])
+
+    def term(index: Position, inner: Position) -> Expr:
+        (batch, output, *places), (channel, *taps) = index, inner
+        source, windows, covers = output // outputs * (channels // groups) + channel, [], TRUE
+        for s, place, tap in zip(slides, places, taps, strict=True):
+            start = place + s.before - tap * s.dilation
+            covers &= within(start, 0, s.extent * s.stride) & same_index(start % s.stride, 0)
+            windows.append(start // s.stride)
+        value = x.load((batch, source, *windows), covers)
+        return select(covers, value * weight.load((source, output % outputs, *taps)), 0)
+
+    shape = (x.shape[0], outputs * groups, *extents)
+    sums = fold_with(Op.ADD, step.working, shape, [channels // groups, *size], term)
+    return _biased(step, sums, bias)
 
 
 @rule("convolution")
@@ -255,11 +303,11 @@ def _convolution(
     padding: Setting,
     dilation: Setting,
     is_transposed: bool,
-    _: Setting,
+    extra: Setting,
     groups: IndexLike,
 ) -> View:
     if is_transposed:
-        return NotImplemented  # type: ignore[no-any-return]
+        return _convolve_transposed(step, x, weight, bias, stride, padding, extra, groups, dilation)
     return _convolve(step, x, weight, bias, stride, padding, dilation, groups)
 
 

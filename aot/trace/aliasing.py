@@ -1,0 +1,87 @@
+"""Follows eager where sizes decide whether `reshape` or `contiguous` copies.
+
+Only a write can tell a copy from a view. So the sizes that decide it become forks of the path only
+once one of the two tensors is written and the other is seen.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from aot.ir.expr import Expr, at_least, same_index
+from aot.ir.index import ZERO, Axis, product
+from aot.trace.conditions import is_met
+from aot.trace.path import Path
+from aot.trace.view import Storage, View
+
+COPY_IF_NEEDED = {"reshape", "flatten", "ravel", "contiguous", "to"}
+
+
+@dataclass
+class _Family:
+    """Storages that may be one at other sizes, and the views that were or were not copied."""
+
+    storages: set[Storage]
+    shared: list[View] = field(default_factory=list)
+    copied: list[View] = field(default_factory=list)
+    # Those that have missed a write into another.
+    behind: set[Storage] = field(default_factory=set)
+
+
+class Aliasing:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._families: dict[Storage, _Family] = {}
+
+    def note(self, source: View, result: View) -> None:
+        """What one of `COPY_IF_NEEDED` has done at the example sizes."""
+        if source.dtype is not result.dtype or (source.storage.home and not source.maps):
+            return
+        family = self._families.setdefault(source.storage, _Family({source.storage}))
+        (family.shared if result.storage is source.storage else family.copied).append(source)
+        family.storages.add(result.storage)
+        self._families[result.storage] = family
+
+    def was_left_uncopied(self, storage: Storage) -> bool:
+        return storage in self._families and bool(self._families[storage].shared)
+
+    def note_write(self, storage: Storage) -> None:
+        if family := self._families.get(storage):
+            self.rely_on_layout(storage)
+            family.behind |= family.storages - {storage}
+            self.note_reads(x for x in family.behind if x.home)  # as the caller will
+
+    def note_reads(self, storages: Iterable[Storage]) -> None:
+        for storage in storages:
+            if (family := self._families.get(storage)) and storage in family.behind:
+                self._fork(family.copied, at_example=False)
+
+    def rely_on_layout(self, storage: Storage) -> None:
+        if family := self._families.get(storage):
+            self._fork(family.shared, at_example=True)
+
+    def _fork(self, views: Iterable[View], at_example: bool) -> None:
+        """A view stays one while its coincidences hold, and a copy while no more of them do."""
+        path = self._path
+        for view in views:
+            empty = [at_least(0, extent) for extent in view.shape] if at_example else []
+            for condition in (*empty, *_coincidences(view)):
+                is_known = condition.free.isdisjoint(path.unknowns)
+                if is_known and is_met(condition, path.sizes) == at_example:
+                    path.holds(condition)
+
+
+def _coincidences(view: View) -> Iterator[Expr]:
+    """What may leave a view's elements evenly spaced: a size of 1, or a slice with no gap."""
+    whole = view.storage.tensor.shape
+    yield from (same_index(extent, 1) for extent in view.shape)
+    if product(view.shape) is product(whole):
+        return
+    axes = [Axis(f"i{dim}", extent + 1) for dim, extent in enumerate(view.shape)]
+    for place, length in zip(view.locate(axes), whole, strict=True):
+        steps = [(place.stride(axis), axis.extent - 1) for axis in axes]
+        runs = [(step, step * count) for step, count in steps if step and step is not ZERO]
+        yield same_index(length, 1)
+        for step, span in runs:
+            ends = (length, *(other for other, _ in runs if other is not step))
+            yield same_index(step, 1)
+            yield from (same_index(span, end) for end in ends)

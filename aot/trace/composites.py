@@ -1,0 +1,75 @@
+"""Functions that would pin a size or a run-time float under autograd, in terms of others.
+
+Autograd takes a composite op apart before the tracer sees it, by C++ that may want plain numbers.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+
+def _max_pool1d(*args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
+    return torch.max_pool1d_with_indices(*args, **kwargs)[0]
+
+
+def _interpolate(x: torch.Tensor, *, mode: str, **settings: Any) -> Any:
+    if mode == "area":
+        return F.interpolate(x, mode=mode, **settings)
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        sizes = F.interpolate(x, mode=mode, **settings).shape[2:]
+    factors = None if settings["recompute_scale_factor"] else settings["scale_factor"]
+    factors = factors if isinstance(factors, list | tuple) else [factors] * len(sizes)
+    name = f"upsample_{mode.replace('-', '_')}{len(sizes)}d" + "_aa" * settings["antialias"]
+    op = getattr(torch.ops.aten, f"_{name}" if "exact" in name or "_aa" in name else name)
+    corners = [] if "nearest" in mode else [bool(settings["align_corners"])]
+    return op.default(x, sizes, *corners, *factors)
+
+
+def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None = None) -> Any:
+    if dim is None:
+        return input.flatten().gather(0, indices.flatten())
+    values, places = input.transpose(dim, -1), indices.transpose(dim, -1)
+    rows = torch.broadcast_shapes(values.shape[:-1], places.shape[:-1])
+    places = torch.where(places < 0, places + values.shape[-1], places)
+    return values.expand(*rows, -1).gather(-1, places.expand(*rows, -1)).transpose(dim, -1)
+
+
+def _with_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The gradient's formula tests a number in C++, but a tensor by tensor ops."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        def lifted(value: Any) -> Any:
+            if not isinstance(value, torch.SymFloat | torch.SymInt):
+                return value
+            like: Any = next(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
+            return torch.scalar_tensor(value, dtype=(like * value).dtype)  # type: ignore[arg-type]
+
+        return function(*map(lifted, args), **{name: lifted(x) for name, x in kwargs.items()})
+
+    return call
+
+
+def _with_alpha_applied(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 2 and isinstance(kwargs.get("alpha"), torch.SymFloat | torch.SymInt):
+            args = args[0], args[1] * kwargs.pop("alpha")
+        return function(*args, **kwargs)
+
+    return call
+
+
+_Tensor = torch.Tensor
+
+DIFFERENTIABLE_FORMS: dict[object, Callable[..., Any]] = {
+    F.max_pool1d: _max_pool1d,
+    torch.max_pool1d: _max_pool1d,
+    F.interpolate: _interpolate,
+    torch.take_along_dim: _take_along_dim,
+    _Tensor.take_along_dim: _take_along_dim,
+    _Tensor.__rpow__: _with_tensors(lambda exponent, base: base**exponent),
+    **{f: _with_tensors(f) for f in (torch.pow, _Tensor.pow, _Tensor.__pow__)},
+    **{f: _with_tensors(f) for f in (torch.lerp, _Tensor.lerp)},
+    **{f: _with_alpha_applied(f) for f in (torch.add, _Tensor.add, torch.sub, _Tensor.sub)},
+}

@@ -1,0 +1,52 @@
+"""Subscripts that torch's parser refuses or reads: run-time integers, and tensors of one index."""
+
+from typing import Any
+
+import torch
+
+from aot.ir.expr import at_least
+from aot.trace.numbers import Number
+from aot.trace.rules.build import checked_index
+from aot.trace.tracer import Traced, Tracer
+
+
+def with_places_selected(tracer: Tracer, x: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
+    """The view that those parts of the key select, and the rest of the key."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    if not any(map(_is_place, parts)):
+        return x, key
+    if sum(map(_width, parts)) > x.ndim:
+        raise IndexError(f"too many indices for tensor of dimension {x.ndim}")
+    for at in reversed(range(len(parts))):
+        if _is_place(parts[at]):
+            is_from_end = any(earlier is ... for earlier in parts[:at])
+            dim = -sum(map(_width, parts[at:])) if is_from_end else sum(map(_width, parts[:at]))
+            place = parts.pop(at)
+            x = x.select(dim, _loaded(tracer, place, x, dim) if torch.is_tensor(place) else place)
+    return x, tuple(parts) or ...
+
+
+def _is_mask(part: Any) -> bool:
+    return isinstance(part, torch.Tensor) and part.dtype in (torch.bool, torch.uint8)
+
+
+def _is_place(part: Any) -> bool:
+    if isinstance(part, Traced):
+        return not (part.ndim or _is_mask(part) or part.is_floating_point())
+    return isinstance(part, torch.SymInt)
+
+
+def _width(part: Any) -> int:
+    """How many dimensions it indexes."""
+    if part is None or part is ... or isinstance(part, bool):
+        return 0
+    return int(part.ndim) if _is_mask(part) else 1
+
+
+def _loaded(tracer: Tracer, place: torch.Tensor, x: torch.Tensor, dim: int) -> torch.SymInt:
+    view, extent = tracer.adopt(place).traced, tracer.adopt(x).traced.shape[dim]
+    if not tracer.path.holds(at_least(extent, 1)):
+        raise IndexError("index is out of bounds for a dimension of size 0")
+    tracer.note_reads([view])
+    index, _ = checked_index(view.load(()), extent, wraps=True)
+    return torch.SymInt(Number(tracer.numbers, index, 0))
