@@ -45,32 +45,40 @@ def strays(
     eager: torch.Tensor,
     exact: torch.Tensor,
     scale: float,
+    jittered: Callable[[], Sequence[torch.Tensor]],
     neighbours: Callable[[], Sequence[torch.Tensor]],
 ) -> torch.Tensor:
     """Where a computed result is wrong.
 
-    `exact` was computed in float64, and `scale` is the size of the inputs. `neighbours` are
-    eager's results for inputs a few ULPs away, which show where a function jumps or is steep.
+    `exact` was computed in float64, and `scale` is the size of the inputs. `jittered` are eager's
+    results with its ops rounded otherwise, and `neighbours` those for inputs a few ULPs away.
+    They show where a function jumps, is steep or cancels.
     """
     wrong = differs(found, eager)
     if not wrong.any():
         return wrong
+    allowed = torch.zeros_like(found, dtype=torch.int64)
     if found.is_floating_point():
         allowed = _allowed_error(eager, exact, scale)
         found, eager, exact = found.double(), eager.double(), exact.double()
         wrong &= ~((found - exact).abs() <= allowed) & ~((found - eager).abs() <= allowed)
         wrong &= differs(found, exact)
-    elif wrong.sum() > 2 + _MOST_TIES * wrong.numel():
-        return wrong
-    else:
-        allowed = torch.zeros_like(found, dtype=torch.int64)
-    if not wrong.any():
-        return wrong
-    nearby = torch.stack([x.to(allowed.dtype) for x in (eager, exact, *neighbours())])
-    if found.is_floating_point():  # a neighbour that is not finite must not excuse everything
+    if wrong.any():
+        wrong &= ~_is_among(found, eager, jittered(), allowed)
+    # Nudged inputs would also excuse a tie that is always broken the wrong way.
+    if wrong.any() and (found.is_floating_point() or wrong.sum() <= 2 + _MOST_TIES * wrong.numel()):
+        wrong &= ~_is_among(found, eager, (exact, *neighbours()), allowed)
+    return wrong
+
+
+def _is_among(
+    found: torch.Tensor, eager: torch.Tensor, others: Sequence[torch.Tensor], allowed: torch.Tensor
+) -> torch.Tensor:
+    nearby = torch.stack([x.to(allowed.dtype) for x in (eager, *others)])
+    if found.is_floating_point():  # one that is not finite must not excuse everything
         nearby = torch.where(nearby.isfinite(), nearby, eager)
     found = found.to(allowed.dtype)
-    return wrong & ~((found >= nearby.amin(0) - allowed) & (found <= nearby.amax(0) + allowed))
+    return (found >= nearby.amin(0) - allowed) & (found <= nearby.amax(0) + allowed)
 
 
 def _allowed_error(eager: torch.Tensor, exact: torch.Tensor, scale: float) -> torch.Tensor:

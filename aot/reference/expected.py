@@ -15,6 +15,7 @@ from aot.ir.reduce import Fold
 from aot.ir.tensor import Returned
 from aot.manifest.model import ArrayType
 from aot.reference.compare import InFloat64, differs, strays, widened
+from aot.reference.jitter import Jittered
 from aot.trace.functions import Function, call_authors_function
 from aot.trace.model import TracedOp
 from aot.trace.run import unpack
@@ -23,6 +24,7 @@ Arguments = Mapping[str, Any]
 
 _INEXACT = MATH_FUNCTIONS | {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.SQRT}
 _NEIGHBOURS = 12
+_JITTERS = 8
 
 
 class Expected:
@@ -65,7 +67,14 @@ class Expected:
             return wrong
         exact = self._exact.get(name, eager)
         exact = exact if exact.shape == eager.shape else eager
-        return strays(value, eager, exact, self._scale, lambda: [x[name] for x in self._neighbours])
+        return strays(
+            value,
+            eager,
+            exact,
+            self._scale,
+            lambda: [x[name] for x in self._jittered],
+            lambda: [x[name] for x in self._neighbours],
+        )
 
     def _run_eagerly(self, arguments: Arguments) -> dict[str, torch.Tensor]:
         call = functools.partial(call_authors_function, self.traced.declaration, self._function)
@@ -112,6 +121,18 @@ class Expected:
         except Exception:  # it needs its own dtypes: a view of the bits, say, or a custom op
             return self._eager
         return {name: widened(value) for name, value in exact.items()}
+
+    @functools.cached_property
+    def _jittered(self) -> Sequence[dict[str, torch.Tensor]]:
+        runs = []
+        for seed, sign in itertools.product((None, *range(_JITTERS // 2 - 1)), (1, -1)):
+            generator = None if seed is None else torch.Generator().manual_seed(seed)
+            try:
+                with Jittered(sign, generator):
+                    runs.append(self._run_eagerly(self.arguments))
+            except Exception:  # moved out of the function's domain
+                continue
+        return runs
 
     @functools.cached_property
     def _neighbours(self) -> Sequence[dict[str, torch.Tensor]]:

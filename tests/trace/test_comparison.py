@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import torch.nn.functional as F
 
 from aot.errors import AuthorError
 from aot.reference.check import check_op
@@ -15,6 +16,22 @@ def wrong_tail(x):
     y = x.exp()
     y[:, x.shape[1] // 16 * 16 :] *= 1.001
     return y
+
+
+def equal_rows(x):
+    return x[:1].expand(7, -1)
+
+
+def two_pass_variance(x):
+    return (x - x.sum(0) / 7).square().sum(0) / 6
+
+
+def normalized(x):
+    return F.layer_norm(x, x.shape[1:])
+
+
+def two_pass_norm(x):
+    return (x - x.sum(0) / 7) * 1e-5**-0.5
 
 
 def last_of_ties(x):
@@ -35,6 +52,10 @@ def last_of_ties(x):
         (lambda x: x.t(), lambda x: x.t() * (1 + 2**-22), "float32"),
         (lambda x: x.argmax(1), last_of_ties, "bfloat16"),
         (lambda x: (x * 9).round().int(), lambda x: (x * 9).int(), "bfloat16"),
+        (lambda x: x.float().sum(1).long(), lambda x: x.sum(1) - 1, "int32"),
+        (lambda x: (x * 3).tanh().int(), lambda x: (x * 9).tanh().int(), "float32"),
+        (lambda x: equal_rows(x).var(0), lambda x: equal_rows(x).var(0) + 1e-9, "float32"),
+        (lambda x: x.softmax(1).sum(1) - 1, lambda x: x.softmax(1).sum(1) - 1.0003, "float32"),
     ],
 )
 def test_fails_a_wrong_kernel(function, kernel, dtype):
@@ -47,6 +68,10 @@ def test_fails_a_wrong_kernel(function, kernel, dtype):
     [
         (lambda x: x.sum(0), lambda x: x.flip(0).sum(0)),
         (lambda x: (x * 1.1 * 1000).floor().long(), lambda x: (x * 1100).floor().long()),
+        (lambda x: equal_rows(x).var(0), lambda x: two_pass_variance(equal_rows(x))),
+        (lambda x: normalized(equal_rows(x).t()), lambda x: two_pass_norm(equal_rows(x)).t()),
+        (lambda x: (x * 6).tanh().int(), lambda x: (2 * (x * 12).sigmoid() - 1).int()),
+        (lambda x: x.softmax(1).sum(1) < 1, lambda x: x.softmax(1).flip(1).sum(1) < 1),
         (lambda x: (x * 1.1 * 7).tan(), lambda x: (x * 7.7).tan()),
         (
             lambda x: 1 / (x - x.mean(1, keepdim=True)),
