@@ -31,7 +31,8 @@ def reduce(
             rows = tuple(map(torch.cat, zip(rows, identity, strict=True)))
         if half := len(rows[0]) // 2:
             rows = combined(combine, _part(rows, slice(half)), _part(rows, slice(half, None)))
-    return tuple(x.movedim(0, dim).clone() if keepdim else x[0].clone() for x in rows)
+    results = (x.movedim(0, dim) if keepdim else x[0] for x in rows)
+    return tuple(x.clone(memory_format=torch.contiguous_format) for x in results)
 
 
 def scan(

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -15,6 +15,7 @@ from aot.ir.expr import Expr, Tensor, at_least, const
 from aot.ir.index import ONE, Index, as_index
 from aot.ir.launch import Candidate, Pointer, TritonLaunch
 from aot.ir.tensor import Call, Returned
+from aot.manifest.table import suggestion
 from aot.trace.conditions import solve, symbols_of
 from aot.trace.externs import in_memory
 from aot.trace.methods import layout_of
@@ -34,7 +35,8 @@ def capturing_launches(tracer: Tracer) -> Iterator[None]:
     from triton.runtime import Autotuner, JITFunction
 
     def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-        _Launch(tracer).record(kernel, grid, args, kwargs)
+        if not warmup:  # which only compiles
+            _Launch(tracer).record(kernel, grid, args, kwargs)
 
     rounding = functools.partial(_next_power_of_2, tracer, triton.next_power_of_2.fn)
     with (
@@ -144,6 +146,9 @@ class _Launch:
         extents = [
             self.tracer.numbers.lowered(x) for x in (grid(bound) if callable(grid) else grid)
         ]
+        if len(extents) > 3 or not all(isinstance(x, int | Index) for x in extents):
+            raise refuse("a grid is not one to three integers", "Divide with triton.cdiv or //.")
+        _check_options(kernel, [name for name in keywords if name not in bound])
         return Candidate(
             (*map(as_index, extents), ONE, ONE)[:3],  # type: ignore[arg-type]
             tuple(
@@ -173,6 +178,16 @@ class _Launch:
             f"the kernel's argument {name} is a {type(value).__name__}",
             "Pass tensors, numbers and None, or mark the parameter tl.constexpr.",
         )
+
+
+def _check_options(kernel: Any, names: Iterable[str]) -> None:
+    from triton.backends.nvidia.compiler import CUDAOptions
+
+    known = [*kernel.arg_names, *CUDAOptions.__dataclass_fields__]
+    for name in names:
+        if name not in known:
+            cause = f"{kernel.fn.__name__} has no parameter or option `{name}`"
+            raise refuse(cause, suggestion(name, known))
 
 
 def _whole(view: View) -> View:

@@ -346,10 +346,9 @@ class Numbers:
         return torch.SymFloat(Number(self, value, example))
 
     def lend(self, number: Number) -> float:
-        # Nudged, so that the author's own constants are not taken for it.
-        token: float = (
-            number.hint * self._distortion * (1 + 2.0**-40 * (1 + number.value.digest % 251))
-        )
+        # Nudged, off 0 too, so that the author's own constants are not taken for it.
+        nudge = 2.0**-40 * (1 + number.value.digest % 251)
+        token: float = (number.hint * (1 + nudge) or nudge) * self._distortion
         self.lent[token] = number.value
         self.first_loan = self.first_loan or self.pinned(find(Parameter, number.value))
         return token

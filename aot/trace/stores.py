@@ -7,6 +7,7 @@ from aot.ir.node import postorder
 
 # What these give is no longer a pointer.
 _ENDS = {"load", "dtype", "type", "shape"}
+_Loop = ast.For | ast.comprehension
 
 
 def stored_parameters(kernel: Any) -> set[str]:
@@ -15,9 +16,9 @@ def stored_parameters(kernel: Any) -> set[str]:
     sources: dict[str, set[str]] = {}
     stored: set[str] = set()
     for node in ast.walk(tree):
-        if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.NamedExpr | ast.For):
+        if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.NamedExpr | _Loop):
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            value = node.iter if isinstance(node, ast.For) else node.value
+            value = node.iter if isinstance(node, _Loop) else node.value
             for name in set().union(*map(_names, targets)):
                 sources.setdefault(name, set()).update(_names(value) if value else ())
         elif isinstance(node, ast.Call):

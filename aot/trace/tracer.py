@@ -360,6 +360,8 @@ class Tracer(TorchDispatchMode):
                 "this writes into a captured tensor",
                 "Pass it as an argument marked `!`, write into a clone, or call .eval().",
             )
+        if home is not None and home.role is Role.TEMPORARY:
+            raise refuse("`combine` writes into one of its arguments", "Compute a new tensor.")
         if home is not None and home not in self.writable:
             way_out = "Put `!` after its type in `args`, or write into a clone."
             if self.aliasing.was_left_uncopied(view.storage):

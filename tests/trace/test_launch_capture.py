@@ -2,6 +2,7 @@
 
 import pickle
 
+import pytest
 import torch.nn.functional as F
 
 from aot.ir.index import ONE, ZERO, Size, as_index
@@ -81,3 +82,22 @@ def test_a_config_that_the_author_prunes_is_no_candidate():
     for length, blocks in [(64, [64, 256]), (65, [256])]:
         candidates = launch_for(traced, M=3, N=length).candidates
         assert [dict(x.constants)["BLOCK"] for x in candidates] == blocks
+
+
+def test_a_warm_up_is_no_launch():
+    (variant,) = trace(softmax, ROWS, cuda_function=f"{MODULE}:warm_up_only").variants
+    assert not any(isinstance(x, Returned) for x in variant.cuda_program.tensors())
+
+
+@pytest.mark.parametrize(
+    ("launcher", "words"),
+    [
+        ("fractional_grid", "triton.cdiv"),
+        ("misspelt_option", "num_warps"),
+        ("clear_an_argument", "Put `!`"),
+    ],
+)
+def test_a_faulty_launch_is_refused_at_its_line(launcher, words):
+    error = refusal(softmax, ROWS, cuda_function=f"{MODULE}:{launcher}")
+    assert words in error.way_out
+    assert error.origin.line == getattr(triton_launchers, launcher).__code__.co_firstlineno + 1

@@ -84,3 +84,10 @@ def test_a_scalar_is_rounded_as_in_eager_where_that_decides(dtype):
 
     traced = trace(function, {"x": f"{dtype}[N]", "s": "float"})
     agrees(traced, function, x=torch.tensor([0.1, 0.2]).to(getattr(torch, dtype)), s=0.1)
+
+
+def test_a_float_that_is_0_in_the_example_is_not_taken_for_other_zeros():
+    def function(x, n):
+        return F.pad(x, (1, 1), value=n / 2 - 1) > 0.0
+
+    agrees(trace(function, {"x": "float32[N]", "n": "int"}), function, x=torch.ones(2), n=9)

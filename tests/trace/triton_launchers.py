@@ -114,3 +114,26 @@ def pruned_softmax(x):
     out = torch.empty_like(x)
     pruned_softmax_kernel[(x.shape[0],)](out, x, x.stride(0), out.stride(0), x.shape[1])
     return out
+
+
+@triton.jit
+def clear_kernel(x, y):
+    [tl.store(pointer, 0) for pointer in (x, y)]
+
+
+def warm_up_only(x):
+    out = torch.zeros_like(x)
+    clear_kernel.warmup(out, out, grid=(1,))
+    return out
+
+
+def fractional_grid(x):
+    clear_kernel[(x.shape[0] / 2,)](x.clone(), x.clone())
+
+
+def misspelt_option(x):
+    clear_kernel[(1,)](x.clone(), x.clone(), num_wraps=2)
+
+
+def clear_an_argument(x):
+    clear_kernel[(1,)](x.clone(), x)

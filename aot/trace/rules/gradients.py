@@ -1,4 +1,4 @@
-"""The ops that autograd records in place of the layers, and their backward passes."""
+"""The layers' backward passes, and the forms of losses that autograd records."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 from aot.ir.expr import Expr, const, index_value, select
 from aot.ir.index import IndexLike, product, unravel
 from aot.ir.ops import Op
-from aot.trace.dtypes import Scalar
 from aot.trace.rules.activations import log_sigmoid
 from aot.trace.rules.arithmetic import larger
 from aot.trace.rules.build import broadcast, checked_index, elementwise, reduce_dims
@@ -16,12 +15,11 @@ from aot.trace.rules.norms import (
     affine,
     by_groups,
     channel_statistics,
-    inverse_root,
     per_channel,
     standardized,
     trailing,
 )
-from aot.trace.rules.reductions import mapped, mean_over, moments
+from aot.trace.rules.reductions import mapped, mean_over
 from aot.trace.rules.special import sigmoid
 from aot.trace.rules.table import Step, rule
 from aot.trace.rules.views import reshape
@@ -48,20 +46,6 @@ def _of_affine(step: Step, grad: View, normal: View, dims: Sequence[int]) -> lis
     return [reshape(reduce_dims(Op.ADD, x, dims), shape) for x in terms]
 
 
-@rule("native_layer_norm")
-def _layer_norm(
-    step: Step,
-    x: View,
-    shape: Sequence[IndexLike],
-    weight: View | None,
-    bias: View | None,
-    eps: Scalar,
-) -> list[View]:
-    mean, variance = moments(step, x, trailing(step, x, shape, weight, bias))
-    scale = inverse_root(variance, eps)
-    return [affine(step, standardized(step, x, mean, scale), weight, bias), mean, scale]
-
-
 @rule("native_layer_norm_backward")
 def _layer_norm_backward(
     step: Step,
@@ -78,19 +62,6 @@ def _layer_norm_backward(
     return [of_x, *_of_affine(step, grad, normal, range(dims[0]))]
 
 
-@rule("native_group_norm")
-def _group_norm(
-    step: Step, x: View, weight: View | None, bias: View | None, *rest: int
-) -> list[View]:
-    *_, groups, eps = rest
-    grouped = by_groups(step, x, groups)
-    mean, variance = moments(step, grouped, range(2, grouped.rank))
-    scale = inverse_root(variance, eps)
-    normal = reshape(standardized(step, grouped, mean, scale), x.shape)
-    result = affine(step, normal, per_channel(step, x, weight), per_channel(step, x, bias))
-    return [result, *(reshape(statistic, grouped.shape[:2]) for statistic in (mean, scale))]
-
-
 @rule("native_group_norm_backward")
 def _group_norm_backward(
     step: Step, grad: View, x: View, mean: View, scale: View, weight: View | None, *rest: int
@@ -102,18 +73,6 @@ def _group_norm_backward(
     weighted = reshape(affine(step, grad, per_channel(step, x, weight), None), grouped.shape)
     of_x = reshape(_through_standardizing(step, weighted, normal, scale, dims), x.shape)
     return [of_x, *_of_affine(step, grad, reshape(normal, x.shape), [0, *range(2, x.rank)])]
-
-
-@rule("native_batch_norm")
-def _batch_norm(
-    step: Step, x: View, weight: View | None, bias: View | None, *rest: Any
-) -> list[View]:
-    mean, scale = channel_statistics(step, x, *rest)
-    result = standardized(step, x, mean, scale)
-    result = affine(step, result, per_channel(step, x, weight), per_channel(step, x, bias))
-    is_training = rest[2]
-    saved = [reshape(s, x.shape[1:2]) if is_training else full(step, [0], 0) for s in (mean, scale)]
-    return [result, *saved]
 
 
 @rule("native_batch_norm_backward")

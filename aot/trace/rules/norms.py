@@ -1,4 +1,4 @@
-"""Normalisation layers."""
+"""Normalisation layers. The `native_` forms, which autograd records, also give statistics."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +10,10 @@ from aot.ir.index import ZERO, IndexLike, product
 from aot.ir.ops import Op
 from aot.trace.dtypes import Scalar, convert, to_torch
 from aot.trace.rules.build import count_of, elementwise
+from aot.trace.rules.creation import full
 from aot.trace.rules.reductions import mapped, mean_over, moments
 from aot.trace.rules.table import Step, rule
-from aot.trace.rules.views import reshape
+from aot.trace.rules.views import flatten, reshape
 from aot.trace.view import View, spliced
 
 
@@ -48,7 +49,7 @@ def by_groups(step: Step, x: View, groups: IndexLike) -> View:
     return reshape(x, spliced(x.shape, 1, groups, x.shape[1] // groups))
 
 
-@rule("layer_norm")
+@rule("native_layer_norm")
 def _layer_norm(
     step: Step,
     x: View,
@@ -56,10 +57,10 @@ def _layer_norm(
     weight: View | None,
     bias: View | None,
     eps: Scalar,
-    _: bool,
-) -> View:
+) -> list[View]:
     mean, variance = moments(step, x, trailing(step, x, shape, weight, bias))
-    return affine(step, standardized(step, x, mean, inverse_root(variance, eps)), weight, bias)
+    scale = inverse_root(variance, eps)
+    return [affine(step, standardized(step, x, mean, scale), weight, bias), mean, scale]
 
 
 @rule("rms_norm")
@@ -73,14 +74,17 @@ def _rms_norm(
     return affine(step, elementwise(step, Expr.__mul__, x, scale), weight, None)
 
 
-@rule("group_norm")
+@rule("native_group_norm")
 def _group_norm(
-    step: Step, x: View, groups: int, weight: View | None, bias: View | None, eps: Scalar, _: bool
-) -> View:
+    step: Step, x: View, weight: View | None, bias: View | None, *rest: int
+) -> list[View]:
+    *_, groups, eps = rest
     grouped = by_groups(step, x, groups)
     mean, variance = moments(step, grouped, range(2, grouped.rank))
-    result = reshape(standardized(step, grouped, mean, inverse_root(variance, eps)), x.shape)
-    return affine(step, result, per_channel(step, x, weight), per_channel(step, x, bias))
+    scale = inverse_root(variance, eps)
+    normal = reshape(standardized(step, grouped, mean, scale), x.shape)
+    result = affine(step, normal, per_channel(step, x, weight), per_channel(step, x, bias))
+    return [result, *(reshape(statistic, grouped.shape[:2]) for statistic in (mean, scale))]
 
 
 def channel_statistics(
@@ -107,14 +111,31 @@ def channel_statistics(
     return mean, inverse_root(variance, eps)
 
 
+@rule("native_batch_norm")
+def _batch_norm(
+    step: Step, x: View, weight: View | None, bias: View | None, *rest: Any
+) -> list[View]:
+    mean, scale = channel_statistics(step, x, *rest)
+    result = standardized(step, x, mean, scale)
+    result = affine(step, result, per_channel(step, x, weight), per_channel(step, x, bias))
+    is_training = rest[2]
+    return [
+        result,
+        *(flatten(step, s) if is_training else full(step, [0], 0) for s in (mean, scale)),
+    ]
+
+
 @rule("batch_norm", "instance_norm")
-def _batch_norm(step: Step, x: View, weight: View | None, bias: View | None, *rest: Any) -> View:
-    if ZERO in x.shape:
-        return x
-    result = standardized(step, x, *channel_statistics(step, x, *rest[:5]))
-    return affine(step, result, per_channel(step, x, weight), per_channel(step, x, bias))
+def _batch_norm_alone(step: Step, x: View, *rest: Any) -> View:
+    return x if ZERO in x.shape else _batch_norm(step, x, *rest[:7])[0]
 
 
 def _blend(step: Step, running: View, current: View, momentum: Scalar) -> None:
     blend = elementwise(step, lambda a, b, m: (1 - m) * a + m * b, running, current, momentum)
     step.write(running, blend)
+
+
+rule("layer_norm")(lambda step, *arguments: _layer_norm(step, *arguments[:-1])[0])
+rule("group_norm")(
+    lambda step, x, groups, weight, bias, eps, _: _group_norm(step, x, weight, bias, groups, eps)[0]
+)
