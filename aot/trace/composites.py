@@ -36,6 +36,12 @@ def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None 
     return values.expand(*rows, -1).gather(-1, places.expand(*rows, -1)).transpose(dim, -1)
 
 
+def _attention(query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(kwargs.get("scale"), torch.SymFloat):
+        query, kwargs["scale"] = query * kwargs["scale"], 1.0
+    return F.scaled_dot_product_attention(query, *args, **kwargs)
+
+
 def _with_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
     """The gradient's formula tests a number in C++, but a tensor by tensor ops."""
 
@@ -66,6 +72,7 @@ DIFFERENTIABLE_FORMS: dict[object, Callable[..., Any]] = {
     F.max_pool1d: _max_pool1d,
     torch.max_pool1d: _max_pool1d,
     F.interpolate: _interpolate,
+    F.scaled_dot_product_attention: _attention,
     torch.take_along_dim: _take_along_dim,
     _Tensor.take_along_dim: _take_along_dim,
     _Tensor.__rpow__: _with_tensors(lambda exponent, base: base**exponent),

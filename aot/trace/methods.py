@@ -1,5 +1,6 @@
 """The few torch functions that must be caught before they reach the dispatcher."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -49,9 +50,15 @@ def _has_symbols(*values: Any) -> bool:
     return any(isinstance(value, SYMBOLIC) for value in _numbers_in(values))
 
 
-def _pool(input: Any, kernel_size: Any, *rest: Any, **keywords: Any) -> Any:
-    size = list(kernel_size) if isinstance(kernel_size, tuple | list) else [kernel_size]
-    return _aten.avg_pool2d.default, (input, size, *rest), keywords
+def _pool(op: Any, input: Any, *ordered: Any, return_indices: bool = False, **named: Any) -> Any:
+    def fitted(name: str, value: Any) -> Any:
+        if name not in ("kernel_size", "stride", "padding", "dilation"):
+            return value
+        return [] if value is None else _numbers_in(value)
+
+    names = [formal.name for formal in op._schema.arguments[1:]]
+    settings = dict(zip(names, ordered, strict=False)) | named
+    return op, (input,), {name: fitted(name, value) for name, value in settings.items()}
 
 
 _FROM_NUMBERS: dict[object, Callable[..., torch.Tensor]] = {
@@ -68,7 +75,11 @@ _UNPARSED: dict[object, Callable[..., Any]] = {
         (start, end, steps),
         rest,
     ),
-    F.avg_pool2d: _pool,
+    **{
+        getattr(F, name): functools.partial(_pool, getattr(_aten, name).default)
+        for name in (f"{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3))
+    },
+    torch.Tensor.unfold: lambda *args, **kwargs: (_aten.unfold.default, args, kwargs),
     F.one_hot: lambda tensor, num_classes: (_aten.one_hot.default, (tensor, num_classes), {}),
     F.group_norm: lambda input, num_groups, weight, bias, eps: (
         _aten.group_norm.default,

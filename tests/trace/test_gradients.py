@@ -90,6 +90,7 @@ def logarithm_where_positive(x):
         lambda x: F.interpolate(x, 2 * x.shape[-1], mode="linear"),
         lambda x: F.interpolate(x[None], scale_factor=1.25, mode="bicubic"),
         lambda x: F.scaled_dot_product_attention(x[None], x[None], -x[None], is_causal=True),
+        lambda x: F.scaled_dot_product_attention(x, x, x, scale=x.shape[1] ** -0.5),
         lambda x: F.conv_transpose1d(x, x[:, :, :1].transpose(0, 1), stride=2),
         lambda x: x.take_along_dim(x.argmax(2, True), 2),
         lambda x: x.var(),

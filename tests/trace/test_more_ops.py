@@ -40,6 +40,8 @@ MATRICES = {"a": "float32[M, K]", "b": "float32[N, K]"}
             {"x": "float32[N]"},
         ),
         (lambda x: F.avg_pool2d(x, x.shape[2:]), {"x": "float32[B, C, H, W]"}),
+        (lambda x: F.max_pool1d(x, x.shape[1]), {"x": "float32[C, N]"}),
+        (lambda x, n: x.unfold(0, n, 2).sum(1), {"x": "float32[N]", "n": "int"}),
         (lambda x: torch.tensordot(x, x, ([1], [1])), {"x": "float32[M, N]"}),
         (torch.nn.TransformerEncoderLayer(8, 2, 16).eval(), {"src": "float32[S+1, B+1, 8]"}),
         (lambda x: x[:, None] - x, {"x": "float32[N]"}),

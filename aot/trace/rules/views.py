@@ -285,11 +285,11 @@ def diagonal(step: Step, x: View, offset: int, first: int, second: int) -> View:
 
 
 @rule("unfold")
-def _unfold(step: Step, x: View, dim: int, size: int, stride: int) -> View:
+def _unfold(step: Step, x: View, dim: int, size: IndexLike, stride: IndexLike) -> View:
     if not x.rank:
         return window(at_least_1d(x), 0, 0, size)
     dim = wrap_dim(dim, x.rank)
-    step.path.require(at_least(x.shape[dim], size))
+    step.path.require(within(size, 0, x.shape[dim] + 1), at_least(stride, 1))
     shape = (*spliced(x.shape, dim, (x.shape[dim] - size) // stride + 1), as_index(size))
     return x.mapped(shape, IndexMap(lambda i: spliced(i[:-1], dim, i[dim] * stride + i[-1]), None))
 

@@ -90,7 +90,9 @@ def _spatial_rank(step: Step) -> int:
 
 
 def _pooled_shape(step: Step, x: View, slides: Sequence[_Slide], ceil_mode: bool) -> Shape:
-    step.path.require(*(at_least(slide.extent, 1) for slide in slides))
+    for slide in slides:
+        step.path.require(at_least(slide.extent, 1), at_least(slide.dilation, 1))
+        step.path.require(within(2 * slide.before, 0, (slide.size - 1) * slide.dilation + 2))
     return (*x.shape[: -len(slides)], *(slide.count(step, ceil_mode) for slide in slides))
 
 
