@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 
 from aot.cuda.compile import Compiler
 from aot.cuda.device import Device
@@ -12,7 +11,6 @@ from aot.driver.options import available_cpus
 from aot.store.cache import Cache, default_cache_folder
 from tests.cuda.programs import PROGRAMS
 from tests.harness import build, op
-from tests.trace import triton_launchers
 
 ARCHITECTURE = "sm_{}{}".format(*torch.cuda.get_device_capability())
 ELEMENTS = 1 << 26
@@ -28,20 +26,6 @@ UNROLLED = (
 
 def package():
     ops = {x: op(PROGRAMS[x].function, PROGRAMS[x].args) for x in ("sum", "softmax", "rms_norm")}
-    matrix = {"x": "float32[M, N]"}
-    ops["own_argmin"] = op(PROGRAMS["own_argmin"].function, matrix)
-    ops["argmin"] = op(lambda x: tuple(x.min(-1)), matrix)
-    ops["own_softmax"] = op(
-        lambda x: x.softmax(-1),
-        matrix,
-        cuda_function=triton_launchers.softmax,
-        require=["N == 4096"],
-    )
-    ops["own_linear"] = op(
-        lambda x, weight: F.linear(x, weight),
-        {"x": "float16[M, K]", "weight": "float16[N, K]"},
-        cuda_function=triton_launchers.linear,
-    )
     return build(ops, cuda=(ARCHITECTURE,), jobs=available_cpus()).module
 
 
@@ -57,24 +41,6 @@ def row_lengths(kernels, timed):
             timed(kernels.rms_norm, narrow, narrow[0].clone(), 1e-6) / copy,
         )
         print(f"{length:9}", *(f"{ratio:6.2f}" for ratio in times))
-
-
-def authors_code(kernels, timed):
-    x = torch.randn(16384, 4096, device="cuda")
-    a, b = torch.randn(2, 4096, 4096, device="cuda").half()
-    print("Microseconds")
-    for title, ours, theirs, arguments in (
-        (
-            "argmin by aot.reduce, and built in",
-            kernels.own_argmin,
-            kernels.argmin,
-            [x.view(512, -1)],
-        ),
-        ("Triton softmax, and by the JIT", kernels.own_softmax, triton_launchers.softmax, [x]),
-        ("Triton matmul, and by the JIT", kernels.own_linear, triton_launchers.linear, [a, b]),
-        ("sum of a transposed view, and eager", kernels.sum, lambda x: x.sum(1), [x.t()]),
-    ):
-        print(f"  {title:40}{timed(ours, *arguments):8.1f}{timed(theirs, *arguments):8.1f}")
 
 
 def magic_zero(device):
@@ -100,7 +66,6 @@ def main():
 
     print(torch.cuda.get_device_name())
     row_lengths(kernels, timed)
-    authors_code(kernels, timed)
     magic_zero(device)
 
 

@@ -70,7 +70,8 @@ def run(arguments: argparse.Namespace) -> int:
         before = sum(x.default_us for x in outcomes)
         after = sum(x.entry.tuned_us if x.entry else x.default_us for x in outcomes)
         change = f"-> {after:.1f} us" if any(x.entry for x in outcomes) else "us, the default stays"
-        print(f"{title}: {before:.1f} {change}", flush=True)
+        report = f"{before:.1f} {change}" if outcomes else "its kernels run jointly, in one way"
+        print(f"{title}: {report}", flush=True)
         for schedule in (schedule for outcome in outcomes for schedule in outcome.wrong):
             print(f"  passed over, since it differs from eager: {schedule}")
     print(f"{file} holds {len(entries)} tuned {'kernel' if len(entries) == 1 else 'kernels'}.")

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from aot.cpu.columns import strip_width
 from aot.cpu.lower import find_positions_separately
-from aot.cpu.packing import pack_reused_operands
 from aot.cpu.schedule import SHORT_ROW, Axes, across_short_rows, choose_axes, unroll_short_axes
 from aot.cpu.tiers import Tier
 from aot.fuse.address import addressed, is_dense
 from aot.fuse.cost import total_cost
+from aot.fuse.packing import pack_reused_operands
 from aot.fuse.split import split_rows
 from aot.ir.expr import FALSE, TRUE, Expr, at_least
 from aot.ir.index import Index, as_index, ceil_divide, maximum, minimum, product
@@ -26,6 +26,8 @@ _LONGEST_ROW, _LONG_ROW, _ROW_PART = 1 << 18, 1 << 15, 1 << 14
 # Down columns, where a lane adds every value by itself.
 _TALLEST_COLUMN, _TALL_COLUMN, _COLUMN_PART = 1 << 12, 1 << 8, 1 << 7
 _SMALL_WORK = 1 << 16
+# Of a product whose operands are packed: the longest row, and the fewest columns.
+_PACKED_ROW, _PACKED_COLUMNS = 256, 16
 # Past these, the best code for unusual sizes would take too long to compile.
 _FEW_PASSES, _SMALL_KERNEL = 3, 150
 
@@ -67,7 +69,9 @@ def variants_of(kernel: Kernel, plan: Plan, tag: str, tier: Tier) -> list[Varian
 
 def _by_size(kernel: Kernel, tag: str, thorough: bool) -> Iterator[Variant]:
     if thorough and (packed := pack_reused_operands(kernel, f"{tag} packed")):
-        yield Variant("operands packed", packed[0], _scheduled(*packed[1]), True)
+        length = product(axis.extent for axis in kernel.inner)
+        pays = at_least(_PACKED_ROW, length) & at_least(kernel.outer[-1].extent, _PACKED_COLUMNS)
+        yield Variant("operands packed", pays & packed.reused, _scheduled(*packed.kernels), True)
     usual = _scheduled(kernel)
     ((searching, axes),) = usual.items()
     is_small = len(kernel.passes) <= _FEW_PASSES and total_cost(walk(kernel)) <= _SMALL_KERNEL

@@ -5,7 +5,8 @@ from dataclasses import replace
 from itertools import product
 
 from aot.cuda import layout
-from aot.cuda.schedule import MAX_WARPS, Schedule, Style, resident_rows
+from aot.cuda.schedule import LONGEST_PRODUCT, MAX_WARPS, Schedule, Style, resident_rows
+from aot.cuda.words import in_words
 from aot.ir.kernel import Kernel
 
 _FEW_ROWS = 1024
@@ -20,10 +21,15 @@ def candidates(kernel: Kernel, rows: int, length: int) -> list[Schedule]:
             *_flat(kernel, length if len(kernel.outer) > 1 else rows),
             *(_tiles() if has_tiles else ()),
         ]
+        if worded := in_words(kernel):
+            found += [replace(x, words=True) for x in _flat(worded[0], length) if not x.peeled]
     elif layout.runs_down_columns(kernel):
         found = [*_columns(kernel, rows, length)]
     else:
         found = [*_rows(kernel, rows, length)]
+    if layout.product_axes(kernel) and length <= LONGEST_PRODUCT:
+        shapes = product(((32, 32), (8, 128), (16, 128)), (2, 4))
+        found += [Schedule(Style.PRODUCT, *shape, unroll=copies) for shape, copies in shapes]
     return [replace(schedule, dense=True) for schedule in dict.fromkeys(found)]
 
 
@@ -55,6 +61,7 @@ def _columns(kernel: Kernel, columns: int, length: int) -> Iterator[Schedule]:
         schedule = Schedule(Style.COLUMNS, slow, fast, width, warps, unroll, split=split)
         yield schedule
         yield replace(schedule, magic_zero=unroll == 8 and warps == 8)
+    yield Schedule(Style.COLUMNS, 1, 128, 1, 4, 32, split=split)
 
 
 def _rows(kernel: Kernel, rows: int, length: int) -> Iterator[Schedule]:
@@ -65,6 +72,9 @@ def _rows(kernel: Kernel, rows: int, length: int) -> Iterator[Schedule]:
         schedule = resident_rows(max(1 << (length - 1).bit_length(), 8), vector, per_thread)
         if schedule.warps <= MAX_WARPS:
             yield replace(schedule, peeled=peeled)
+    for threads in (2, 4, 8, 16):
+        if 2 <= (unroll := -(-length // threads)) <= 8:
+            yield Schedule(Style.ROWS, 128 // threads, threads, unroll=unroll, resident=True)
     shapes = ((4, 4), (1, 4), (1, 8), (1, 16), (1, 32))
     for (slow, warps), unroll in product(shapes, (2, 4)):
         fast = 32 * warps // slow * (4 if vector == 1 and slow == 1 else 1)

@@ -17,7 +17,7 @@ from typing import Any, Protocol, TypeVar
 
 from aot.cuda.model import Resources
 from aot.errors import AuthorError
-from aot.store.cache import Cache, digest
+from aot.store.cache import Cache, digest, digest_of_modules
 
 T = TypeVar("T")
 
@@ -141,7 +141,7 @@ class Compiler:
 @functools.cache
 def _own_digest() -> str:
     """Of the files that hold Triton's options."""
-    return digest(*(Path(__file__).with_name(x).read_bytes() for x in ("compile.py", "source.py")))
+    return digest_of_modules([Path(__file__).with_name(x) for x in ("compile.py", "source.py")])
 
 
 def cached(cache: Cache, key: str, make: Callable[[], T]) -> T:

@@ -3,16 +3,21 @@
 The shapes and thresholds come from timing the candidates on an H200.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
 from aot.cuda import layout
 from aot.cuda.layout import Addressings
-from aot.cuda.schedule import MAX_WARPS, Schedule, Style, resident_rows
-from aot.ir.expr import TRUE, Apply, Expr, at_least
-from aot.ir.index import Index, ravel
+from aot.cuda.schedule import LONGEST_PRODUCT, MAX_WARPS, Schedule, Style, resident_rows
+from aot.cuda.words import in_words
+from aot.ir.dtypes import DType
+from aot.ir.expr import FALSE, TRUE, Apply, Expr, at_least
+from aot.ir.index import Index, product, ravel
+from aot.ir.kernel import Kernel
 from aot.ir.node import find
 from aot.ir.ops import MATH_FUNCTIONS
+from aot.ir.reduce import Scan
 
 Choice = tuple[Schedule, Expr]
 
@@ -22,6 +27,11 @@ _FEWER_WIDTHS = (16, 64, 256, 512, 1024, 4096)
 # In simple operations. From the first, threads take half as many elements. From the second,
 # arithmetic takes the time and not memory, so a few plain schedules are as good as many.
 _COSTLY, _VERY_COSTLY = 128, 384
+_BUSY = 32
+# From here on, the loads for a few results take all the registers that a thread should have.
+_MANY_LOADS = 8
+# For rows too short to peel, by the longest: the rows in a block, and the threads for each.
+_SHORT_ROWS = {12: (64, 4), 32: (16, 8), 64: (16, 16)}
 # A split makes two kernels of each pass.
 _MOST_SPLIT_PASSES = 3
 
@@ -29,7 +39,7 @@ _MOST_SPLIT_PASSES = 3
 def default_schedules(kernels: Addressings) -> Iterator[Choice]:
     """In the order that a call tries them. The last is right for every call."""
     kernel = kernels.dense
-    cost = sum(16 if x.op in MATH_FUNCTIONS else 1 for x in find(Apply, kernel))
+    cost = sum(map(_cost, find(Apply, kernel)))
     cost *= max(len(kernel.passes) // 2, 1)  # each pass of a loop recomputes what it needs
     thinning = 1 if cost < _COSTLY else 2
     if cost >= _VERY_COSTLY:
@@ -37,8 +47,15 @@ def default_schedules(kernels: Addressings) -> Iterator[Choice]:
     elif not kernel.inner:
         choices = _pointwise(kernels, thinning)
     else:
-        choices = (_columns if layout.runs_down_columns(kernel) else _rows)(kernels, thinning)
+        usual = _columns if layout.runs_down_columns(kernel) else _rows
+        choices = itertools.chain(_products(kernel), usual(kernels, thinning))
     return (x for x in choices if not x[0].split or len(kernel.passes) <= _MOST_SPLIT_PASSES)
+
+
+def _cost(operation: Apply) -> int:
+    if operation.op not in MATH_FUNCTIONS:
+        return 1
+    return 24 if operation.dtype is DType.float64 else 16
 
 
 def relieved(schedule: Schedule) -> Iterator[Schedule]:
@@ -46,6 +63,8 @@ def relieved(schedule: Schedule) -> Iterator[Schedule]:
     if schedule.resident:
         if schedule.warps < MAX_WARPS and schedule.slow == 1:
             yield replace(schedule, warps=2 * schedule.warps)
+    elif schedule.style is Style.PRODUCT:
+        yield replace(schedule, unroll=schedule.unroll // 2)
     elif schedule.unroll > 1:
         yield replace(schedule, magic_zero=True)
         yield replace(schedule, unroll=1)
@@ -84,17 +103,18 @@ def _plain(kernels: Addressings) -> Iterator[Choice]:
 def _pointwise(kernels: Addressings, thinning: int) -> Iterator[Choice]:
     kernel = kernels.dense
     fastest = layout.fastest_outer(kernel)
-    scalar = Schedule(Style.FLAT, fast=512 // thinning)
+    many_loads = len(kernel.loads) >= _MANY_LOADS
+    scalar = Schedule(Style.FLAT, fast=256 if many_loads or thinning > 1 else 512)
     if fastest is None or layout.merges_collisions(kernel):
+        yield scalar, FALSE if fastest is None else TRUE
         yield replace(scalar, wide=True), TRUE
         return
 
-    streams = [x for x in layout.accesses(kernel) if x.offset.free.issuperset(kernel.outer)]
-    vector = layout.vector_along(kernel, fastest)
-    # Enough vectors that each thread has 32 bytes on their way, and four elements.
-    loaded = vector * sum(x.itemsize for x in streams if not x.is_store)
-    repeats = 1 if loaded >= 32 or thinning > 1 else 2 if loaded >= 16 else 4
-    aligned = Schedule(Style.FLAT, fast=128 * max(repeats, 4 // vector // thinning), vector=vector)
+    if worded := in_words(kernel):
+        yield replace(_vectors(worded[0], thinning), words=True, dense=True), TRUE
+        yield replace(scalar, words=True, dense=True), TRUE
+    streams, aligned = _streams(kernel), _vectors(kernel, thinning)
+    vector = aligned.vector
     if crossing := layout.crossing_axis(kernel):
         # A few narrow channels are cheaper to read again than to transpose.
         channels = crossing.extent.constant or layout.VECTOR_BYTES
@@ -105,7 +125,7 @@ def _pointwise(kernels: Addressings, thinning: int) -> Iterator[Choice]:
     elif stencil := layout.stencil_axis(kernel):
         # Neighbouring rows in one block find each other's elements in the L1 cache.
         large = _between(stencil.extent, 6) & _between(fastest.extent, 96)
-        yield Schedule(Style.TILES, 8, 128, warps=4 * thinning), large
+        yield Schedule(Style.TILES, 4 if many_loads else 8, 128, warps=4 * thinning), large
 
     # Vectors may run across the ends of rows if every stream does.
     whole = ravel(kernel.outer, [axis.extent for axis in kernel.outer])
@@ -120,6 +140,33 @@ def _pointwise(kernels: Addressings, thinning: int) -> Iterator[Choice]:
         yield aligned, TRUE
     yield peeled if runs_across else scalar, TRUE
     yield replace(scalar, wide=True), TRUE
+
+
+def _streams(kernel: Kernel) -> list[layout.Access]:
+    return [x for x in layout.accesses(kernel) if x.offset.free.issuperset(kernel.outer)]
+
+
+def _vectors(kernel: Kernel, thinning: int) -> Schedule:
+    """Enough of them that each thread has 32 bytes on their way, and four elements."""
+    fastest = layout.fastest_outer(kernel)
+    vector = layout.vector_along(kernel, fastest)
+    if fastest and layout.has_wide_gaps(kernel, fastest, vector):
+        vector = 1
+    loaded = vector * sum(x.itemsize for x in _streams(kernel) if not x.is_store)
+    repeats = 1 if loaded >= 32 or thinning > 1 else 2 if loaded >= 16 else 4
+    return Schedule(Style.FLAT, fast=128 * max(repeats, 4 // vector // thinning), vector=vector)
+
+
+def _products(kernel: Kernel) -> Iterator[Choice]:
+    """Each thread adds up several results by itself, and uses a loaded value for many."""
+    if not (axes := layout.product_axes(kernel)):
+        return
+    rows, columns = (product(axis.extent for axis in each) for each in axes)
+    length, results = (product(x.extent for x in each) for each in (kernel.inner, kernel.outer))
+    fills = at_least(results, 1 << 17) | at_least(64, length)
+    when = _between(rows, 8) & _between(columns, 32) & _between(length, 1, LONGEST_PRODUCT) & fills
+    copies = 2 if len(kernel.loads) >= _MANY_LOADS else 4
+    yield Schedule(Style.PRODUCT, 32, 32, unroll=copies, dense=True), when
 
 
 def _tiles(
@@ -165,9 +212,12 @@ def _rows(kernels: Addressings, thinning: int) -> Iterator[Choice]:
     longest = (16384 if vector > 4 else 32768) if stores_rows else 4096 if rereads else 512
     for form in forms:
         shortest = 1
+        if form is forms[-1]:
+            yield from _short_rows(length, vector if len(forms) == 1 else 1, dense)
+            shortest = max(_SHORT_ROWS) + 1
         for width in _WIDTHS if rereads and form is forms[0] else _FEWER_WIDTHS:
             shape = resident_rows(width, form.vector, 32 // thinning)
-            if width <= longest and shape.warps <= MAX_WARPS:
+            if shortest <= width <= longest and shape.warps <= MAX_WARPS:
                 yield (
                     replace(shape, peeled=form.peeled, dense=dense),
                     _between(length, shortest, width),
@@ -175,9 +225,13 @@ def _rows(kernels: Addressings, thinning: int) -> Iterator[Choice]:
                 shortest = width + 1
         if stores_rows and rereads:
             # The second pass finds the row in the cache only if few rows are open at once.
+            # But arithmetic takes registers, and a large block would have a processor to itself.
+            most = 16 if vector > 4 else 32
             if shortest <= 16384:
                 yield looped(form, 8), _between(length, shortest, 16384)
-            yield looped(form, 16 if vector > 4 else 32), _between(length, 16385)
+            if sum(map(_cost, find(Apply, kernel))) >= _BUSY:
+                yield looped(form, most // 2), _between(length, 16385) & at_least(kernels.rows, 256)
+            yield looped(form, most), _between(length, 16385)
         else:
             if shortest <= 4096:
                 # A warp for each row, if that fills the GPU or takes few steps.
@@ -193,6 +247,16 @@ def _rows(kernels: Addressings, thinning: int) -> Iterator[Choice]:
     yield general, TRUE
 
 
+def _short_rows(length: Index, vector: int, dense: bool) -> Iterator[Choice]:
+    """In vectors if they are aligned, and otherwise element by element."""
+    for shortest, width in ((1, 16), (17, 64)) if vector > 1 else ():
+        shape = replace(resident_rows(width, vector, 32), dense=dense)
+        yield shape, _between(length, shortest, width)
+    for width, (slow, threads) in _SHORT_ROWS.items():
+        shape = Schedule(Style.ROWS, slow, threads, unroll=width // threads, resident=True)
+        yield replace(shape, dense=dense), _between(length, 1, width)
+
+
 def _columns(kernels: Addressings, thinning: int) -> Iterator[Choice]:
     kernel, columns = kernels.dense, kernels.rows
     dense = len(kernel.inner) < len(kernels.strided.inner)
@@ -206,12 +270,21 @@ def _columns(kernels: Addressings, thinning: int) -> Iterator[Choice]:
     if vector > 1:
         full = at_least(columns, 24 * vector)
         large = at_least(columns * kernels.length, 1 << 24)
+        if len(kernel.passes) > 1:  # a small block finds its columns in the cache again
+            yield (
+                replace(deeper, slow=2, vector=vector, warps=2),
+                plenty & at_least(kernels.length, 9),
+            )
         yield replace(tile, slow=1, fast=256, vector=vector), plenty
         yield replace(tile, vector=vector, split=True), few & full & large
     yield replace(deeper, slow=1, fast=256), plenty
     yield replace(tile, split=True), few
+    if find(Scan, kernel):  # across threads, a scan takes many exchanges
+        yield replace(tile, slow=1, warps=1, unroll=8 * tile.unroll), at_least(columns, 1 << 14)
     if vector > 4:
         yield replace(tile, slow=16, fast=16, vector=vector), full
+    elif vector > 1:
+        yield replace(tile, slow=16, fast=8, vector=vector, warps=4), full
     general = replace(tile, dense=False, wide=True)
     if dense:
         yield replace(general, split=True), few

@@ -9,14 +9,14 @@ from aot.cuda import layout
 from aot.cuda.arguments import Argument, Integer
 from aot.cuda.folds import Folds
 from aot.cuda.memory import Memory
-from aot.cuda.online import Share
-from aot.cuda.routes import Launch
+from aot.cuda.online import Share, accumulated
+from aot.cuda.routes import STEPS_PER_PART, Launch
 from aot.cuda.schedule import Schedule, Style
 from aot.cuda.source import Source, signature_type
 from aot.cuda.tile import Cover, Placement, Run, Vectors, lane, lanes_of
 from aot.emit.writer import Writer
 from aot.ir.dtypes import DType
-from aot.ir.expr import FALSE, TRUE, Expr, at_least, index_value, select
+from aot.ir.expr import FALSE, TRUE, Expr, at_least, const, index_value, select
 from aot.ir.index import (
     ONE,
     ZERO,
@@ -29,10 +29,11 @@ from aot.ir.index import (
     product,
     unravel,
 )
-from aot.ir.kernel import Kernel, Store
+from aot.ir.kernel import Kernel, Pass, Store
 from aot.ir.node import find, substitute
-from aot.ir.reduce import Reduce, Scan, Values
-from aot.ir.tensor import Buffer, Role
+from aot.ir.ops import Op
+from aot.ir.reduce import Reduce, Scan, Values, elementary
+from aot.ir.tensor import Role
 
 
 def emit(kernel: Kernel, schedule: Schedule, in_place: bool) -> Launch:
@@ -53,10 +54,12 @@ class _Block:
         if schedule.style is Style.ROWS and find(Scan, kernel):
             self._fast = Vectors.end_to_end(schedule.fast, schedule.vector)
         self._along_inner = self._slow if schedule.style is Style.COLUMNS else self._fast
-        self._memory = Memory(self._out, schedule, self._fast)
+        self._memory = Memory(self._out, schedule, self._fast, layout.streamed_arrays(kernel))
         self._folds = Folds(self._memory)
         self._condition: Expr = TRUE
         self._blocks = ZERO
+        # The running totals that stand in for a joint kernel's merging stores.
+        self._sums: dict[Store, Values] = {}
 
     def launch(self) -> Launch:
         kernel, schedule, memory = self._kernel, self._schedule, self._memory
@@ -65,13 +68,18 @@ class _Block:
             self._flat()
         elif schedule.style is Style.TILES:
             self._tiles()
+        elif schedule.style is Style.PRODUCT:
+            self._product()
+        elif schedule.joint:
+            self._joint()
         else:
-            self._passes()
+            self._rows_or_columns()
         if not schedule.wide:
             with_offsets = schedule.style is not Style.ROWS
             self._condition &= layout.fits_32_bits(kernel, with_offsets, memory.unwrapped)
+        alignments: dict[Argument, int] = dict(memory.aligned.items())
         parameters = tuple(
-            (name, signature_type(argument), self._alignment(argument))
+            (name, signature_type(argument), alignments.get(argument, 0))
             for argument, name in memory.arguments.items()
         )
         source = Source(self._folds.functions(), parameters, self._out.text(), schedule.warps)
@@ -81,13 +89,8 @@ class _Block:
             (self._blocks, ONE, ONE),
             self._condition,
             dict.fromkeys(memory.multiples, schedule.vector),
-            {x: self._alignment(x) for x in memory.aligned if x.role is not Role.TEMPORARY},
+            {x: width for x, width in memory.aligned.items() if x.role is not Role.TEMPORARY},
         )
-
-    def _alignment(self, argument: Argument) -> int:
-        if isinstance(argument, Buffer) and argument in self._memory.aligned:
-            return argument.dtype.itemsize * self._schedule.vector
-        return 0
 
     def _grid(self, axes: Sequence[Axis], *counts: Index) -> tuple[Cover, Sequence[Index]]:
         """Gives each block one point of the axes, and one number below each count."""
@@ -120,39 +123,115 @@ class _Block:
             self._store(stores, [Placement(run.edge(fast.size, ZERO))])
 
     def _tiles(self) -> None:
-        kernel, slow, fast = self._kernel, self._slow, self._fast
         *_, down, across = self._outer_run().axes
-        down = layout.crossing_axis(kernel) or down
-        others, (row, column) = self._grid(
-            [axis for axis in kernel.outer if axis not in (down, across)],
-            ceil_divide(down.extent, slow.count),
-            ceil_divide(across.extent, fast.count * fast.size),
-        )
-        rows = self._aligned(Placement().run([down]), slow, row * slow.count)
-        columns = self._aligned(Placement().run([across]), fast, column * fast.count)
-        self._store(kernel.stores, [Placement(others, rows, columns)])
+        down = layout.crossing_axis(self._kernel) or down
+        ((tile, _),) = self._outer_tiles([down], [across])
+        self._store(self._kernel.stores, [tile])
 
-    def _passes(self) -> None:
-        kernel, schedule = self._kernel, self._schedule
-        parts = axes_of(*(axis.extent for axis in kernel.inner))
+    def _outer_tiles(
+        self, down: Sequence[Axis], across: Sequence[Axis]
+    ) -> Iterator[tuple[Placement, Placement]]:
+        """Tiles side by side, with some outer axes along the slow lanes and some along the fast.
+
+        Each comes with a twin that needs no mask, since its idle lanes repeat the last point.
+        """
+        slow, fast, copies = self._slow, self._fast, self._schedule.unroll
+        rows, columns = Placement().run(down), Placement().run(across)
+        others, (row, column) = self._grid(
+            [axis for axis in self._kernel.outer if axis not in (*down, *across)],
+            ceil_divide(rows.length, slow.count),
+            ceil_divide(columns.length, copies * fast.count * fast.size),
+        )
+        for copy in range(copies):
+            sides = (
+                (rows, slow, row * slow.count),
+                (columns, fast, (column * copies + copy) * fast.count),
+            )
+            yield (
+                Placement(others, *(self._aligned(*side) for side in sides)),
+                Placement(others, *(run.clamped(first + x.number) for run, x, first in sides)),
+            )
+
+    def _product(self) -> None:
+        kernel, folds, axes = self._kernel, self._folds, layout.product_axes(self._kernel)
+        assert axes
+        (reductions,) = (each.reductions for each in kernel.passes)
+        tiles, twins = zip(*self._outer_tiles(*axes), strict=True)
+        totals = [
+            {x: folds.variables(x.combiner.identity, tile.lanes) for x in reductions}
+            for tile in tiles
+        ]
+        inner = Placement().run(kernel.inner)
+        with self._memory.scope(f"for step in range({self._memory.index(inner.length)}):"):
+            point = inner.clamped(as_index(Axis("step", inner.length)))
+            terms = [twin.within(point) for twin in twins]
+            self._load_first([x for reduce in reductions for x in reduce.operands], terms)
+            for term, running in zip(terms, totals, strict=True):
+                for reduce, total in running.items():
+                    operands = tuple(map(term, reduce.operands))
+                    folds.assign(total, accumulated(reduce.combiner, total, operands))
+        for tile, running in zip(tiles, totals, strict=True):
+            for reduce, total in running.items():
+                tile.known.update(zip(reduce.components, folds.held(total), strict=True))
+        self._store(kernel.stores, tiles, after_loads=True)
+
+    def _rows_or_columns(self) -> None:
+        parts = axes_of(*(axis.extent for axis in self._kernel.inner))
         run = self._outer_run(without=parts)
-        vectors = self._slow if schedule.style is Style.ROWS else self._fast
+        vectors = self._slow if self._schedule.style is Style.ROWS else self._fast
         grid, (block,) = self._grid(parts, ceil_divide(run.length, vectors.count * vectors.size))
         outer = Placement(grid, self._aligned(run, vectors, block * vectors.count))
+        self._passes(outer)
+
+    def _joint(self) -> None:
+        """A block's sums go to its own row of the memory that the kernel merges them into."""
+        kernel, folds, memory, slow = self._kernel, self._folds, self._memory, self._slow
+        terms = [store for store in kernel.stores if store.combine]
+        run, inner = self._outer_run(), Placement().run(kernel.inner)
+        _, (block,) = self._grid((), ceil_divide(run.length, slow.count * STEPS_PER_PART))
+        lanes = lanes_of(slow.number, self._fast.number, self._fast.element)
+        self._sums = {x: folds.variables([const(0, x.value.dtype)], lanes) for x in terms}
+        turns = as_index(STEPS_PER_PART)
+        stages = layout.stages(kernel, self._schedule.step * slow.count)
+        with memory.scope(f"for turn in tl.range({memory.index(turns)}, num_stages={stages}):"):
+            first = (Axis("turn", turns) * self._blocks + block) * slow.count
+            self._passes(Placement(self._aligned(run, slow, first)))
+        (row,) = self._tiles_at(ZERO, Placement(), inner)
+        for store, total in self._sums.items():
+            how = elementary(Op.ADD, store.value.dtype)
+            (value,) = folds.gather(how, [total], lanes_of(slow.number))
+            offset = block * inner.length + row(store.index[0])
+            memory.store(store.buffer, offset, value, row.inside)
+        self._condition &= layout.fits_32_bits(kernel, False, [self._blocks * inner.length])
+
+    def _passes(self, outer: Placement) -> None:
+        kernel, schedule = self._kernel, self._schedule
         inner = outer.run(kernel.inner)
         edge = [self._peel(outer, inner)] if schedule.peeled else []
         if schedule.resident:
             self._condition &= at_least(inner.length, 1) & at_least(schedule.step, inner.length)
+            # A load behind a reduction would wait for memory a second time.
+            self._memory.eviction = self._eviction(kernel.passes[0])
+            self._load_first(layout.streamed_loads(kernel), self._tiles_at(ZERO, outer, inner))
         for each in kernel.passes:
-            if len(kernel.passes) > 1 and not schedule.resident:
-                self._memory.eviction = "evict_first" if each is kernel.passes[-1] else "evict_last"
+            self._memory.eviction = self._eviction(each)
             if each.reductions:
                 self._reduce(each.reductions, outer, inner, edge)
             else:
-                self._barrier(len(kernel.passes) > 1)
+                self._barrier(len(kernel.passes) > 1 and not schedule.resident)
                 self._store_row(each.stores, outer, inner, edge)
         if kernel.outer_stores:
             self._store(kernel.outer_stores, [outer], after_loads=True)
+
+    def _eviction(self, current: Pass) -> str:
+        """What the cache should do with the elements that a pass loads."""
+        passes, schedule = self._kernel.passes, self._schedule
+        if schedule.joint:
+            return ""
+        if schedule.resident:
+            # Keeping what was read pushes out what was written, early and in order.
+            return "evict_last" if passes[-1].stores else "evict_first"
+        return "evict_first" if current is passes[-1] else "evict_last"
 
     def _peel(self, outer: Placement, inner: Run) -> Placement:
         """Settles where the row's vectors begin. Returns its edge."""
@@ -254,7 +333,7 @@ class _Block:
                         self._memory(value)
                 if before and looped:
                     folds.assign(carried[scan], before)
-            self._store(stores, tiles)
+            self._store(stores, tiles, after_loads=not looped and len(self._kernel.passes) > 1)
         if edge:
             self._store(stores, edge)
 
@@ -285,7 +364,9 @@ class _Block:
                 memory(needed)
         self._barrier(after_loads or len(stores) > 1)
         for store, tile, offset, value, mask in work:
-            if store.combine:
+            if total := self._sums.get(store):
+                self._folds.assign(total, [total[0] + select(mask, value, 0)])
+            elif store.combine:
                 memory.merge(store.buffer, offset, value, mask, store.combine, tile.lanes)
             else:
                 memory.store(store.buffer, offset, value, mask)

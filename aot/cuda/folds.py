@@ -6,10 +6,13 @@ from aot.cuda.tile import LANE_DIMENSIONS, Held, lanes_of
 from aot.cuda.values import Values as Printer
 from aot.emit.writer import Writer
 from aot.ir.dtypes import DType, signed
-from aot.ir.expr import Expr, at_least, bitcast, cast, const, select
+from aot.ir.expr import TRUE, Apply, Expr, at_least, bitcast, cast, const, select
 from aot.ir.index import Axis, total
+from aot.ir.node import find
 from aot.ir.ops import Op
 from aot.ir.reduce import Combiner, Values, combiner, elementary
+
+_EXACT = (Op.SELECT, Op.MIN, Op.MAX, Op.NEG, Op.ABS)
 
 
 class Folds:
@@ -53,7 +56,7 @@ class Folds:
         spanned = lanes_of(*items[0], *lanes)
         kept = tuple(axis for axis in spanned if axis not in lanes)
         dims = [LANE_DIMENSIONS[axis.name] for axis in lanes] if kept else [0, 1, 2]
-        names, function = self._operands(how, items[0], spanned)
+        names, function = self._operands(either_way_round(how), items[0], spanned)
         for dim in sorted(dims, reverse=True):
             names = self._call("tl.reduce", names, f"{dim}, {function}, keep_dims={bool(kept)}")
         return self._results(how, names, kept)
@@ -107,6 +110,34 @@ class Folds:
         kinds = _as_bytes(how.left)
         held = [Held(x.dtype, name, lanes) for x, name in zip(kinds, names, strict=True)]
         return _as_declared(how, held)
+
+
+def either_way_round(how: Combiner) -> Combiner:
+    """The combiner, made to give the same bits whichever operand comes first.
+
+    Threads exchange values in pairs, and Triton then lets any of them speak for all.
+    """
+    pairs = zip(how.results, how.left, how.right, strict=True)
+    if all(isinstance(x, Apply) and x.operands == (a, b) for x, a, b in pairs):
+        return how
+    if not any(x.dtype.is_float and x.op not in _EXACT for x in find(Apply, *how.results)):
+        return how
+
+    def combine(left: Values, right: Values) -> Values:
+        in_order = TRUE
+        for a, b in zip(map(_bits, left), map(_bits, right), strict=True):
+            in_order = select(a.eq(b), in_order, a < b)
+        first, second = (
+            [select(in_order, a, b) for a, b in zip(one, other, strict=True)]
+            for one, other in ((left, right), (right, left))
+        )
+        return how(first, second)
+
+    return combiner(how.identity, combine)
+
+
+def _bits(value: Expr) -> Expr:
+    return (bitcast if value.dtype.is_float else cast)(value, signed(value.dtype.itemsize))
 
 
 def _as_bytes(values: Sequence[Expr]) -> Values:

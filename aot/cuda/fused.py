@@ -1,7 +1,7 @@
 """The routes of a kernel that fusion made."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from aot.cuda import layout
@@ -14,7 +14,9 @@ from aot.cuda.legalize import cheapened
 from aot.cuda.online import in_fewer_passes
 from aot.cuda.routes import STEPS_PER_PART, Route, Step, Wanted
 from aot.cuda.schedule import Schedule, Style
+from aot.cuda.words import in_words
 from aot.fuse.address import addressed, is_dense
+from aot.fuse.packing import pack_reused_operands
 from aot.fuse.split import split_rows
 from aot.ir.expr import FALSE, TRUE, Expr, all_of
 from aot.ir.index import ONE, Index, axes_of, ceil_divide, maximum, product
@@ -67,9 +69,7 @@ class FusedStep(Step):
             route = self.route(each, when)
             if route.condition is FALSE or not wanted(route):
                 return None
-            kernels = [compiler.compile(launch.source) for launch in route.launches]
-            usages = (usage for kernel in kernels for usage in kernel.resources.values())
-            tried.append((max((usage.spill_bytes for usage in usages), default=0), route))
+            tried.append((_spill_bytes(route, compiler), route))
             if tried[-1][0] <= _TOLERATED_SPILL_BYTES:
                 return route
         return None if schedule.resident else min(tried, key=lambda pair: pair[0])[1]
@@ -84,11 +84,15 @@ class FusedStep(Step):
         kernel = self.kernels.dense if schedule.dense else self.kernels.strided
         kernel = self._rewritten(kernel, schedule.resident)
         pieces, scratch, steps = [kernel], list[Buffer](), ONE
+        layout_fits = self._is_dense if schedule.dense else TRUE
         if schedule.split:
             pieces, scratch = split_rows(kernel, STEPS_PER_PART * schedule.step, "part")
             steps = self._steps_per_part(schedule)
+        elif schedule.style is Style.PRODUCT and (packed := pack_reused_operands(kernel, "packed")):
+            pieces, scratch = list(packed.kernels), packed.temporaries
+        elif schedule.words and (worded := in_words(kernel)):
+            pieces, layout_fits = [worded[0]], layout_fits & worded[1]
         launches = tuple(emit(x, _for_piece(x, schedule), self._in_place) for x in pieces)
-        layout_fits = self._is_dense if schedule.dense else TRUE
         condition = all_of(when, layout_fits, *(launch.condition for launch in launches))
         return Route(str(schedule), launches, when, condition, tuple(scratch), steps)
 
@@ -101,12 +105,25 @@ class FusedStep(Step):
         return maximum(ceil_divide(work, _SPLIT_WARPS // schedule.warps), 1)
 
 
+def unspilled(routes: Iterable[Route], compiler: Compiler) -> list[Route]:
+    possible = (route for route in routes if route.condition is not FALSE)
+    return [x for x in possible if _spill_bytes(x, compiler) <= _TOLERATED_SPILL_BYTES]
+
+
+def _spill_bytes(route: Route, compiler: Compiler) -> int:
+    kernels = [compiler.compile(launch.source) for launch in route.launches]
+    usages = (usage for kernel in kernels for usage in kernel.resources.values())
+    return max((usage.spill_bytes for usage in usages), default=0)
+
+
 def _rewritten(kernel: Kernel, resident: bool) -> Kernel:
     return cheapened(kernel if resident else in_fewer_passes(kernel))
 
 
 def _for_piece(kernel: Kernel, schedule: Schedule) -> Schedule:
-    """The pieces of a split that only join partial results are small, and wait on latency."""
+    """Pieces that only pack an operand or join partial results are small, and wait on latency."""
+    if schedule.style is Style.PRODUCT and not kernel.inner:
+        return Schedule(Style.FLAT, wide=schedule.wide)
     if not schedule.split or axes_of(*(axis.extent for axis in kernel.inner)):
         return schedule
     plain = Schedule(Style.FLAT, wide=schedule.wide)

@@ -12,6 +12,8 @@ import aot
 from aot.cuda import images, repack
 from aot.cuda import tuning as tuning_file
 from aot.cuda.compile import PTX, Compiled, Compiler, capability, triton_version
+from aot.cuda.fused import unspilled
+from aot.cuda.joint import joint_at
 from aot.cuda.launcher import launcher
 from aot.cuda.model import GpuCode, KernelReport, Request
 from aot.cuda.routes import Launch, Route
@@ -19,7 +21,7 @@ from aot.cuda.steps import runs_on_gpu, steps_of
 from aot.cuda.tuning import Entry
 from aot.cuda.workers import in_workers
 from aot.emit.cxx import Unit
-from aot.store.cache import Cache, digest
+from aot.store.cache import Cache, digest, digest_of_modules
 from aot.store.graphs import graph_digest
 
 
@@ -89,7 +91,9 @@ def _build(request: Request, entries: Sequence[Entry], compiler: Compiler) -> _B
         applying = [entry for entry in entries if tuning_file.applies(entry, step)]
         tuned = [route for entry in applying for route in tuning_file.routes(entry, step)]
         used += applying
-        routes.append([*tuned, *step.default_routes(compiler)])
+        joint = joint_at(request.plan, step.position)
+        joint_routes = unspilled(joint.default_routes(), compiler) if joint else ()
+        routes.append([*joint_routes, *tuned, *step.default_routes(compiler)])
         for route in routes[-1]:
             for piece, launch in enumerate(route.launches, 1):
                 compiled = compiler.compile(launch.source, route.target)
@@ -115,14 +119,14 @@ def _symbol(route: Route, launch: Launch) -> str:
 def _plan_digest(request: Request) -> str:
     plan = request.plan
     pairs = sorted((written.name, read.name) for written, read in plan.may_alias)
-    return graph_digest((plan.interface, plan.steps, plan.slots, plan.dense_ranks, pairs))
+    return graph_digest(vars(plan) | {"may_alias": pairs})
 
 
 @functools.cache
 def _compiler_digest() -> str:
     root = Path(aot.__file__).parent
     files = [x for stage in ("ir", "emit", "fuse", "cuda") for x in (root / stage).glob("*.py")]
-    return digest(*(file.read_bytes() for file in sorted(files)))
+    return digest_of_modules(sorted(files))
 
 
 def _results(

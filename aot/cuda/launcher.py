@@ -42,15 +42,17 @@ def launcher(
             with out.block(f"if ({code.sizes_fit(route)})"):
                 out.line(f"scratch = maximum(scratch, {code.scratch_bytes(route, route.scratch)});")
         out.line("return planned::workspace_bytes(frame) + scratch;")
+    out.line("// Each returns how many steps it has carried out, or 0 if it failed.")
     for at, routes in enumerate(steps):
-        with out.block(f"bool step{at}([[maybe_unused]] const Frame& frame)"):
+        with out.block(f"int step{at}([[maybe_unused]] const Frame& frame)"):
             for route in routes:
                 with out.block(f"if ({code.fits(route)})"):
                     code.write_launches(route)
             out.line("return cuda::fail_as_too_large();")
     with out.block("uint32_t run([[maybe_unused]] const Frame& frame)"):
+        out.line("[[maybe_unused]] int ahead = 1;")
         for at in range(len(steps)):
-            out.line(f"if (!step{at}(frame)) return kReported;")
+            out.line(f"if (!--ahead && !(ahead = step{at}(frame))) return kReported;")
         out.line("return 0;")
     names = dict.fromkeys(symbol(x, y) for routes in steps for x in routes for y in x.launches)
     declarations = "".join(f"extern const aot::cuda::Kernel {name};\n" for name in names)
@@ -96,6 +98,7 @@ class _Launcher:
         for launch in route.launches:
             for buffer, alignment in launch.aligned.items():
                 tests.append(f"cuda::word({self.layout.pointer(buffer)}) % {alignment} == 0")
+        tests += [" != ".join(map(self.layout.pointer, pair)) for pair in route.distinct]
         if route.target and route.target != PTX:
             tests.append(f"cuda::runs_cubin_of({self._symbol(route, route.launches[0])})")
         return " && ".join(dict.fromkeys(tests)) or "true"
@@ -118,8 +121,8 @@ class _Launcher:
                 grid = ", ".join(self._index(route, extent) for extent in launch.grid)
                 kernel, count = self._symbol(route, launch), len(launch.arguments)
                 call = f"{kernel}, {{{grid}}}, arguments, {count}, frame.stream"
-                self._out.line(f"if (!cuda::launch({call})) return false;")
-        self._out.line("return true;")
+                self._out.line(f"if (!cuda::launch({call})) return 0;")
+        self._out.line(f"return {route.covers};")
 
     def _word(self, route: Route, argument: Argument) -> str:
         match argument:

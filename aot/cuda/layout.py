@@ -1,6 +1,7 @@
 """What an addressed kernel's offsets say about its memory traffic and its index width."""
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -26,6 +27,7 @@ from aot.ir.reduce import Fold, Scan
 
 VECTOR_BYTES = 16
 _EARLY_LOADS = 8
+_STAGES, _STAGED_BYTES = 3, 96 << 10
 # Leaves room for the lanes past a domain's end.
 _NARROW_LIMIT = 2**31 - 2**20
 
@@ -66,6 +68,25 @@ def accesses(kernel: Kernel) -> list[Access]:
     found += [Access(x.tensor, x.index[0], False) for x in kernel.loads]
     axes = {*kernel.outer, *kernel.inner}
     return sorted(found, key=lambda access: -len(access.offset.free & axes))
+
+
+def streamed_loads(kernel: Kernel) -> list[Load]:
+    """Those that move on with every axis, and so read no element twice."""
+    axes = (*kernel.outer, *kernel.inner)
+    return [x for x in kernel.loads if x.free.issuperset(axes) and not find(Indirect, x)]
+
+
+def streamed_arrays(kernel: Kernel) -> set[Tensor]:
+    """Those that one load alone streams."""
+    loads = Counter(x.tensor for x in kernel.loads)
+    return {x.tensor for x in streamed_loads(kernel) if loads[x.tensor] == 1}
+
+
+def stages(kernel: Kernel, points: int) -> int:
+    """How many rows of 16-bit elements to have on their way. Wider ones keep memory busy anyway."""
+    sizes = [x.dtype.itemsize for x in kernel.loads if not x.free.isdisjoint(kernel.inner)]
+    fits = (_STAGES - 1) * points * sum(sizes) <= _STAGED_BYTES
+    return _STAGES if fits and all(x.dtype.itemsize == 2 for x in streamed_loads(kernel)) else 1
 
 
 def fastest_outer(kernel: Kernel) -> Axis | None:
@@ -118,6 +139,26 @@ def runs_down_columns(kernel: Kernel) -> bool:
     across = sum(access.is_contiguous_along(fastest) for access in looped)
     along = sum(any(map(access.is_contiguous_along, kernel.inner)) for access in looped)
     return across >= max(along, 1)
+
+
+def product_axes(kernel: Kernel) -> tuple[list[Axis], list[Axis]] | None:
+    """The rows and columns of a product: each operand is the same along one or the other."""
+    if len(kernel.outer) < 2 or len(kernel.passes) != 1 or kernel.passes[0].stores:
+        return None
+    loads = find(Load, *kernel.passes[0].reductions)
+    by_column = {axis for x in loads if kernel.outer[-1] in x.free for axis in x.free}
+    by_row = {axis for x in loads if kernel.outer[-1] not in x.free for axis in x.free}
+    rows = [axis for axis in kernel.outer if axis in by_row and axis not in by_column]
+    columns = [axis for axis in kernel.outer if axis in by_column and axis not in by_row]
+    return (rows, columns) if rows and columns else None
+
+
+def has_wide_gaps(kernel: Kernel, axis: Axis, vector: int) -> bool:
+    """Whether threads that each took a vector along the axis would load far from one another."""
+    loads = [x for x in accesses(kernel) if not x.is_store and axis in x.offset.free]
+    steps = [(x.offset.stride(axis) or ZERO).constant or 0 for x in loads]
+    gaps = [abs(step) * x.itemsize * vector for step, x in zip(steps, loads, strict=True)]
+    return 2 * sum(gap > VECTOR_BYTES for gap in gaps) > len(gaps)
 
 
 def vector_along(kernel: Kernel, axis: Axis | None) -> int:

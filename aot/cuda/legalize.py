@@ -11,7 +11,7 @@ from aot.ir.expr import Apply, Cast, Const, Expr, Round, apply, bitcast, cast, c
 from aot.ir.index import axes_of
 from aot.ir.kernel import Kernel, Store
 from aot.ir.node import Node, replace, walk
-from aot.ir.ops import Op
+from aot.ir.ops import MATH_FUNCTIONS, Op
 
 
 def cheapened(kernel: Kernel) -> Kernel:
@@ -19,12 +19,13 @@ def cheapened(kernel: Kernel) -> Kernel:
     coarse, smooth = coarse_values(kernel), smooth_values(kernel)
     fused = contractions(kernel)
     new: dict[Node, Node] = {}
+    rough = coarse | (smooth & _inexact_quotients(kernel))
     for node in walk(kernel):
         new[node] = result = node.with_children(new)
         if isinstance(result, Apply) and result.op is Op.DIV and _is_shared(result):
             exact = node not in smooth and node not in coarse
             new[node] = _by_reciprocal(result.operands[0], result.operands[1], exact)
-        elif isinstance(result, Apply) and result.dtype is DType.float32 and node in coarse:
+        elif isinstance(result, Apply) and result.dtype is DType.float32 and node in rough:
             new[node] = _approximate(result)
         if node in fused and new[node] is result:
             inputs = (x for child in node.children for x in (child, *child.children))
@@ -37,6 +38,16 @@ def cheapened(kernel: Kernel) -> Kernel:
     rewritten = new[kernel]
     assert isinstance(rewritten, Kernel)
     return rewritten
+
+
+def _inexact_quotients(kernel: Kernel) -> set[Node]:
+    """Those whose last bits a math function has already moved."""
+    inexact: set[Node] = set()
+    for node in walk(kernel):
+        is_function = isinstance(node, Apply) and node.op in MATH_FUNCTIONS
+        if is_function or not inexact.isdisjoint(node.children):
+            inexact.add(node)
+    return {node for node in inexact if isinstance(node, Apply) and node.op is Op.DIV}
 
 
 def merge(op: Op, old: Expr, value: Expr) -> Expr:

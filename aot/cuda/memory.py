@@ -1,15 +1,16 @@
 """Addresses, what the host must prove before they may be vectors, and stores."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from aot.cuda.arguments import coefficients
 from aot.cuda.legalize import merge
 from aot.cuda.schedule import Schedule, Style
 from aot.cuda.tile import Held, Vectors, lane, lanes_of, shape_of
 from aot.cuda.values import Values, type_name
+from aot.cuda.words import Words
 from aot.emit.writer import Writer
 from aot.ir.dtypes import DType, unsigned
-from aot.ir.expr import TRUE, Expr, Load, bitcast, cast, select
+from aot.ir.expr import TRUE, Expr, Load, Tensor, bitcast, cast, select
 from aot.ir.index import ONE, ZERO, Axis, Index, Minimum, axes_of, total
 from aot.ir.ops import Op
 from aot.ir.tensor import Buffer
@@ -21,17 +22,19 @@ _INTEGER_ATOMICS = {Op.ADD: "add", Op.MIN: "min", Op.MAX: "max", Op.AND: "and", 
 class Memory(Values):
     """The values of a kernel, which may load and store."""
 
-    def __init__(self, out: Writer, schedule: Schedule, vectors: Vectors) -> None:
+    def __init__(
+        self, out: Writer, schedule: Schedule, vectors: Vectors, streamed: Container[Tensor]
+    ) -> None:
         super().__init__(out, 64 if schedule.wide else 32)
         self._schedule = schedule
         self._contiguous = vectors.contiguous
-        # What the call must prove: these are multiples of the vector, and those aligned to one.
+        # What the call must prove: these are multiples of the vector, and those of so many bytes.
         self.multiples: dict[Index, None] = {}
-        self.aligned: dict[Buffer, None] = {}
+        self.aligned: dict[Buffer, int] = {}
         # Of a peeled row: where it starts, and how far from there its first vector is.
         self.row_start = self.head = ZERO
-        # What the cache should do with a row's own elements once they are loaded.
-        self.eviction = ""
+        # What the cache should do with the elements of streamed arrays, once they are loaded.
+        self.eviction, self._streamed = "", streamed
 
     def require_multiple(self, index: Index) -> bool:
         """Have the host prove that an index is always a whole number of vectors, if it can be."""
@@ -52,7 +55,7 @@ class Memory(Values):
                 factors.append(rest)
         return factors
 
-    def _is_vector(self, buffer: Buffer, offset: Index) -> bool:
+    def _is_vector(self, offset: Index) -> bool:
         element = self._contiguous
         if not isinstance(element.atom, Axis) or offset.stride(element.atom) is not ONE:
             return False
@@ -61,18 +64,24 @@ class Memory(Values):
             if _outer_part(rest - self.head).free.isdisjoint(axes_of(self.row_start)):
                 return False  # shared by the rows, so not in step with each
             rest -= self.head + self.row_start
-        if not self.require_multiple(rest):
-            return False
-        self.aligned[buffer] = None
-        return True
+        return self.require_multiple(rest)
+
+    def _first(self, buffer: Buffer, vector: int) -> str:
+        """A pointer to the buffer, whose accesses move that many of its elements at once."""
+        array = buffer.of if isinstance(buffer, Words) else buffer
+        if (width := vector * buffer.dtype.itemsize) > array.dtype.itemsize:
+            self.aligned[array] = max(self.aligned.get(array, 0), width)
+        if array is buffer:
+            return self.argument(array)
+        return self.let(f"{self.argument(array)}.to(tl.pointer_type({type_name(buffer.dtype)}))")
 
     def address(self, buffer: Buffer, offset: Index, lanes: Sequence[Axis]) -> str:
-        vector = self._schedule.vector if self._is_vector(buffer, offset) else 1
+        vector = self._schedule.vector if self._is_vector(offset) else 1
         element = self._contiguous if vector > 1 else ZERO
         # A row's start costs one sum for each row, so it is never the reason to be wide.
         start = _outer_part(offset) if self._schedule.style is Style.ROWS else ZERO
         self.unwrapped += [offset - start] * (self._schedule.style is Style.ROWS)
-        terms = [self.argument(buffer)]
+        terms = [self._first(buffer, vector)]
         for part, bits in ((start, 64), (offset - start - element, self.bits)):
             if part is not ZERO:
                 terms.append(self.index(part, bits))
@@ -104,7 +113,7 @@ class Memory(Values):
     def _load(self, load: Load) -> str:
         assert isinstance(load.tensor, Buffer)
         options = self._mask(load.mask)
-        if self.eviction and any(axis.name == "block" for axis in axes_of(load.index[0])):
+        if self.eviction and load.tensor in self._streamed:
             options += f', eviction_policy="{self.eviction}"'
         name, address = self.fresh(), self.address(load.tensor, load.index[0], lanes_of(load))
         self.out.line(f"{name} = tl.load({address}{options})")

@@ -102,6 +102,15 @@ def _joined(reduce: Reduce) -> dict[Expr, Expr] | None:
     return new | {reduce.components[0]: select(any_terms, total, 0)}
 
 
+def accumulated(how: Combiner, total: Values, share: Values) -> Values:
+    """The running total after a step. A sum takes a lone product without rounding it."""
+    match share:
+        case (Apply(dtype, Op.MUL, factors),) if dtype.is_float:
+            if how is elementary(Op.ADD, dtype):
+                return (apply(Op.FMA, *factors, *total),)
+    return how(total, share)
+
+
 @dataclass(frozen=True)
 class Share:
     """The points of one step that a thread holds: a vector's elements, in each of some tiles."""
@@ -123,7 +132,7 @@ class Share:
                 return largest, self._fold(Op.ADD, [_small_exp(x - centre) for x in xs])
             if reduce.combiner is welford(dtype) and reduce.operands[1:] == (zero, one):
                 count = self._fold(Op.ADD, [one] * len(xs))
-                mean = _share(self._fold(Op.ADD, xs), count)
+                mean = self._fold(Op.ADD, xs) * _share(one, count)  # dividing 0 takes a slow path
                 return mean, self._fold(Op.ADD, [(x - mean) * (x - mean) for x in xs]), count
         if not self.is_wide and (op := _extremum_sought(reduce)):
             return self._arg_extremum(op, xs, [values[1] for values in operands])

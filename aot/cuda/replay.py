@@ -69,7 +69,8 @@ class Call:
                 *(self.arrays[array].data_ptr() % by for array, by in launch.aligned.items()),
             )
         ]
-        return _holds(route.condition, sizes) and not any(remainders)
+        same = (self.arrays[a] is self.arrays[b] for a, b in route.distinct)
+        return _holds(route.condition, sizes) and not any(remainders) and not any(same)
 
     def prepare(self, route: Route, start: Start) -> Callable[[], None]:
         """A function that carries the route out."""

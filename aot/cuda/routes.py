@@ -40,6 +40,10 @@ class Route:
     steps_per_part: Index = ONE
     # The one target that it is built for, if it is not for all.
     target: str | None = None
+    # The steps that it carries out, from its own on.
+    covers: int = 1
+    # Pairs that the plan lets a call give as one array, and that this route does not.
+    distinct: tuple[tuple[Buffer, Buffer], ...] = ()
 
     def describe(self) -> str:
         """The calls that may take it, in words."""

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from enum import Enum
 
 MAX_WARPS = 32
-_FLAGS = ("resident", "peeled", "split", "dense", "wide", "magic_zero")
+# A thread adds a product's terms one by one, which is accurate enough for this many.
+LONGEST_PRODUCT = 4096
+_FLAGS = ("resident", "peeled", "split", "joint", "words", "dense", "wide", "magic_zero")
 _TEXT = re.compile(r"(\w+) (\d+)x(\d+)x(\d+) warps=(\d+)(?: unroll=(\d+))?((?: \w+)*)")
 
 
@@ -18,6 +20,7 @@ class Style(Enum):
     # With one, named for what lies along the fast lanes:
     ROWS = "rows"  # the inner axes
     COLUMNS = "columns"  # the outer axes
+    PRODUCT = "product"  # some outer axes; the others lie along the slow lanes
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Schedule:
     # The elements in one load or store. More than one needs alignment, which the call must prove.
     vector: int = 1
     warps: int = 4
-    # How many tiles one step along the inner domain takes.
+    # How many tiles one step along the inner domain takes. A product's lie side by side.
     unroll: int = 1
     # One step covers the inner domain, whose values stay in registers from pass to pass.
     resident: bool = False
@@ -38,6 +41,10 @@ class Schedule:
     peeled: bool = False
     # Several blocks share each inner domain.
     split: bool = False
+    # A block takes many rows, and sums what they merge into memory before it stores that.
+    joint: bool = False
+    # Interleaved elements move together.
+    words: bool = False
     # Every array is contiguous.
     dense: bool = False
     # Indices are 64 bits wide.

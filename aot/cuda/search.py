@@ -10,6 +10,7 @@ import torch
 from aot.cuda import tuning
 from aot.cuda.compile import Compiler
 from aot.cuda.device import Device
+from aot.cuda.joint import joint_at
 from aot.cuda.model import Request
 from aot.cuda.replay import Call
 from aot.cuda.routes import Route, Step
@@ -17,6 +18,7 @@ from aot.cuda.steps import steps_of
 from aot.cuda.workers import in_workers
 from aot.errors import AuthorError
 from aot.ir.expr import TRUE
+from aot.ir.kernel import Plan
 from aot.reference.check import Expected
 from aot.store.cache import Cache
 from aot.trace.model import Variant
@@ -62,12 +64,15 @@ class Search:
         self._device = device
 
     def outcomes(self, case: Case) -> Iterator[Outcome]:
-        """One for each of the plan's kernels."""
+        """One for each of the plan's kernels that runs by itself."""
         steps = list(steps_of(case.request.plan))
         arguments = case.expected.arguments.items()
         call = case.call({k: x.clone() if isinstance(x, torch.Tensor) else x for k, x in arguments})
         defaults = [next(step.default_routes(self._compiler, call.fits)) for step in steps]
+        joined = _joined_positions(case.request.plan, call)
         for at, step in enumerate(steps):
+            if step.position in joined:
+                continue
             for route in defaults[:at]:  # so that this step finds its real inputs
                 self._prepared(route, call)()
             runs = {x.schedule: (x, self._prepared(x, call)) for x in self._candidates(step, call)}
@@ -120,3 +125,9 @@ class Search:
             return call.results or None
 
         return case.expected.mismatch(kernel) is None
+
+
+def _joined_positions(plan: Plan, call: Call) -> set[int]:
+    joints = {at: joint for at in range(len(plan.steps)) if (joint := joint_at(plan, at))}
+    firsts = {at for at, joint in joints.items() if any(map(call.fits, joint.default_routes()))}
+    return firsts | {at + 1 for at in firsts}

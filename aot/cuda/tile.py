@@ -138,6 +138,10 @@ class Run:
         place = at + body * minimum(maximum(at - head + 1, 0), 1)
         return self._cover(place, at_least(self.length - 1, place))
 
+    def clamped(self, place: Index) -> Cover:
+        """The point at that place, or the last one for a place past it."""
+        return self._cover(minimum(place, self.length - 1), TRUE)
+
     def _cover(self, place: IndexLike, inside: Expr) -> Cover:
         return Cover(dict(zip(self.axes, unravel(place, self.extents), strict=True)), inside)
 

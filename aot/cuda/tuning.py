@@ -73,7 +73,7 @@ def read(file: Path | None) -> list[Entry]:
             cause = (
                 f"the tuning file has format {stored['format']}, and this aotwheel reads {FORMAT}"
             )
-            raise AuthorError(cause, way_out, origin)
+            raise AuthorError(cause, "Upgrade aotwheel.", origin)
         return [_entry(fields) for fields in stored["entries"]]
     except (ValueError, KeyError, TypeError) as error:
         cause = f"the tuning file is damaged ({type(error).__name__}: {error})"

@@ -76,7 +76,7 @@ def _merged(first: Kernel, second: Kernel) -> Kernel | None:
         # Only a fold justifies an inner domain: otherwise one side is a broadcast of the other.
         if (a.inner or b.inner) and not (first.inner or second.inner):
             continue
-        if (merged := _forwarded(a, b)) and _is_acceptable(merged):
+        if (merged := forwarded(a, b)) and _is_acceptable(merged):
             return merged
     return None
 
@@ -108,7 +108,7 @@ def _over(kernel: Kernel, outer: list[Axis]) -> Kernel | None:
     return None if rest and kernel.inner else rename(kernel, outer, rest or kernel.inner)
 
 
-def _forwarded(first: Kernel, second: Kernel) -> Kernel | None:
+def forwarded(first: Kernel, second: Kernel) -> Kernel | None:
     """Both in one, if the second reads of the first's stores only what was just computed."""
     values: dict[tuple[Node, tuple[Index, ...]], Expr] = {
         (store.buffer, store.index): store.value for store in first.stores if _is_plain(store)
@@ -116,10 +116,10 @@ def _forwarded(first: Kernel, second: Kernel) -> Kernel | None:
     written = set(first.writes)
     if any(x.tensor in written and (x.tensor, x.index) not in values for x in second.loads):
         return None
-    forwarded = replace(
+    joined = replace(
         second, {x: values[x.tensor, x.index] for x in second.loads if x.tensor in written}
     )
-    return Kernel(first.outer, first.stores + forwarded.stores)
+    return Kernel(first.outer, first.stores + joined.stores)
 
 
 def _is_plain(store: Store) -> bool:

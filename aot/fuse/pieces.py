@@ -2,7 +2,7 @@
 
 from aot.fuse.loops import rename, replace_axis
 from aot.ir.expr import NonNegative
-from aot.ir.index import Axis, Index, Quotient, axes_of, is_nonnegative
+from aot.ir.index import ONE, ZERO, Axis, Index, Quotient, axes_of, is_nonnegative
 from aot.ir.kernel import Kernel
 from aot.ir.node import find
 
@@ -23,13 +23,18 @@ def cut_at_seams(kernel: Kernel) -> list[Kernel]:
             return [kernel]
         axis, at = seam
         before, after = Axis(axis.name, at), Axis(axis.name, axis.extent - at)
-        pending.append(replace_axis(piece, axis, after + at, after))
-        pending.append(replace_axis(piece, axis, before, before))
+        pending += [_piece(piece, axis, after, at), _piece(piece, axis, before, ZERO)]
     domains = dict.fromkeys(piece.outer for piece in pieces)
     return [
         Kernel(outer, tuple(s for piece in pieces if piece.outer == outer for s in piece.stores))
         for outer in domains
     ]
+
+
+def _piece(kernel: Kernel, axis: Axis, part: Axis, start: Index) -> Kernel:
+    if part.extent is ONE:
+        return replace_axis(kernel, axis, start)
+    return replace_axis(kernel, axis, part + start, part)
 
 
 def _find_seam(kernel: Kernel) -> tuple[Axis, Index] | None:

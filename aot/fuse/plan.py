@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from aot.fuse.hazards import aliasable_pairs
 from aot.fuse.merge import merge_kernels
 from aot.fuse.pieces import cut_at_seams
+from aot.fuse.selections import with_known_selections
 from aot.fuse.stages import unfused_steps
 from aot.ir.check import check_kernel
 from aot.ir.index import ZERO
@@ -23,7 +24,7 @@ def make_plan(program: Program) -> Plan:
     for step in merged:
         if isinstance(step, Kernel):
             check_kernel(step)
-        steps += cut_at_seams(step) if isinstance(step, Kernel) else [step]
+        steps += cut_at_seams(with_known_selections(step)) if isinstance(step, Kernel) else [step]
     dense_ranks = {array: _dense_rank(array, steps) for array in interface.arrays}
     may_alias = aliasable_pairs(interface, merged) - program.reads_after_writes
     return Plan(interface, tuple(steps), share_slots(steps), dense_ranks, may_alias)

@@ -140,6 +140,22 @@ def rows(function, dtype="float32", sizes=ROWS, spoil=None):
     return Case(function, {"x": f"{dtype}[M, N]"}, sizes, spoil=spoil)
 
 
+def norm_gradient(x, w, upstream):
+    h, scaled = x.float(), upstream.float() * w.float()
+    scale = torch.rsqrt(h.square().mean(-1, keepdim=True) + 1e-6)
+    by_x = (scaled - h * scale * scale * (scaled * h).mean(-1, keepdim=True)) * scale
+    return by_x.to(x.dtype), (upstream.float() * h * scale).sum(0), upstream.float().sum(0)
+
+
+def joint(dtype):
+    args = {"x": f"{dtype}[M, N]", "w": f"{dtype}[N]", "upstream": f"{dtype}[M, N]"}
+    return Case(norm_gradient, args, ({"M": 9, "N": 104}, {"M": 3, "N": 520}, {"M": 2, "N": 7}))
+
+
+def swap_pairs(x):
+    return torch.stack((x[:, 1::2], -x[:, 0::2]), -1).flatten(1)
+
+
 TABLE = torch.linspace(-1, 1, 16)
 
 PROGRAMS = {
@@ -200,6 +216,30 @@ PROGRAMS = {
         lambda a, b: a @ b,
         {"a": "float32[M, K]", "b": "float32[K, N]"},
         ({"M": 3, "K": 40, "N": 12}, {"M": 2, "K": 0, "N": 3}),
+    ),
+    "distances": Case(
+        lambda a, b: (a[:, :, None] - b[:, None]).abs().amax(-1),
+        {"a": "float16[2, M, K]", "b": "float16[2, N, K]"},
+        ({"M": 35, "K": 9, "N": 131},),
+    ),
+    "convolution": Case(
+        lambda x, w: F.conv2d(x, w, padding=1),
+        {"x": "float32[B, C, M+1, N+1]", "w": "float32[K, C, 3, 3]"},
+        ({"B": 2, "C": 2, "M": 4, "N": 6, "K": 9},),
+    ),
+    "norm_gradient": joint("float32"),
+    "norm_gradient_narrow": joint("bfloat16"),
+    **{
+        f"pairs_{x}": Case(swap_pairs, {"x": f"{x}[M, 2*N]"}, GRID + EMPTY)
+        for x in ("float32", "bfloat16", "int8")
+    },
+    "channels": Case(
+        lambda x: x[..., 0] * x[..., 3] + x[..., 1] - x[..., 2], {"x": "uint8[N, 4]"}, LINE
+    ),
+    "halve": Case(
+        lambda x: F.avg_pool2d(x, 2),
+        {"x": "float32[2, M+2, N+2]"},
+        ({"M": 4, "N": 14}, {"M": 3, "N": 8}, {"M": 4, "N": 7}),
     ),
     "pool": Case(lambda x: F.max_pool2d(x, 3, 2, 1), {"x": "float32[2, M+2, N+2]"}, GRID),
     "gather": Case(

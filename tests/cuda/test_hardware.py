@@ -44,6 +44,8 @@ def sizes_for(name):
         yield from ({"M": rows, "N": length} for rows, length in SHAPES)
     elif names == {"N"}:
         yield {"N": 1000003}
+    elif name in ("product", "distances"):
+        yield from ({"M": 517, "K": length, "N": 300} for length in (1, 24, 1000))
     elif name == "channel_statistics":
         yield from ({"B": 64, "C": 6, "N": n} for n in (49, 3136, 3137, 20000))
 
@@ -73,6 +75,16 @@ def test_odd_layouts_are_repacked(built, dtype):
     for x in (base.t(), base[:, ::2], base[:5].t(), base[:, 1:], base[:, :1].expand(303, 40)):
         expected = Expected(case.traced, case.function, {"x": x})
         assert expected.mismatch(getattr(built.module, name)) is None
+
+
+def test_a_joint_kernel_repeats_its_bits_and_gives_way_when_a_result_replaces_an_argument(built):
+    case, kernel = CASES["norm_gradient_narrow"], built.module.norm_gradient_narrow
+    arguments = case.at({"M": 9001, "N": 1024}, "cuda").arguments
+    assert Expected(case.traced, case.function, arguments).mismatch(kernel) is None
+    first = kernel(**arguments)
+    assert all(map(torch.equal, first, kernel(**arguments)))
+    out = (arguments["upstream"], *map(torch.empty_like, first[1:]))
+    torch.testing.assert_close(kernel(**arguments, out=out), first, rtol=2**-6, atol=2**-8)
 
 
 def test_a_graph_captures_the_first_call_and_split_rows_repeat_their_bits(built):

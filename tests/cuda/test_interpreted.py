@@ -5,15 +5,20 @@ from dataclasses import replace
 import pytest
 import torch
 
+from aot.cuda import joint
 from aot.cuda.compile import Compiler
 from aot.cuda.defaults import default_schedules
+from aot.cuda.folds import either_way_round
+from aot.cuda.online import welford
 from aot.cuda.replay import Call
 from aot.cuda.schedule import Style
 from aot.cuda.steps import steps_of
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, index_value
+from aot.ir.expr import TRUE, Apply, Bitcast, const, index_value
 from aot.ir.index import Size, Symbol, evaluate
 from aot.ir.kernel import Kernel, Plan, Store
+from aot.ir.node import rewrite
+from aot.ir.ops import Op
 from aot.ir.tensor import Buffer, Interface, Role, make_axes
 from tests.cuda import interpreter
 from tests.cuda.cases import Case
@@ -22,7 +27,7 @@ from tests.cuda.programs import PROGRAMS, shared_division
 
 def shrunk(schedule):
     """A loop short enough that small arrays take several steps, and several parts."""
-    if schedule.resident or schedule.style in (Style.FLAT, Style.TILES):
+    if schedule.resident or schedule.style in (Style.FLAT, Style.TILES, Style.PRODUCT):
         return schedule
     most = 4096 // (schedule.slow * schedule.vector * (2 if schedule.split else 16))
     fast = schedule.fast if schedule.style is Style.COLUMNS else min(schedule.fast, most, 128)
@@ -55,6 +60,63 @@ def test_every_kind_of_route_gives_eagers_answer(name):
             routes = [fitting[turn % len(fitting)] for fitting in choices]
             problem = trial.mismatch(routes, interpreter.start)
             assert problem is None, (sizes, [route.schedule for route in routes])
+
+
+@pytest.mark.parametrize("name", ["norm_gradient", "norm_gradient_narrow"])
+def test_a_norms_gradient_reads_its_arrays_once(name, monkeypatch):
+    monkeypatch.setattr(joint, "_WARPS", 2)  # so that a block takes several turns
+    for sizes in PROGRAMS[name].sizes[:2]:
+        trial = PROGRAMS[name].at(sizes)
+        route = next(filter(trial.call().fits, joint.joint_at(trial.plan, 0).default_routes()))
+        assert route.covers == len(trial.steps)
+        assert trial.mismatch([route], interpreter.start) is None
+
+
+def test_steps_stay_apart_if_one_overwrites_what_the_other_reads():
+    def function(x, total):
+        x *= x.flip(0).amax(-1, keepdim=True)
+        total += x.sum(0)
+
+    trial = Case(function, {"x": "float32[M, N]!", "total": "float32[N]!"}).at({"M": 5, "N": 64})
+    assert not any(joint.joint_at(trial.plan, at) for at in range(len(trial.plan.steps)))
+
+
+@pytest.mark.parametrize(
+    ("name", "at", "word", "is_taken"),
+    [
+        ("pairs_float32", 0, "words", True),
+        ("channels", 0, "words", True),
+        ("halve", 0, "words", True),
+        ("halve", 2, "words", False),
+        ("distances", 0, "product", True),
+        ("convolution", 0, "product", True),
+    ],
+)
+def test_a_call_takes_the_schedule_that_is_meant_for_it(name, at, word, is_taken):
+    trial = PROGRAMS[name].at(PROGRAMS[name].sizes[at])
+    assert (word in first_fitting(trial, trial.arguments)[0].schedule) == is_taken
+
+
+def test_threads_that_exchange_moments_agree_on_every_bit():
+    how = either_way_round(welford(DType.float32))
+    draws = torch.rand(50, 2, 3, generator=torch.Generator().manual_seed(0)).tolist()
+    for pair in draws:
+        a, b = ([const(x + 1, DType.float32) for x in values] for values in pair)
+        one, other = (tuple(map(evaluated, how(*order))) for order in ((a, b), (b, a)))
+        assert one == other
+
+
+def evaluated(value):
+    """A formula of constants, with its bit casts and maxima carried out so that the rest folds."""
+
+    def rule(node):
+        if isinstance(node, Bitcast):
+            return const(torch.tensor(node.operand.value).view(torch.int32).item(), node.dtype)
+        if isinstance(node, Apply) and node.op is Op.MAX:
+            return max(node.operands, key=lambda operand: operand.value)
+        return node
+
+    return rewrite(value, rule).value
 
 
 def first_fitting(trial, arguments):

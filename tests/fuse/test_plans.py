@@ -1,16 +1,21 @@
 """What fusion makes of programs: how many kernels, what memory, and what may alias."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+import aot
 from aot.errors import Origin
 from aot.fuse.address import addressed
 from aot.fuse.plan import make_plan
+from aot.ir.dtypes import DType
 from aot.ir.expr import Apply, NonNegative
 from aot.ir.index import Quotient
 from aot.ir.node import find, walk
 from aot.ir.ops import Op
+from aot.ir.reduce import Reduce, arg_extremum
 from aot.manifest.load import parse_op
 from aot.trace.ops import trace_op
 
@@ -137,3 +142,31 @@ def test_an_argument_read_after_a_write_may_not_be_the_written_one():
     args = {"x": f"{VECTOR}!", "y": VECTOR}
     assert ("ARGUMENT", "y") in aliases(plan_of(lambda x, y: x.mul_(y).add_(1), **args))
     assert ("ARGUMENT", "y") not in aliases(plan_of(lambda x, y: x.add_(1).mul_(y), **args))
+
+
+def picking(prefers):
+    def combine(p, q):
+        first = prefers(*p, *q)
+        return torch.where(first, p[0], q[0]), torch.where(first, p[1], q[1])
+
+    def function(x):
+        at = torch.arange(x.shape[-1]).expand_as(x)
+        return aot.reduce(combine, (x, at), init=(math.inf, 2**62))
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("prefers", "is_argmin"),
+    [
+        (lambda a, i, b, j: (a < b) | ((a == b) & (i < j)), True),
+        (lambda a, i, b, j: ~((b < a) | ((a == b) & (j <= i))), True),
+        # The last place wins a tie; NaN loses; magnitudes are compared.
+        (lambda a, i, b, j: (a < b) | ((a == b) & (i > j)), False),
+        (lambda a, i, b, j: (a < b) | (b != b) | ((a == b) & (i < j)), False),
+        (lambda a, i, b, j: (a.abs() < b.abs()) | ((a.abs() == b.abs()) & (i < j)), False),
+    ],
+)
+def test_an_authors_argmin_is_known_by_its_choices(prefers, is_argmin):
+    (reduce,) = find(Reduce, *plan_of(picking(prefers)).steps)
+    assert (reduce.combiner is arg_extremum(Op.MIN, DType.float32)) == is_argmin

@@ -1,0 +1,154 @@
+"""Row statistics and the column sums that use them, in one reading of the arrays.
+
+That is the shape of a norm's gradient. A block walks many rows and keeps a running total for each
+column in registers. A second kernel adds up the blocks' totals in a fixed order.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from aot.cuda import layout
+from aot.cuda.emit import emit
+from aot.cuda.legalize import cheapened
+from aot.cuda.routes import STEPS_PER_PART, Route
+from aot.cuda.schedule import Schedule, Style
+from aot.fuse.address import addressed, is_dense
+from aot.fuse.loops import rename
+from aot.fuse.merge import forwarded
+from aot.ir.expr import TRUE, Expr, all_of, at_least, load
+from aot.ir.index import Axis, Index, ceil_divide, product, ravel
+from aot.ir.kernel import Kernel, Plan, Store
+from aot.ir.node import find
+from aot.ir.node import replace as replace_nodes
+from aot.ir.ops import Op
+from aot.ir.reduce import Fold, Reduce, Scan, elementary
+from aot.ir.tensor import Buffer, Role
+
+_SHORTEST_ROW = 33
+# The longest row that each schedule takes.
+_WIDTHS = (128, 512, 1024, 2048, 4096, 8192)
+_WARP_POINTS = 512
+# About the warps that a large GPU holds at once, at the registers that this takes.
+_WARPS = 2048
+
+
+@dataclass(frozen=True)
+class Joint:
+    # Its merging stores are the columns' terms.
+    rows: Kernel
+    # The second step, less its stores along the rows.
+    columns: Kernel
+    # Each of that step's sums, with the name of its terms.
+    sums: dict[Reduce, Buffer]
+    plan: Plan
+
+    def default_routes(self) -> Iterator[Route]:
+        dense = addressed(self.rows, self.plan, dense=True)
+        length = product(axis.extent for axis in dense.inner)
+        vector, shortest = layout.vector_along(dense, dense.inner[-1]), _SHORTEST_ROW
+        for width in _WIDTHS:
+            slow, warps = max(_WARP_POINTS // width, 1), max(width // _WARP_POINTS, 1)
+            shape = Schedule(Style.ROWS, slow, width // vector, vector, warps, resident=True)
+            yield self.route(shape, at_least(length, shortest))
+            shortest = width + 1
+
+    def route(self, schedule: Schedule, when: Expr = TRUE) -> Route:
+        schedule = replace(schedule, joint=True, dense=True)
+        count = product(axis.extent for axis in self.rows.outer)
+        steps = ceil_divide(ceil_divide(count, schedule.slow), _WARPS // schedule.warps)
+        blocks = ceil_divide(count, schedule.slow * STEPS_PER_PART)
+        partials = {x: _partials(terms, blocks) for x, terms in self.sums.items()}
+        homes = {self.sums[x]: home for x, home in partials.items()}
+        rows = addressed(self.rows, self.plan, dense=True)
+        stores = (Store(homes.get(x.buffer, x.buffer), *x.fields[1:]) for x in rows.stores)
+        totals = Schedule(Style.COLUMNS, 128, 8, warps=8)
+        launches = (
+            emit(cheapened(Kernel(rows.outer, tuple(stores))), schedule, in_place=False),
+            emit(cheapened(self._totals(partials, blocks)), totals, in_place=True),
+        )
+        when &= at_least(count, 1)
+        needs = [is_dense(x, self.plan) for x in (self.rows, self.columns)]
+        condition = all_of(when, *needs, *(launch.condition for launch in launches))
+        scratch = tuple(partials.values())
+        # The barriers that one array in two roles needs would stop rows from being fetched ahead.
+        pairs = itertools.product(self.rows.writes, self.plan.interface.arrays)
+        distinct = tuple(pair for pair in pairs if pair in self.plan.may_alias)
+        return Route(str(schedule), launches, when, condition, scratch, steps, None, 2, distinct)
+
+    def _totals(self, partials: dict[Reduce, Buffer], blocks: Index) -> Kernel:
+        block, outer = Axis("r0", blocks), self.columns.outer
+        column = ravel(outer, [axis.extent for axis in outer])
+        new = {
+            total: Reduce((block,), (load(home, (block, column)),), total.combiner)
+            for total, home in partials.items()
+        }
+        return addressed(replace_nodes(self.columns, new), self.plan, dense=True)
+
+
+def _partials(terms: Buffer, blocks: Index) -> Buffer:
+    return Buffer(terms.dtype, (blocks, product(terms.shape)), terms.name, Role.TEMPORARY, None)
+
+
+def joint_at(plan: Plan, position: int) -> Joint | None:
+    """The step at that position joined with the next, if they have this shape."""
+    match plan.steps[position : position + 2]:
+        case (Kernel() as first, Kernel() as second) if _is_candidate(first, second):
+            pass
+        case _:
+            return None
+    sums, stores = {}, [x for x in second.stores if x.axes]
+    shape = tuple(axis.extent for axis in second.outer)
+    for at, total in enumerate(second.passes[0].reductions):
+        (term,) = total.operands
+        sums[total] = Buffer(term.dtype, shape, f"sums.{at}", Role.TEMPORARY, None)
+        index = tuple(axis + 0 for axis in second.outer)
+        stores.append(Store(sums[total], (), index, term, TRUE, Op.ADD))
+    pointwise = Kernel((), tuple(Store(x.buffer, (), *x.fields[2:]) for x in stores))
+    across = rename(pointwise, second.inner, second.outer)
+    first = rename(first, first.outer, first.inner)
+    if (across.outer, across.inner) != (first.outer, first.inner):
+        return None
+    if (rows := forwarded(first, across)) is None:
+        return None
+    columns = Kernel(second.outer, second.outer_stores)
+    later = {buffer for step in plan.steps[position + 2 :] for buffer in step.reads}
+    needed = {*plan.interface.arrays, *sums.values(), *_read_after_sums(columns), *later}
+    rows = Kernel(rows.outer, tuple(store for store in rows.stores if store.buffer in needed))
+    dense = addressed(rows, plan, dense=True)
+    if not dense.inner or layout.runs_down_columns(dense) or not _is_safe(rows, columns, plan):
+        return None
+    return Joint(rows, columns, sums, plan)
+
+
+def _is_candidate(first: Kernel, second: Kernel) -> bool:
+    sums = find(Fold, second)
+    return (
+        bool(first.inner and first.outer and sums)
+        and not find(Scan, first)
+        and set(first.writes).isdisjoint(second.writes)
+        and not any(store.may_collide for store in (*first.stores, *second.stores))
+        and not find(Fold, *(store for store in second.stores if store.axes))
+        and all(map(_is_plain_sum, sums))
+    )
+
+
+def _is_plain_sum(fold: Fold) -> bool:
+    dtype = fold.operands[0].dtype
+    if not isinstance(fold, Reduce) or find(Fold, *fold.operands) or dtype.itemsize < 4:
+        return False
+    return fold.combiner is elementary(Op.ADD, dtype)
+
+
+def _is_safe(rows: Kernel, columns: Kernel, plan: Plan) -> bool:
+    """The plan counts on the first step's end before the second's start, to share memory."""
+    touched = {*rows.reads, *_read_after_sums(columns)}
+    slots = (set(slot) for slot in plan.slots)
+    return touched.isdisjoint(rows.writes) and not any(
+        len(slot & {*touched, *rows.writes}) > 1 and slot & set(rows.writes) for slot in slots
+    )
+
+
+def _read_after_sums(columns: Kernel) -> set[Buffer]:
+    sums = {x.components[0]: x.combiner.identity[0] for x in find(Reduce, columns)}
+    return set(replace_nodes(columns, sums).reads)

@@ -1,0 +1,1 @@
+../../tests/trace/triton_launchers.py
