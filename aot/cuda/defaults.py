@@ -213,9 +213,9 @@ def _rows(kernels: Addressings, thinning: int) -> Iterator[Choice]:
     for form in forms:
         shortest = 1
         if form is forms[-1]:
-            yield from _short_rows(length, vector if len(forms) == 1 else 1, dense)
+            yield from _short_rows(length, vector if len(forms) * thinning == 1 else 1, dense)
             shortest = max(_SHORT_ROWS) + 1
-        for width in _WIDTHS if rereads and form is forms[0] else _FEWER_WIDTHS:
+        for width in _WIDTHS if rereads and form is forms[0] and thinning == 1 else _FEWER_WIDTHS:
             shape = resident_rows(width, form.vector, 32 // thinning)
             if shortest <= width <= longest and shape.warps <= MAX_WARPS:
                 yield (

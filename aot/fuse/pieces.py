@@ -2,7 +2,7 @@
 
 from aot.fuse.loops import rename, replace_axis
 from aot.ir.expr import NonNegative
-from aot.ir.index import ONE, ZERO, Axis, Index, Quotient, axes_of, is_nonnegative
+from aot.ir.index import ONE, ZERO, Axis, Index, Indirect, Quotient, axes_of, is_nonnegative
 from aot.ir.kernel import Kernel
 from aot.ir.node import find
 
@@ -43,6 +43,8 @@ def _find_seam(kernel: Kernel) -> tuple[Axis, Index] | None:
         if len(axes := axes_of(condition)) != 1 or not (step := condition.index.stride(axes[0])):
             continue
         rest = condition.index - step * axes[0]
+        if find(Indirect, rest):  # a loop's extent cannot come from data
+            continue
         # An extent is used even when the axis is empty, where a divisor could be 0.
         if step.constant in (1, -1) and all(x.divisor.constant for x in find(Quotient, rest)):
             seams.setdefault(axes[0], []).append(-rest if step.constant == 1 else rest + 1)

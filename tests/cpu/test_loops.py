@@ -57,6 +57,7 @@ CASES = {
     "row_argmax": case(lambda x: x.max(1), ["bfloat16", "int64"]),
     "column_argmin": case(lambda x: x.argmin(0)),
     "flat_argmax": case(lambda x: x.argmax()),
+    "seam_from_data": case(lambda x: x.tril()[x.sum(1).argmax()]),
     "row_scan": case(lambda x: x.cumsum(1)),
     "column_scan": case(lambda x: x.cumsum(0)),
     "paired_scan": case(lambda x: x.cummax(1)),
