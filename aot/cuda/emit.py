@@ -226,11 +226,11 @@ class _Block:
     def _eviction(self, current: Pass) -> str:
         """What the cache should do with the elements that a pass loads."""
         passes, schedule = self._kernel.passes, self._schedule
-        if schedule.joint:
+        if schedule.joint or (len(passes) == 1 and not schedule.resident):
             return ""
         if schedule.resident:
             # Keeping what was read pushes out what was written, early and in order.
-            return "evict_last" if passes[-1].stores else "evict_first"
+            return "evict_last" if passes[-1].stores else ""
         return "evict_first" if current is passes[-1] else "evict_last"
 
     def _peel(self, outer: Placement, inner: Run) -> Placement:
