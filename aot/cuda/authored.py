@@ -12,7 +12,7 @@ from aot.cuda.routes import Launch, Route, Step, Wanted
 from aot.cuda.source import signature_type
 from aot.errors import AuthorError, Origin
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Expr, all_of, cast, within
+from aot.ir.expr import TRUE, Expr, all_of, cast, index_value, within
 from aot.ir.index import ONE, Index, product, total
 from aot.ir.kernel import ExternalCall
 from aot.ir.launch import Candidate, Pointer, TritonLaunch
@@ -137,6 +137,8 @@ class AuthoredStep(Step):
         if isinstance(value, Pointer):
             buffers = self._call.writes if value.is_written else self._call.reads
             return Offset(buffers[value.position], value.offset)
+        if isinstance(value, Index) and declared.startswith(("fp", "bf")):
+            value = index_value(value, DType.float64)
         if isinstance(value, Index):
             is_wide = declared in ("i64", "u64") or abs(value.constant or 0) >= 2**31
             return Integer(value, 64 if is_wide else 32)

@@ -30,7 +30,7 @@ from aot.ir.index import (
     unravel,
 )
 from aot.ir.kernel import Kernel, Pass, Store
-from aot.ir.node import find, substitute
+from aot.ir.node import find
 from aot.ir.ops import Op
 from aot.ir.reduce import Reduce, Scan, Values, elementary
 from aot.ir.tensor import Role
@@ -235,9 +235,9 @@ class _Block:
 
     def _peel(self, outer: Placement, inner: Run) -> Placement:
         """Settles where the row's vectors begin. Returns its edge."""
-        (axis,), vector, memory = inner.axes, self._schedule.vector, self._memory
-        lead = next(x for x in layout.accesses(self._kernel) if x.is_contiguous_along(axis))
-        start = outer(substitute(lead.offset, {axis: ZERO}))
+        vector, memory = self._schedule.vector, self._memory
+        # One pass of a split row may have no contiguous access of its own.
+        start = outer(layout.row_start(self._kernel) or ZERO)
         if axes_of(start):
             memory.row_start = start
             gap = index_value(-start, DType.int32) & (vector - 1)

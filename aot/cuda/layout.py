@@ -22,7 +22,7 @@ from aot.ir.index import (
     total,
 )
 from aot.ir.kernel import Kernel, Store
-from aot.ir.node import Node, find, postorder, walk
+from aot.ir.node import Node, find, postorder, substitute, walk
 from aot.ir.reduce import Fold, Scan
 
 VECTOR_BYTES = 16
@@ -218,6 +218,13 @@ def merges_collisions(kernel: Kernel) -> bool:
 
 def can_peel(kernel: Kernel) -> bool:
     """A scan's order does not allow it."""
-    if len(kernel.inner) != 1 or find(Scan, kernel):
-        return False
-    return any(access.is_contiguous_along(kernel.inner[0]) for access in accesses(kernel))
+    return len(kernel.inner) == 1 and not find(Scan, kernel) and row_start(kernel) is not None
+
+
+def row_start(kernel: Kernel) -> Index | None:
+    """Where the row that vectors should suit begins, if that is known before the passes."""
+    (axis,) = kernel.inner
+    for access in accesses(kernel):
+        if access.is_contiguous_along(axis) and not find(Fold, access.offset):
+            return substitute(access.offset, {axis: ZERO})
+    return None

@@ -7,9 +7,9 @@ from aot.cuda.functions import instruction
 from aot.fuse.contract import contractions
 from aot.fuse.precision import coarse_values, smooth_values
 from aot.ir.dtypes import DType
-from aot.ir.expr import Apply, Cast, Const, Expr, Round, apply, bitcast, cast, const, load, select
+from aot.ir.expr import Apply, Cast, Const, Expr, Round, apply, bitcast, cast, const, select
 from aot.ir.index import axes_of
-from aot.ir.kernel import Kernel, Store
+from aot.ir.kernel import Kernel
 from aot.ir.node import Node, replace, walk
 from aot.ir.ops import MATH_FUNCTIONS, Op
 
@@ -28,13 +28,7 @@ def cheapened(kernel: Kernel) -> Kernel:
         elif isinstance(result, Apply) and result.dtype is DType.float32 and node in rough:
             new[node] = _approximate(result)
         if node in fused and new[node] is result:
-            inputs = (x for child in node.children for x in (child, *child.children))
-            new[node] = replace(fused[node], {x: new[x] for x in inputs})
-        elif isinstance(result, Store) and result.combine and not result.may_collide:
-            merged = merge(
-                result.combine, load(result.buffer, result.index, result.mask), result.value
-            )
-            new[node] = Store(result.buffer, result.axes, result.index, merged, result.mask, None)
+            new[node] = replace(fused[node], new)
     rewritten = new[kernel]
     assert isinstance(rewritten, Kernel)
     return rewritten

@@ -188,8 +188,15 @@ class Placement:
     def _masked(self, original: Node, node: Node) -> Node:
         if type(node) is not type(original) or not isinstance(node, Load | Checked):
             return node
+
+        def is_spanned(cover: Cover) -> bool:
+            # A reduction that is the same for every row still has no value in an idle one.
+            lanes = lanes_of(cover.inside)
+            by_lanes = bool(lanes) and node.free.issuperset(lanes)
+            return by_lanes or not original.free.isdisjoint(cover.positions)
+
         # Only on its own axes, so that it keeps its smaller shape.
-        spanned = [c for c in self._covers if not original.free.isdisjoint(c.positions)]
+        spanned = list(filter(is_spanned, self._covers))
         fills_tile = any(cover.fills_tile for cover in spanned)
         inside = self.inside if fills_tile else all_of(*(cover.inside for cover in spanned))
         if isinstance(node, Load):

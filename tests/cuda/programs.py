@@ -173,6 +173,18 @@ PROGRAMS = {
     "cumsum": rows(lambda x: x.cumsum(-1), sizes=(*ROWS, {"M": 2, "N": 8200}, *EMPTY)),
     "cummax": rows(lambda x: tuple(x.cummax(-1)), "int32"),
     "softmax_cumsum": rows(lambda x: x.softmax(-1).cumsum(-1), "float16"),
+    "reversed_softmax": rows(lambda x: x.flip(-1).softmax(-1), sizes=ROWS[1:2]),
+    "row_of_the_largest": Case(
+        lambda x, table: table[x[:, ::2].argmax(-1)].sum(-1),
+        {"x": "float32[M, 2*N]", "table": "float32[N, N]"},
+        ({"M": 3, "N": 51},),
+    ),
+    "same_divisor_in_each_row": Case(
+        lambda x, w: x + 100 // (w.expand_as(x).amax(-1, keepdim=True) + 1),
+        {"x": "int32[M, N]", "w": "int32[N]"},
+        ({"M": 3, "N": 11},),
+        {"w": [1, 5]},
+    ),
     "costly_rows": rows(costly),
     "costly_columns": rows(lambda x: costly(x.t()).t().contiguous(), sizes=COLUMNS),
     "column_sum": rows(lambda x: x.sum(0), "bfloat16", COLUMNS + EMPTY),
