@@ -140,9 +140,9 @@ class Nest:
         with body.block():
             self.out.line(f"int64_t {name} = {name}_begin;")
             body.bind(axis, name)
-            interior = [
-                x for x in interior_conditions(roots, axis) if all(map(body.is_known, axes_of(x)))
-            ]
+            # A kept row is in the order of its steps, so every pass has to take the same ones.
+            bounds = [] if self.width.alternate else interior_conditions(roots, axis)
+            interior = [x for x in bounds if all(map(body.is_known, axes_of(x)))]
             # Each condition is tested at whichever end of the span it would fail first.
             margins = [
                 x.index + minimum((x.index.stride(axis) or ZERO) * (span - 1), 0) for x in interior

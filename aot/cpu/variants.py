@@ -3,7 +3,7 @@
 The choice never depends on the number of threads, so neither do the results.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from aot.cpu.columns import strip_width
@@ -51,20 +51,20 @@ def variants_of(kernel: Kernel, plan: Plan, tag: str, tier: Tier) -> list[Varian
             ("contiguous", is_dense(kernel, plan), dense, True),
             ("strided", TRUE, strided, False),
         ]
-    variants: list[Variant] = []
-    for layout, fits, whole, is_thorough in layouts:
-        for variant in _by_size(whole, f"{tag} {layout}", is_thorough):
-            if variant.condition is not FALSE:
-                variants.append(
-                    replace(
-                        variant,
-                        name=f"{layout}, {variant.name}",
-                        condition=fits & variant.condition,
-                    )
-                )
-            if variant.condition is TRUE:
-                break
-    return variants
+    every = (
+        replace(variant, name=f"{layout}, {variant.name}", condition=fits & variant.condition)
+        for layout, fits, whole, is_thorough in layouts
+        for variant in _reachable(_by_size(whole, f"{tag} {layout}", is_thorough))
+    )
+    return list(_reachable(every))
+
+
+def _reachable(variants: Iterable[Variant]) -> Iterator[Variant]:
+    for variant in variants:
+        if variant.condition is not FALSE:
+            yield variant
+        if variant.condition is TRUE:
+            return
 
 
 def _by_size(kernel: Kernel, tag: str, thorough: bool) -> Iterator[Variant]:

@@ -47,6 +47,10 @@ CASES = {
         lambda x: (reused(x.float()).bfloat16(), x.tril() + torch.arange(x.shape[1]) % 3, x > 1),
         ["bfloat16"],
     ),
+    "alternating_with_a_padded_row": case(
+        lambda x: (reused(x.float()) * F.pad(x[:, :1], (0, 0, 1, -1), value=2)).bfloat16(),
+        ["bfloat16"],
+    ),
     "alternating_mixed": case(
         lambda x, b: (x * x + b).bfloat16(), ["bfloat16"], x=MATRIX, b="float32[N]"
     ),
@@ -77,6 +81,7 @@ CASES = {
     "rolled": case(lambda x: x.reshape(-1).roll(3)),
 }
 NEED_ELEMENTS = {
+    "alternating_with_a_padded_row",
     "integer_means",
     "replicated",
     "row_passes",
@@ -124,3 +129,9 @@ def test_loops_give_eagers_bits(package, name):
         got, wanted = getattr(package, name)(*inputs), table["function"](*inputs)
         wanted = tuple(wanted) if isinstance(wanted, tuple) else wanted
         torch.testing.assert_close(got, wanted, rtol=0, atol=0, msg=f"{dtype} {m} x {n} {sliced=}")
+
+
+def test_a_kernel_that_no_stride_reaches_has_one_layout():
+    total = op(lambda x: x.square().sum(-1).sum(), {"x": "float32[..., N]"})
+    package = build({"total": total}, cpu=("portable16",)).module
+    assert package.total(torch.full((2, 3, 5), 2.0).transpose(0, 1)) == 120
