@@ -3,10 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 
+from aot.cuda.steps import steps_of
 from aot.driver.options import available_cpus
+from aot.fuse.plan import make_plan
+from aot.ir.dtypes import DType
+from aot.ir.expr import TRUE, const
 from tests.harness import build, op
 from tests.trace import triton_launchers
+from tests.trace.tracing import trace
 
 OPS = {
     "softmax": op(
@@ -38,6 +45,25 @@ def test_they_build_with_no_gpu_and_the_cpu_keeps_the_definition(built):
     assert "matmul_kernel" in str(built.record)
     x = torch.randn(3, 600)
     torch.testing.assert_close(built.module.softmax(x), x.softmax(-1))
+
+
+@triton.jit
+def fill_kernel(out, value: tl.float32):
+    tl.store(out, value)
+
+
+def three(x):
+    out = torch.empty_like(x)
+    fill_kernel[(1,)](out, 3)
+    return out
+
+
+def test_an_integer_becomes_the_float_that_a_parameter_is_declared_as():
+    table = {"cuda_function": f"{__name__}:three"}
+    (variant,) = trace(lambda x: torch.full_like(x, 3), {"x": "float32[]"}, **table).variants
+    *_, step = steps_of(make_plan(variant.cuda_program))
+    for route in step.routes("as written", TRUE, "sm_90"):
+        assert route.launches[0].arguments[1] is const(3, DType.float32)
 
 
 @pytest.mark.gpu
