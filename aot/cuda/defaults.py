@@ -23,7 +23,9 @@ Choice = tuple[Schedule, Expr]
 
 # The longest row that each resident schedule takes.
 _WIDTHS = (16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
-_FEWER_WIDTHS = (16, 64, 256, 512, 1024, 4096)
+# With 16-bit elements, idle lanes cost time, since arithmetic is nearly the limit.
+_WIDTHS_BETWEEN = (768, 1536, 3072)
+_FEWER_WIDTHS: tuple[int, ...] = (16, 64, 256, 512, 1024, 4096)
 # In simple operations. From the first, threads take half as many elements. From the second,
 # arithmetic takes the time and not memory, so a few plain schedules are as good as many.
 _COSTLY, _VERY_COSTLY = 128, 384
@@ -178,7 +180,11 @@ def _tiles(
     yield replace(tile, slow=4, fast=256), _between(down, 2, 6) & _between(across, 128)
     yield replace(tile, slow=16, fast=64), _between(down, 7, 16) & _between(across, 40)
     if thinning == 1:
-        largest = replace(tile, slow=64 if vector > 4 else 32, fast=128)
+        largest = (
+            replace(tile, slow=64, fast=128)
+            if vector > 4
+            else replace(tile, slow=32, fast=128, warps=8)
+        )
         yield largest, _between(down, 17) & _between(across, 80)
     yield replace(tile, slow=32, fast=64 // thinning), _between(down, 17) & _between(across, 40)
     down_axis = layout.crossing_axis(kernels.strided)
@@ -215,7 +221,10 @@ def _rows(kernels: Addressings, thinning: int) -> Iterator[Choice]:
         if form is forms[-1]:
             yield from _short_rows(length, vector if len(forms) * thinning == 1 else 1, dense)
             shortest = max(_SHORT_ROWS) + 1
-        for width in _WIDTHS if rereads and form is forms[0] and thinning == 1 else _FEWER_WIDTHS:
+        widths = _WIDTHS if rereads and form is forms[0] and thinning == 1 else _FEWER_WIDTHS
+        if widths is _WIDTHS and form.vector == 8:
+            widths = tuple(sorted(widths + _WIDTHS_BETWEEN))
+        for width in widths:
             shape = resident_rows(width, form.vector, 32 // thinning)
             if shortest <= width <= longest and shape.warps <= MAX_WARPS:
                 yield (
@@ -276,7 +285,7 @@ def _columns(kernels: Addressings, thinning: int) -> Iterator[Choice]:
                 plenty & at_least(kernels.length, 9),
             )
         yield replace(tile, slow=1, fast=256, vector=vector), plenty
-        yield replace(tile, vector=vector, split=True), few & full & large
+        yield replace(tile if vector > 4 else deeper, vector=vector, split=True), few & full & large
     yield replace(deeper, slow=1, fast=256), plenty
     yield replace(tile, split=True), few
     if find(Scan, kernel):  # across threads, a scan takes many exchanges

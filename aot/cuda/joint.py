@@ -12,7 +12,7 @@ from aot.cuda import layout
 from aot.cuda.emit import emit
 from aot.cuda.legalize import cheapened
 from aot.cuda.routes import STEPS_PER_PART, Route
-from aot.cuda.schedule import Schedule, Style
+from aot.cuda.schedule import MAX_WARPS, Schedule, Style
 from aot.fuse.address import addressed, is_dense
 from aot.fuse.loops import rename
 from aot.fuse.merge import forwarded
@@ -28,9 +28,8 @@ from aot.ir.tensor import Buffer, Role
 _SHORTEST_ROW = 33
 # The longest row that each schedule takes.
 _WIDTHS = (128, 512, 1024, 2048, 4096, 8192)
-_WARP_POINTS = 512
-# About the warps that a large GPU holds at once, at the registers that this takes.
-_WARPS = 2048
+# About the points that a large GPU has the registers to work on at once.
+_OPEN_POINTS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,9 @@ class Joint:
         dense = addressed(self.rows, self.plan, dense=True)
         length = product(axis.extent for axis in dense.inner)
         vector, shortest = layout.vector_along(dense, dense.inner[-1]), _SHORTEST_ROW
+        per_warp = 64 * vector
         for width in _WIDTHS:
-            slow, warps = max(_WARP_POINTS // width, 1), max(width // _WARP_POINTS, 1)
+            slow, warps = max(per_warp // width, 1), min(max(width // per_warp, 1), MAX_WARPS)
             shape = Schedule(Style.ROWS, slow, width // vector, vector, warps, resident=True)
             yield self.route(shape, at_least(length, shortest))
             shortest = width + 1
@@ -56,7 +56,7 @@ class Joint:
     def route(self, schedule: Schedule, when: Expr = TRUE) -> Route:
         schedule = replace(schedule, joint=True, dense=True)
         count = product(axis.extent for axis in self.rows.outer)
-        steps = ceil_divide(ceil_divide(count, schedule.slow), _WARPS // schedule.warps)
+        steps = ceil_divide(count, _OPEN_POINTS // schedule.step)
         blocks = ceil_divide(count, schedule.slow * STEPS_PER_PART)
         partials = {x: _partials(terms, blocks) for x, terms in self.sums.items()}
         homes = {self.sums[x]: home for x, home in partials.items()}

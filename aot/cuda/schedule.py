@@ -76,6 +76,9 @@ class Schedule:
 def resident_rows(width: int, vector: int, per_thread: int) -> Schedule:
     """For rows of up to `width` elements. Short ones share a block, each within one warp."""
     vectors = max(width // vector, 1)
+    if vectors % 96 == 0:
+        slow, warps = max(384 // vectors, 1), max(vectors // 96, 4)
+        return Schedule(Style.ROWS, slow, vectors // 3, vector, warps, unroll=3, resident=True)
     if width >= 32 * per_thread:
         warps = width // (32 * per_thread)
         return Schedule(Style.ROWS, 1, vectors, vector, warps, resident=True)

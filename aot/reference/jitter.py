@@ -55,6 +55,8 @@ class Jittered(TorchDispatchMode):
             in_steps = schema.find_decomposition(op) or functools.partial(_spread, name)
             with self:
                 return in_steps(*args, **kwargs)
+        if name == "div" and _multiplies_by_reciprocal(*args):
+            return op(args[0], args[0].new_full((), args[1]), **kwargs)
         if name not in _SUMS | _FUNCTIONS or schema.out_names(op):
             return op(*args, **kwargs)
         exact = size = _in_float64(op, args, kwargs)
@@ -75,6 +77,12 @@ class Jittered(TorchDispatchMode):
             return self._sign
         flips = torch.randint(2, like.shape, generator=self._generator).to(like.device)
         return (2 * flips - 1) * self._sign
+
+
+def _multiplies_by_reciprocal(dividend: Any, divisor: Any) -> bool:
+    """Eager does so on a GPU to divide by a Python number. A built op divides, as on a CPU."""
+    is_wide = torch.is_tensor(dividend) and dividend.dtype in (torch.float32, torch.float64)
+    return is_wide and dividend.is_cuda and isinstance(divisor, int | float)
 
 
 def _working_eps(result: torch.Tensor) -> float:

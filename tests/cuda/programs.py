@@ -43,8 +43,8 @@ def rms_norm(x, w, eps):
     return w * (h * torch.rsqrt(h.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
 
 
-def quantize(x):
-    scale = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-8) / 64
+def quantize(x, steps=64):
+    scale = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-8) / steps
     return (x / scale).round().to(torch.int8), scale
 
 

@@ -9,14 +9,35 @@ import torch
 
 from aot.driver.options import available_cpus
 from aot.reference.check import Expected
-from tests.cuda.programs import FUNCTIONS, PROGRAMS, shared_division
+from tests.cuda.programs import FUNCTIONS, PROGRAMS, quantize, rows, shared_division
 from tests.harness import build, op
 
 pytestmark = pytest.mark.gpu
 
 CASES = PROGRAMS | {f"division_{dtype}": shared_division(dtype) for dtype in ("float32", "float64")}
+CASES["quantize_to_127"] = rows(lambda x: quantize(x, 127), "bfloat16")
 # Rows and their length: each side of every default's threshold, aligned and not.
-LENGTHS = (5, 16, 17, 64, 104, 255, 512, 1001, 1024, 2048, 4093, 8192, 9001, 16384, 32768, 40001)
+LENGTHS = (
+    5,
+    16,
+    17,
+    64,
+    104,
+    255,
+    512,
+    760,
+    1001,
+    1024,
+    1536,
+    2048,
+    3000,
+    4093,
+    8192,
+    9001,
+    16384,
+    32768,
+    40001,
+)
 SHAPES = (
     *((67, n) for n in LENGTHS),
     (5, 200008),
@@ -41,7 +62,7 @@ def sizes_for(name):
     if name.startswith("scatter"):
         yield {"M": 3000, "N": 20001}
     elif names == {"M", "N"} and not name.startswith("division"):
-        yield from ({"M": rows, "N": length} for rows, length in SHAPES)
+        yield from ({"M": count, "N": length} for count, length in SHAPES)
     elif names == {"N"}:
         yield {"N": 1000003}
     elif name in ("product", "distances"):
@@ -85,6 +106,15 @@ def test_a_joint_kernel_repeats_its_bits_and_gives_way_when_a_result_replaces_an
     assert all(map(torch.equal, first, kernel(**arguments)))
     out = (arguments["upstream"], *map(torch.empty_like, first[1:]))
     torch.testing.assert_close(kernel(**arguments, out=out), first, rtol=2**-6, atol=2**-8)
+
+
+def test_a_scale_is_a_true_quotient_although_eager_multiplies_by_a_reciprocal(built):
+    case = CASES["quantize_to_127"]
+    arguments = case.at({"M": 8192, "N": 4096}, "cuda").arguments
+    ours = built.module.quantize_to_127(**arguments)
+    assert all(map(torch.equal, (x.cpu() for x in ours), case.function(arguments["x"].cpu())))
+    expected = Expected(case.traced, case.function, arguments)
+    assert expected.mismatch(built.module.quantize_to_127) is None
 
 
 def test_a_graph_captures_the_first_call_and_split_rows_repeat_their_bits(built):

@@ -64,7 +64,7 @@ def test_every_kind_of_route_gives_eagers_answer(name):
 
 @pytest.mark.parametrize("name", ["norm_gradient", "norm_gradient_narrow"])
 def test_a_norms_gradient_reads_its_arrays_once(name, monkeypatch):
-    monkeypatch.setattr(joint, "_WARPS", 2)  # so that a block takes several turns
+    monkeypatch.setattr(joint, "_OPEN_POINTS", 1024)  # so that a block takes several turns
     for sizes in PROGRAMS[name].sizes[:2]:
         trial = PROGRAMS[name].at(sizes)
         route = next(filter(trial.call().fits, joint.joint_at(trial.plan, 0).default_routes()))
