@@ -75,10 +75,8 @@ class ColumnNest(Nest):
 
     @property
     def _tile_rows(self) -> int:
-        rows, row_bytes = (
-            _MOST_TILE_ROWS,
-            self._tile_columns * sum(x.dtype.itemsize for x in self.tiles),
-        )
+        rows = _MOST_TILE_ROWS
+        row_bytes = self._tile_columns * sum(x.dtype.itemsize for x in self.tiles)
         while rows * row_bytes > _TILE_BYTES and rows > 16:
             rows //= 2
         return rows

@@ -10,7 +10,7 @@ from aot.ir.dtypes import DType, Kind
 from aot.ir.expr import TRUE, Expr, Load, load
 from aot.ir.index import ONE, ZERO
 from aot.ir.kernel import ExternalCall, Kernel, Step, Store
-from aot.ir.tensor import Buffer, Role
+from aot.ir.tensor import Buffer, temporary
 from aot.manifest.model import Extern
 
 _TYPE_CODES = {
@@ -32,7 +32,7 @@ def with_scalars_computed(call: ExternalCall, tag: str) -> list[Step]:
     stores = []
     for at, operand in enumerate(call.operands):
         if isinstance(operand, Expr):
-            cell = Buffer(operand.dtype, (ONE,), f"{tag}.scalar{at}", Role.TEMPORARY, None)
+            cell = temporary(operand.dtype, f"{tag}.scalar{at}", ONE)
             stores.append(Store(cell, (), (ZERO,), operand, TRUE, None))
             operand = load(cell, (0,))
         operands.append(operand)

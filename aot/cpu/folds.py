@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from aot.cpu.body import Body, literal, vector_type
 from aot.cpu.lower import lower_value
 from aot.cpu.tiers import Tier
-from aot.ir.expr import Apply, Expr, Parameter, apply, cast
-from aot.ir.kernel import Store
+from aot.ir.expr import Apply, Expr, Parameter
+from aot.ir.kernel import Store, combined
 from aot.ir.ops import Op
 from aot.ir.reduce import Combiner, Fold, Reduce, elementary
 
@@ -22,8 +22,7 @@ def merged_value(store: Store, tier: Tier) -> tuple[Parameter, Parameter, Expr]:
     assert store.combine
     dtype = store.buffer.dtype
     old, new = Parameter(dtype, "old"), Parameter(dtype, "new")
-    merged = apply(store.combine, cast(old, dtype.widened), cast(new, dtype.widened))
-    return old, new, lower_value(cast(merged, dtype), tier)
+    return old, new, lower_value(combined(store.combine, old, new), tier)
 
 
 class Folds:

@@ -14,7 +14,7 @@ from aot.emit.writer import Writer
 from aot.fuse.cost import total_cost
 from aot.fuse.plan import share_slots
 from aot.ir.expr import TRUE, Expr
-from aot.ir.index import Index, product
+from aot.ir.index import Index, points_in
 from aot.ir.kernel import ExternalCall, Kernel, Plan
 from aot.ir.node import walk
 from aot.ir.tensor import Buffer
@@ -45,11 +45,8 @@ def generate(plan: Plan, tier: Tier, externs: Mapping[str, Extern]) -> Unit:
                 write_extern_call(declarations, run, step, externs, frame, tier)
                 continue
             for at, variant in enumerate(step):
-                test = (
-                    ""
-                    if variant.condition is TRUE
-                    else f"if ({frame.condition(variant.condition)})"
-                )
+                condition = variant.condition
+                test = "" if condition is TRUE else f"if ({frame.condition(condition)})"
                 with run.block(("else " * bool(at) + test).strip()):
                     for kernel, axes in variant.kernels.items():
                         launch(kernel, axes, variant.thorough)
@@ -81,5 +78,5 @@ def _frame_layout(plan: Plan, steps: list[list[Variant] | ExternalCall]) -> Fram
 
 def _nanoseconds(kernel: Kernel, tier: Tier) -> Index:
     """Roughly how long one thread takes."""
-    points = product(axis.extent for axis in kernel.outer) * kernel.most_inner_points
+    points = points_in(kernel.outer) * kernel.most_inner_points
     return points * (total_cost(walk(kernel)) + 4) // (2 * tier.register_bytes)

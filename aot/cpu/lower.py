@@ -13,7 +13,7 @@ from aot.fuse.precision import coarse_values
 from aot.ir import expr
 from aot.ir.dtypes import DType, Kind
 from aot.ir.expr import Apply, Cast, Const, Expr, Round, select
-from aot.ir.index import Axis, ravel
+from aot.ir.index import Axis, place_in
 from aot.ir.kernel import Kernel
 from aot.ir.node import Node, find, walk
 from aot.ir.ops import MATH_FUNCTIONS, Op
@@ -40,16 +40,15 @@ def find_positions_separately(kernel: Kernel) -> Kernel:
     The inner domain must have fewer than 2 ** 31 points.
     """
     searches: dict[Node, Expr] = {}
-    local = ravel(kernel.inner, [axis.extent for axis in kernel.inner])
+    local = place_in(kernel.inner)
     for reduce in find(Reduce, kernel):
         value, position = reduce.operands[0], reduce.operands[-1]
         for op in (Op.MAX, Op.MIN):
             if not isinstance(position, expr.IndexValue) or value.dtype is DType.bool:
                 continue
             start = position.index - local
-            if reduce.combiner is arg_extremum(op, value.dtype) and start.free.isdisjoint(
-                reduce.axes
-            ):
+            counts_up = start.free.isdisjoint(reduce.axes)
+            if counts_up and reduce.combiner is arg_extremum(op, value.dtype):
                 (best,) = Reduce(reduce.axes, (value,), elementary(op, value.dtype)).components
                 hit = value.eq(best) | value.ne(value) if value.dtype.is_float else value.eq(best)
                 at = select(hit, expr.index_value(local, DType.int32), DType.int32.highest)

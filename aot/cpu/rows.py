@@ -9,7 +9,7 @@ from aot.cpu.nest import Nest
 from aot.cpu.staging import KeptRow, rows_worth_keeping
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Apply, Const, IndexValue, Load
-from aot.ir.index import ONE, ZERO, Axis, ravel
+from aot.ir.index import ONE, ZERO, Axis, place_in
 from aot.ir.kernel import Pass, Store
 from aot.ir.node import find
 from aot.ir.ops import Op
@@ -111,7 +111,7 @@ class RowNest(Nest):
 
     def _is_search(self, reduce: Reduce) -> bool:
         """Whether it finds the first position where something holds, and so may stop there."""
-        position = ravel(reduce.axes, [axis.extent for axis in reduce.axes])
+        position = place_in(reduce.axes)
         in_order = self._vector is reduce.axes[-1]
         match reduce.operands:
             case (Apply(DType.int32, Op.SELECT, (_, IndexValue(_, index), Const() as otherwise)),):

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 
 from aot.cpu.schedule import Axes, transposed_accesses
-from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Expr, Load, load
-from aot.ir.index import ONE, Index, Symbol, ravel
+from aot.ir.index import ONE, Symbol, place_in
 from aot.ir.kernel import Kernel, Store
 from aot.ir.node import Node, replace, walk
 from aot.ir.reduce import Component, Scan
-from aot.ir.tensor import Buffer, Role
+from aot.ir.tensor import Buffer, temporary
 
 # The corner and the width of the tile at hand.
 TILE_ROW, TILE_COLUMN, TILE_WIDTH = Symbol("tile_row"), Symbol("tile_column"), Symbol("tile_width")
@@ -24,9 +23,7 @@ def stage_tiles(kernel: Kernel, axes: Axes) -> tuple[Kernel, dict[Buffer, Load |
         return kernel, {}
     index = ((axes.tile - TILE_ROW) * TILE_WIDTH + axes.vector - TILE_COLUMN,)
     tiles = {
-        access: _local(
-            (access if isinstance(access, Load) else access.value).dtype, f"tile{at}", ONE
-        )
+        access: temporary(access.tensor.dtype, f"tile{at}", ONE)
         for at, access in enumerate(transposed_accesses(kernel, axes))
     }
     stores = [
@@ -36,9 +33,8 @@ def stage_tiles(kernel: Kernel, axes: Axes) -> tuple[Kernel, dict[Buffer, Load |
     loads = {
         access: load(tile, index) for access, tile in tiles.items() if isinstance(access, Load)
     }
-    return replace(Kernel(kernel.outer, tuple(stores)), loads), {
-        tile: x for x, tile in tiles.items()
-    }
+    staged = replace(Kernel(kernel.outer, tuple(stores)), loads)
+    return staged, {tile: access for access, tile in tiles.items()}
 
 
 @dataclass(frozen=True)
@@ -56,7 +52,6 @@ class KeptRow:
 def rows_worth_keeping(kernel: Kernel) -> list[KeptRow]:
     kept: dict[Node, KeptRow] = {}
     computed_in: dict[Node, int] = {}
-    extents = [axis.extent for axis in kernel.inner]
 
     def inside(node: Node) -> list[Node]:
         """The operands that are computed at each inner point."""
@@ -71,13 +66,9 @@ def rows_worth_keeping(kernel: Kernel) -> list[KeptRow]:
                 continue
             work = [x for x in walk(node, into=inside) if isinstance(x, Expr)]
             if len(work) >= _WORTH_KEEPING:
-                row = _local(node.dtype, f"row{len(kept)}", kernel.most_inner_points)
-                store = Store(row, kernel.inner, (ravel(kernel.inner, extents),), node, TRUE, None)
+                row = temporary(node.dtype, f"row{len(kept)}", kernel.most_inner_points)
+                store = Store(row, kernel.inner, (place_in(kernel.inner),), node, TRUE, None)
                 kept[node] = KeptRow(computed_in[node], store)
         for node in walk(*roots, into=inside):
             computed_in.setdefault(node, number)
     return list(kept.values())
-
-
-def _local(dtype: DType, name: str, size: Index) -> Buffer:
-    return Buffer(dtype, (size,), name, Role.TEMPORARY, None)

@@ -15,7 +15,15 @@ from aot.fuse.cost import total_cost
 from aot.fuse.packing import pack_reused_operands
 from aot.fuse.split import split_rows
 from aot.ir.expr import FALSE, TRUE, Expr, at_least
-from aot.ir.index import Index, as_index, ceil_divide, maximum, minimum, product
+from aot.ir.index import (
+    Index,
+    as_index,
+    ceil_divide,
+    maximum,
+    minimum,
+    points_in,
+    product,
+)
 from aot.ir.kernel import Kernel, Plan
 from aot.ir.node import walk
 
@@ -69,7 +77,7 @@ def _reachable(variants: Iterable[Variant]) -> Iterator[Variant]:
 
 def _by_size(kernel: Kernel, tag: str, thorough: bool) -> Iterator[Variant]:
     if thorough and (packed := pack_reused_operands(kernel, f"{tag} packed")):
-        length = product(axis.extent for axis in kernel.inner)
+        length = points_in(kernel.inner)
         pays = at_least(_PACKED_ROW, length) & at_least(kernel.outer[-1].extent, _PACKED_COLUMNS)
         yield Variant("operands packed", pays & packed.reused, _scheduled(*packed.kernels), True)
     usual = _scheduled(kernel)
@@ -102,19 +110,17 @@ def _splitting(kernel: Kernel) -> tuple[Expr, Index]:
     if not kernel.inner:
         return FALSE, as_index(1)
     vector = choose_axes(kernel).vector
-    length = product(axis.extent for axis in kernel.inner)
+    length = points_in(kernel.inner)
     if vector in kernel.inner:
-        few = at_least(_FEW_TASKS - 1, product(axis.extent for axis in kernel.outer))
-        return at_least(length, _LONGEST_ROW + 1) | (few & at_least(length, _LONG_ROW)), as_index(
-            _ROW_PART
-        )
+        few = at_least(_FEW_TASKS - 1, points_in(kernel.outer))
+        too_long = at_least(length, _LONGEST_ROW + 1) | (few & at_least(length, _LONG_ROW))
+        return too_long, as_index(_ROW_PART)
     strips = product(
         ceil_divide(x.extent, strip_width(kernel)) if x is vector else x.extent
         for x in kernel.outer
     )
-    points = product(axis.extent for axis in kernel.outer) * length
-    few = at_least(_FEW_TASKS // len(kernel.passes) ** 2 - 1, strips) & at_least(
-        points, _SMALL_WORK
-    )
+    points = points_in(kernel.outer) * length
+    few = at_least(_FEW_TASKS // len(kernel.passes) ** 2 - 1, strips)
+    few &= at_least(points, _SMALL_WORK)
     too_long = at_least(length, _TALLEST_COLUMN + 1) | (few & at_least(length, _TALL_COLUMN))
     return too_long, minimum(maximum(length // 256, _COLUMN_PART), _TALLEST_COLUMN)

@@ -18,6 +18,7 @@ from aot.ir.index import (
     Minimum,
     Quotient,
     maximum,
+    points_in,
     product,
     total,
 )
@@ -41,11 +42,11 @@ class Addressings:
 
     @property
     def rows(self) -> Index:
-        return product(axis.extent for axis in self.dense.outer)
+        return points_in(self.dense.outer)
 
     @property
     def length(self) -> Index:
-        return product(axis.extent for axis in self.dense.inner)
+        return points_in(self.dense.inner)
 
 
 @dataclass(frozen=True)

@@ -44,12 +44,6 @@ def _inexact_quotients(kernel: Kernel) -> set[Node]:
     return {node for node in inexact if isinstance(node, Apply) and node.op is Op.DIV}
 
 
-def merge(op: Op, old: Expr, value: Expr) -> Expr:
-    """What a store that combines leaves in memory."""
-    wide = value.dtype.widened
-    return cast(apply(op, cast(old, wide), cast(value, wide)), value.dtype)
-
-
 def _is_shared(division: Apply) -> bool:
     dividend, divisor = division.operands
     return division.dtype.is_float and len(axes_of(divisor)) < len(axes_of(dividend, divisor))
@@ -95,9 +89,8 @@ def expansion(node: Node) -> Expr | None:
         case Cast(dtype, operand) if operand.dtype.is_float and dtype.is_integer:
             # The GPU saturates; by way of a wider integer the value wraps, as in eager.
             if dtype.itemsize < 4 or dtype is DType.uint32:
-                return Cast(
-                    dtype, Cast(DType.int32 if dtype.itemsize < 4 else DType.int64, operand)
-                )
+                wider = DType.int32 if dtype.itemsize < 4 else DType.int64
+                return Cast(dtype, Cast(wider, operand))
         case Apply(dtype, Op.NEG, (operand,)) if dtype.is_float:
             return operand * -1  # Triton's own is 0 - x, which loses the sign of zero
         case Apply(DType.float32, Op.ERF, (operand,)):
@@ -131,9 +124,8 @@ def _from_float8(byte: Expr, dtype: DType) -> Expr:
     code = cast(byte, DType.int32)
     # Laid into a float16, whose exponent is at least as wide, subnormals come out right too.
     half = ((code & 0x80) << 8) | ((code & 0x7F) << 10 - mantissa)
-    value = cast(bitcast(cast(half, DType.int16), DType.float16), DType.float32) * 2.0 ** (
-        15 - bias
-    )
+    value = cast(bitcast(cast(half, DType.int16), DType.float16), DType.float32)
+    value *= 2.0 ** (15 - bias)
     if dtype is DType.float8_e5m2:
         return value
     return select((code & 0x7F).eq(_FLOAT8_NAN), math.nan, value)

@@ -3,7 +3,6 @@
 from collections.abc import Container, Sequence
 
 from aot.cuda.arguments import coefficients
-from aot.cuda.legalize import merge
 from aot.cuda.schedule import Schedule, Style
 from aot.cuda.tile import Held, Vectors, lane, lanes_of, shape_of
 from aot.cuda.values import Values, type_name
@@ -12,6 +11,7 @@ from aot.emit.writer import Writer
 from aot.ir.dtypes import DType, unsigned
 from aot.ir.expr import TRUE, Expr, Load, Tensor, bitcast, cast, select
 from aot.ir.index import ONE, ZERO, Axis, Index, Minimum, axes_of, total
+from aot.ir.kernel import combined
 from aot.ir.ops import Op
 from aot.ir.tensor import Buffer
 
@@ -153,7 +153,7 @@ class Memory(Values):
         shift = Held(word, self.let(f"(({place} & 1) * 8).to({type_name(word)})"), lanes)
         current = cast(old >> shift, bits)
         typed = current.ne(0) if value.dtype is DType.bool else bitcast(current, value.dtype)
-        merged = merge(op, typed, value)
+        merged = combined(op, typed, value)
         change = current ^ (cast if value.dtype is DType.bool else bitcast)(merged, bits)
         offered = select(waiting, old ^ (cast(change, word) << shift), old)
 

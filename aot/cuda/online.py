@@ -18,7 +18,15 @@ from aot.ir.expr import (
     index_value,
     select,
 )
-from aot.ir.index import ONE, ZERO, Axis, Index, as_index, is_nonnegative, product
+from aot.ir.index import (
+    ONE,
+    ZERO,
+    Axis,
+    Index,
+    as_index,
+    is_nonnegative,
+    points_in,
+)
 from aot.ir.kernel import Kernel
 from aot.ir.node import find, replace, substitute
 from aot.ir.ops import Op
@@ -98,7 +106,7 @@ def _joined(reduce: Reduce) -> dict[Expr, Expr] | None:
     else:
         mean, squares, count = Reduce(axes, (x, zero, one), welford(dtype)).components
         total = squares + (mean - centre) * (mean - centre) * count
-    any_terms = at_least(product(axis.extent for axis in axes), 1)
+    any_terms = at_least(points_in(axes), 1)
     return new | {reduce.components[0]: select(any_terms, total, 0)}
 
 

@@ -69,7 +69,8 @@ class Call:
                 *(self.arrays[array].data_ptr() % by for array, by in launch.aligned.items()),
             )
         ]
-        same = (self.arrays[a] is self.arrays[b] for a, b in route.distinct)
+        places = ([self.arrays[x].data_ptr() for x in pair] for pair in route.distinct)
+        same = (a == b != 0 for a, b in places)  # on the meta device, every array is at 0
         return _holds(route.condition, sizes) and not any(remainders) and not any(same)
 
     def prepare(self, route: Route, start: Start) -> Callable[[], None]:

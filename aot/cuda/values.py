@@ -264,12 +264,7 @@ class Values:
 
 def _constant(value: float, dtype: DType) -> str:
     if dtype.is_float and (not math.isfinite(value) or str(value) == "-0.0"):
-        (pattern,) = struct.unpack(
-            *(
-                ("q", struct.pack("d", value))
-                if dtype.bits == 64
-                else ("i", struct.pack("f", value))
-            )
-        )
+        packed = struct.pack("<d" if dtype.bits == 64 else "<f", value)
+        pattern = int.from_bytes(packed, "little", signed=True)
         return f"tl.full((), {pattern}, tl.int{dtype.bits}).to({type_name(dtype)}, bitcast=True)"
     return f"tl.full((), {value!r}, {type_name(dtype)})"

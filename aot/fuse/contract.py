@@ -56,7 +56,6 @@ def _times_reciprocal(dividend: Expr, divisor: Expr) -> Expr:
     if isinstance(divisor, Const) and _TINY < abs(divisor.value) < _HUGE:
         return dividend * (1 / divisor)
     # The reciprocal of an extreme divisor would overflow or lose bits, so both sides are scaled.
-
     size = abs(divisor)
     scale = select(size < _TINY, 2.0**64, select(size > _HUGE, 2.0**-64, const(1, divisor.dtype)))
     return dividend * scale * (1 / (divisor * scale))

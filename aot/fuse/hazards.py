@@ -12,7 +12,7 @@ def depends(later: Step, earlier: Step) -> bool:
     return not written.isdisjoint(later.reads) or not touched.isdisjoint(later.writes)
 
 
-def reads_only_own_element(kernel: Kernel, written: Buffer, read: Tensor) -> bool:
+def _reads_only_own_element(kernel: Kernel, written: Buffer, read: Tensor) -> bool:
     """Whether the kernel would still be right if the two were the same memory."""
     loads = [load for load in kernel.loads if load.tensor is read]
     stores = [store for store in kernel.stores if store.buffer is written]
@@ -20,7 +20,7 @@ def reads_only_own_element(kernel: Kernel, written: Buffer, read: Tensor) -> boo
 
 
 def is_safe_in_place(kernel: Kernel) -> bool:
-    return all(reads_only_own_element(kernel, buffer, buffer) for buffer in kernel.writes)
+    return all(_reads_only_own_element(kernel, buffer, buffer) for buffer in kernel.writes)
 
 
 def aliasable_pairs(
@@ -35,7 +35,7 @@ def aliasable_pairs(
             (written.dtype, written.shape) == (argument.dtype, argument.shape)
             and not any(argument in step.reads for step in steps[first + 1 :])
             and isinstance(writer, Kernel)
-            and reads_only_own_element(writer, written, argument)
+            and _reads_only_own_element(writer, written, argument)
         )
 
     writes = {buffer for step in steps for buffer in step.writes}

@@ -25,7 +25,7 @@ def is_short(extent: Index) -> bool:
     return extent.constant is not None and extent.constant <= _SHORT_AXIS
 
 
-def unroll_short_axes(body: Expr) -> Expr:
+def _unroll_short_reduction(body: Expr) -> Expr:
     if not (isinstance(body, Component) and isinstance(reduce := body.fold, Reduce)):
         return body
     short: dict[Axis, int] = {}
@@ -57,7 +57,7 @@ class Bodies:
 
     def of(self, tensor: Computed) -> Expr:
         if tensor not in self._plain:
-            self._plain[tensor] = unroll_short_axes(tensor.body)
+            self._plain[tensor] = _unroll_short_reduction(tensor.body)
         return self._plain[tensor]
 
     def expand(self, access: Load) -> Expr:

@@ -6,10 +6,10 @@ Along rows, each result would end in a reduction across lanes, which costs more 
 from dataclasses import dataclass
 
 from aot.ir.expr import TRUE, Expr, Load, all_of, at_least, load
-from aot.ir.index import ONE, Indirect, product, ravel
+from aot.ir.index import ONE, Indirect, place_in, points_in, product
 from aot.ir.kernel import Kernel, Store
 from aot.ir.node import find, replace
-from aot.ir.tensor import Buffer, Role
+from aot.ir.tensor import Buffer, temporary
 
 _FEWEST_REUSES = 4
 
@@ -42,11 +42,8 @@ def pack_reused_operands(kernel: Kernel, tag: str) -> Packed | None:
             return None
         reused.append(at_least(product(reuses), _FEWEST_REUSES))
         axes = tuple(axis for axis in (*rows, *kernel.inner, column) if axis in source.free)
-        shape = [axis.extent for axis in axes]
-        buffer = Buffer(
-            source.dtype, (product(shape),), f"{tag}.{len(packed)}", Role.TEMPORARY, None
-        )
-        offset = (ravel(axes, shape),)
+        buffer = temporary(source.dtype, f"{tag}.{len(packed)}", points_in(axes))
+        offset = (place_in(axes),)
         copies.append(Kernel(axes, (Store(buffer, (), offset, source, TRUE, None),)))
         packed[source] = load(buffer, offset)
     return Packed(all_of(*reused), (*copies, replace(kernel, packed))) if packed else None

@@ -6,7 +6,7 @@ import math
 
 from aot.ir.dtypes import DType
 from aot.ir.expr import Apply, Parameter, at_least, const, select
-from aot.ir.index import product
+from aot.ir.index import points_in
 from aot.ir.kernel import Kernel
 from aot.ir.node import Node, rewrite, walk
 from aot.ir.ops import COMPARISONS, Op
@@ -22,7 +22,7 @@ def with_known_selections(kernel: Kernel) -> Kernel:
         if not (known := _known_selection(reduce.combiner)):
             return node
         found = Reduce(reduce.axes, reduce.operands, known).components[node.position]
-        any_terms = at_least(product(axis.extent for axis in reduce.axes), 1)
+        any_terms = at_least(points_in(reduce.axes), 1)
         return select(any_terms, found, reduce.combiner.identity[node.position])
 
     return rewrite(kernel, rule)

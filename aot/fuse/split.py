@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from aot.fuse.loops import reindex
 from aot.ir.expr import TRUE, Expr, at_least, load, select
-from aot.ir.index import Axis, Index, ceil_divide, maximum, minimum, product, ravel
+from aot.ir.index import Axis, Index, ceil_divide, maximum, minimum, place_in, points_in, product
 from aot.ir.kernel import Kernel, Store
 from aot.ir.node import find, replace, substitute
 from aot.ir.ops import Op
 from aot.ir.reduce import Fold, Reduce, Scan, Values, elementary
-from aot.ir.tensor import Buffer, Role
+from aot.ir.tensor import Buffer, temporary
 
 
 def split_rows(kernel: Kernel, chunk: Index, tag: str) -> tuple[list[Kernel], list[Buffer]]:
@@ -55,14 +55,11 @@ class _Split:
 
     def _stores(self, values: Sequence[Expr], axes: Sequence[Axis]) -> list[Store]:
         """Stores of the values into new temporaries, which have an element at each point."""
-        shape = [axis.extent for axis in axes]
         stores = []
         for value in values:
             name = f"{self._tag}.{len(self.temporaries)}"
-            self.temporaries.append(
-                Buffer(value.dtype, (product(shape),), name, Role.TEMPORARY, None)
-            )
-            stores.append(Store(self.temporaries[-1], (), (ravel(axes, shape),), value, TRUE, None))
+            self.temporaries.append(temporary(value.dtype, name, points_in(axes)))
+            stores.append(Store(self.temporaries[-1], (), (place_in(axes),), value, TRUE, None))
         return stores
 
     def _keep(self, values: Sequence[Expr]) -> Values:

@@ -19,6 +19,7 @@ from aot.ir.tensor import (
     inputs_of,
     make_axes,
     positions,
+    temporary,
 )
 
 
@@ -112,7 +113,7 @@ class _Stages:
 
     def _temporary(self, like: Tensor) -> Buffer:
         self._temporaries += 1
-        return Buffer(like.dtype, like.shape, f"t{self._temporaries}", Role.TEMPORARY, None)
+        return temporary(like.dtype, f"t{self._temporaries}", *like.shape)
 
     def _new_home(self, tensor: Tensor) -> Buffer:
         return self._destinations.get(tensor) or self._temporary(tensor)

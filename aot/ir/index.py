@@ -184,6 +184,15 @@ def unravel(flat: IndexLike, shape: Sequence[IndexLike]) -> tuple[Index, ...]:
     return tuple(n - counts[dim - 1] * shape[dim] if dim else n for dim, n in enumerate(counts))
 
 
+def points_in(axes: Iterable[Axis]) -> Index:
+    return product(axis.extent for axis in axes)
+
+
+def place_in(axes: Sequence[Axis]) -> Index:
+    """How many points of the axes come before the current one, in row-major order."""
+    return ravel(axes, [axis.extent for axis in axes])
+
+
 def exact_quotient(dividend: Index, divisor: Index) -> Index | None:
     quotient, rest = _long_divide(dividend, divisor)
     return quotient if rest is ZERO else None

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from aot.ir.expr import Expr, Load
-from aot.ir.index import ZERO, Axis, Index, Indirect, product
+from aot.ir.expr import Expr, Load, apply, cast
+from aot.ir.index import ZERO, Axis, Index, Indirect, points_in
 from aot.ir.launch import TritonLaunch
 from aot.ir.node import Node, find, substitute, walk
 from aot.ir.ops import Op
@@ -50,6 +50,12 @@ class Store(Node):
         return bool(self.combine or find(Indirect, *self.index) or find(Load, self.mask))
 
 
+def combined(op: Op, old: Expr, value: Expr) -> Expr:
+    """What a store that combines leaves in memory."""
+    wide = value.dtype.widened
+    return cast(apply(op, cast(old, wide), cast(value, wide)), value.dtype)
+
+
 @dataclass(frozen=True)
 class Pass:
     """One loop nest over inner axes. At each point, every load comes before every store."""
@@ -77,7 +83,7 @@ class Kernel(Node):
     def most_inner_points(self) -> Index:
         """The inner domain's size. Where it depends on an outer axis, the first is the largest."""
         first = dict.fromkeys(self.outer, ZERO)
-        return substitute(product(axis.extent for axis in self.inner), first)
+        return substitute(points_in(self.inner), first)
 
     @functools.cached_property
     def passes(self) -> tuple[Pass, ...]:

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import ClassVar
 
 from aot.errors import Origin
+from aot.ir.dtypes import DType
 from aot.ir.expr import Expr, Load, Parameter, Tensor
 from aot.ir.index import ONE, ZERO, Axis, Index, IndexLike, Size, Symbol, as_index
 from aot.ir.launch import TritonLaunch
@@ -34,6 +35,10 @@ class Buffer(Tensor):
     role: Role
     # Which dimension stands for the signature's `...`, if any.
     leading: int | None
+
+
+def temporary(dtype: DType, name: str, *shape: Index) -> Buffer:
+    return Buffer(dtype, shape, name, Role.TEMPORARY, None)
 
 
 class Computed(Tensor):
