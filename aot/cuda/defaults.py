@@ -4,7 +4,7 @@ The shapes and thresholds come from timing the candidates on an H200.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from aot.cuda import layout
@@ -23,12 +23,13 @@ Choice = tuple[Schedule, Expr]
 
 # The longest row that each resident schedule takes.
 _WIDTHS = (16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+_FEWER_WIDTHS = (16, 64, 256, 512, 1024, 4096)
 # With 16-bit elements, idle lanes cost time, since arithmetic is nearly the limit.
 _WIDTHS_BETWEEN = (768, 1536, 3072)
-_FEWER_WIDTHS: tuple[int, ...] = (16, 64, 256, 512, 1024, 4096)
 # In simple operations. From the first, threads take half as many elements. From the second,
 # arithmetic takes the time and not memory, so a few plain schedules are as good as many.
 _COSTLY, _VERY_COSTLY = 128, 384
+# From this many, the largest block of a looped row has a processor to itself, and stalls it.
 _BUSY = 32
 # From here on, the loads for a few results take all the registers that a thread should have.
 _MANY_LOADS = 8
@@ -41,8 +42,8 @@ _MOST_SPLIT_PASSES = 3
 def default_schedules(kernels: Addressings) -> Iterator[Choice]:
     """In the order that a call tries them. The last is right for every call."""
     kernel = kernels.dense
-    cost = sum(map(_cost, find(Apply, kernel)))
-    cost *= max(len(kernel.passes) // 2, 1)  # each pass of a loop recomputes what it needs
+    # Each pass of a loop recomputes what it needs.
+    cost = _cost(kernel) * max(len(kernel.passes) // 2, 1)
     thinning = 1 if cost < _COSTLY else 2
     if cost >= _VERY_COSTLY:
         choices = _plain(kernels)
@@ -54,10 +55,11 @@ def default_schedules(kernels: Addressings) -> Iterator[Choice]:
     return (x for x in choices if not x[0].split or len(kernel.passes) <= _MOST_SPLIT_PASSES)
 
 
-def _cost(operation: Apply) -> int:
-    if operation.op not in MATH_FUNCTIONS:
-        return 1
-    return 24 if operation.dtype is DType.float64 else 16
+def _cost(kernel: Kernel) -> int:
+    return sum(
+        1 if x.op not in MATH_FUNCTIONS else 24 if x.dtype is DType.float64 else 16
+        for x in find(Apply, kernel)
+    )
 
 
 def relieved(schedule: Schedule) -> Iterator[Schedule]:
@@ -180,11 +182,8 @@ def _tiles(
     yield replace(tile, slow=4, fast=256), _between(down, 2, 6) & _between(across, 128)
     yield replace(tile, slow=16, fast=64), _between(down, 7, 16) & _between(across, 40)
     if thinning == 1:
-        largest = (
-            replace(tile, slow=64, fast=128)
-            if vector > 4
-            else replace(tile, slow=32, fast=128, warps=8)
-        )
+        slow, warps = (64, 4) if vector > 4 else (32, 8)
+        largest = replace(tile, slow=slow, fast=128, warps=warps)
         yield largest, _between(down, 17) & _between(across, 80)
     yield replace(tile, slow=32, fast=64 // thinning), _between(down, 17) & _between(across, 40)
     down_axis = layout.crossing_axis(kernels.strided)
@@ -221,24 +220,18 @@ def _rows(kernels: Addressings, thinning: int) -> Iterator[Choice]:
         if form is forms[-1]:
             yield from _short_rows(length, vector if len(forms) * thinning == 1 else 1, dense)
             shortest = max(_SHORT_ROWS) + 1
-        widths = _WIDTHS if rereads and form is forms[0] and thinning == 1 else _FEWER_WIDTHS
-        if widths is _WIDTHS and form.vector == 8:
-            widths = tuple(sorted(widths + _WIDTHS_BETWEEN))
-        for width in widths:
+        for width in _widths(form, closely=rereads and form is forms[0] and thinning == 1):
             shape = resident_rows(width, form.vector, 32 // thinning)
             if shortest <= width <= longest and shape.warps <= MAX_WARPS:
-                yield (
-                    replace(shape, peeled=form.peeled, dense=dense),
-                    _between(length, shortest, width),
-                )
+                shape = replace(shape, peeled=form.peeled, dense=dense)
+                yield shape, _between(length, shortest, width)
                 shortest = width + 1
         if stores_rows and rereads:
             # The second pass finds the row in the cache only if few rows are open at once.
-            # But arithmetic takes registers, and a large block would have a processor to itself.
             most = 16 if vector > 4 else 32
             if shortest <= 16384:
                 yield looped(form, 8), _between(length, shortest, 16384)
-            if sum(map(_cost, find(Apply, kernel))) >= _BUSY:
+            if _cost(kernel) >= _BUSY:
                 yield looped(form, most // 2), _between(length, 16385) & at_least(kernels.rows, 256)
             yield looped(form, most), _between(length, 16385)
         else:
@@ -254,6 +247,12 @@ def _rows(kernels: Addressings, thinning: int) -> Iterator[Choice]:
     if dense or not rereads:
         yield replace(general, slow=1, fast=256, warps=8, split=True), few
     yield general, TRUE
+
+
+def _widths(form: Schedule, closely: bool) -> Sequence[int]:
+    if not closely:
+        return _FEWER_WIDTHS
+    return sorted(_WIDTHS + _WIDTHS_BETWEEN) if form.vector == 8 else _WIDTHS
 
 
 def _short_rows(length: Index, vector: int, dense: bool) -> Iterator[Choice]:
@@ -280,10 +279,8 @@ def _columns(kernels: Addressings, thinning: int) -> Iterator[Choice]:
         full = at_least(columns, 24 * vector)
         large = at_least(columns * kernels.length, 1 << 24)
         if len(kernel.passes) > 1:  # a small block finds its columns in the cache again
-            yield (
-                replace(deeper, slow=2, vector=vector, warps=2),
-                plenty & at_least(kernels.length, 9),
-            )
+            small = replace(deeper, slow=2, vector=vector, warps=2)
+            yield small, plenty & at_least(kernels.length, 9)
         yield replace(tile, slow=1, fast=256, vector=vector), plenty
         yield replace(tile if vector > 4 else deeper, vector=vector, split=True), few & full & large
     yield replace(deeper, slow=1, fast=256), plenty
