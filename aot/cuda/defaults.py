@@ -13,7 +13,7 @@ from aot.cuda.schedule import LONGEST_PRODUCT, MAX_WARPS, Schedule, Style, resid
 from aot.cuda.words import in_words
 from aot.ir.dtypes import DType
 from aot.ir.expr import FALSE, TRUE, Apply, Expr, at_least
-from aot.ir.index import Index, product, ravel
+from aot.ir.index import Index, place_in, points_in
 from aot.ir.kernel import Kernel
 from aot.ir.node import find
 from aot.ir.ops import MATH_FUNCTIONS
@@ -132,7 +132,7 @@ def _pointwise(kernels: Addressings, thinning: int) -> Iterator[Choice]:
         yield Schedule(Style.TILES, 4 if many_loads else 8, 128, warps=4 * thinning), large
 
     # Vectors may run across the ends of rows if every stream does.
-    whole = ravel(kernel.outer, [axis.extent for axis in kernel.outer])
+    whole = place_in(kernel.outer)
     along = [x for x in streams if x.is_store or x.is_contiguous_along(fastest)]
     runs_across = vector > 1 and all(x.offset is whole for x in along)
     peeled = replace(aligned, peeled=True, dense=True)
@@ -165,8 +165,7 @@ def _products(kernel: Kernel) -> Iterator[Choice]:
     """Each thread adds up several results by itself, and uses a loaded value for many."""
     if not (axes := layout.product_axes(kernel)):
         return
-    rows, columns = (product(axis.extent for axis in each) for each in axes)
-    length, results = (product(x.extent for x in each) for each in (kernel.inner, kernel.outer))
+    rows, columns, length, results = map(points_in, (*axes, kernel.inner, kernel.outer))
     fills = at_least(results, 1 << 17) | at_least(64, length)
     when = _between(rows, 8) & _between(columns, 32) & _between(length, 1, LONGEST_PRODUCT) & fills
     copies = 2 if len(kernel.loads) >= _MANY_LOADS else 4

@@ -19,7 +19,7 @@ from aot.fuse.address import addressed, is_dense
 from aot.fuse.packing import pack_reused_operands
 from aot.fuse.split import split_rows
 from aot.ir.expr import FALSE, TRUE, Expr, all_of
-from aot.ir.index import ONE, Index, axes_of, ceil_divide, maximum, product
+from aot.ir.index import ONE, Index, axes_of, ceil_divide, maximum, points_in
 from aot.ir.kernel import Kernel, Plan
 from aot.ir.tensor import Buffer
 from aot.store.graphs import graph_digest
@@ -53,7 +53,7 @@ class FusedStep(Step):
         fastest = layout.fastest_outer(kernel)
         if kernel.inner or fastest is None or len(kernel.outer) == 1:
             return self.kernels.rows, self.kernels.length
-        return product(x.extent for x in kernel.outer if x is not fastest), fastest.extent
+        return points_in(x for x in kernel.outer if x is not fastest), fastest.extent
 
     def default_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:
         for schedule, when in dict.fromkeys(default_schedules(self.kernels)):

@@ -17,13 +17,13 @@ from aot.fuse.address import addressed, is_dense
 from aot.fuse.loops import rename
 from aot.fuse.merge import forwarded
 from aot.ir.expr import TRUE, Expr, all_of, at_least, load
-from aot.ir.index import Axis, Index, ceil_divide, product, ravel
+from aot.ir.index import Axis, Index, ceil_divide, place_in, points_in, product
 from aot.ir.kernel import Kernel, Plan, Store
 from aot.ir.node import find
 from aot.ir.node import replace as replace_nodes
 from aot.ir.ops import Op
 from aot.ir.reduce import Fold, Reduce, Scan, elementary
-from aot.ir.tensor import Buffer, Role
+from aot.ir.tensor import Buffer, temporary
 
 _SHORTEST_ROW = 33
 # The longest row that each schedule takes.
@@ -44,7 +44,7 @@ class Joint:
 
     def default_routes(self) -> Iterator[Route]:
         dense = addressed(self.rows, self.plan, dense=True)
-        length = product(axis.extent for axis in dense.inner)
+        length = points_in(dense.inner)
         vector, shortest = layout.vector_along(dense, dense.inner[-1]), _SHORTEST_ROW
         per_warp = 64 * vector
         for width in _WIDTHS:
@@ -55,7 +55,7 @@ class Joint:
 
     def route(self, schedule: Schedule, when: Expr = TRUE) -> Route:
         schedule = replace(schedule, joint=True, dense=True)
-        count = product(axis.extent for axis in self.rows.outer)
+        count = points_in(self.rows.outer)
         steps = ceil_divide(count, _OPEN_POINTS // schedule.step)
         blocks = ceil_divide(count, schedule.slow * STEPS_PER_PART)
         partials = {x: _partials(terms, blocks) for x, terms in self.sums.items()}
@@ -77,8 +77,7 @@ class Joint:
         return Route(str(schedule), launches, when, condition, scratch, steps, None, 2, distinct)
 
     def _totals(self, partials: dict[Reduce, Buffer], blocks: Index) -> Kernel:
-        block, outer = Axis("r0", blocks), self.columns.outer
-        column = ravel(outer, [axis.extent for axis in outer])
+        block, column = Axis("r0", blocks), place_in(self.columns.outer)
         new = {
             total: Reduce((block,), (load(home, (block, column)),), total.combiner)
             for total, home in partials.items()
@@ -87,7 +86,7 @@ class Joint:
 
 
 def _partials(terms: Buffer, blocks: Index) -> Buffer:
-    return Buffer(terms.dtype, (blocks, product(terms.shape)), terms.name, Role.TEMPORARY, None)
+    return temporary(terms.dtype, terms.name, blocks, product(terms.shape))
 
 
 def joint_at(plan: Plan, position: int) -> Joint | None:
@@ -101,7 +100,7 @@ def joint_at(plan: Plan, position: int) -> Joint | None:
     shape = tuple(axis.extent for axis in second.outer)
     for at, total in enumerate(second.passes[0].reductions):
         (term,) = total.operands
-        sums[total] = Buffer(term.dtype, shape, f"sums.{at}", Role.TEMPORARY, None)
+        sums[total] = temporary(term.dtype, f"sums.{at}", *shape)
         index = tuple(axis + 0 for axis in second.outer)
         stores.append(Store(sums[total], (), index, term, TRUE, Op.ADD))
     pointwise = Kernel((), tuple(Store(x.buffer, (), *x.fields[2:]) for x in stores))

@@ -28,7 +28,7 @@ from aot.ir.reduce import Fold, Scan
 
 VECTOR_BYTES = 16
 _EARLY_LOADS = 8
-_STAGES, _STAGED_BYTES = 3, 96 << 10
+_STAGES, _STAGED_BYTES = 3, 64 << 10
 # Leaves room for the lanes past a domain's end.
 _NARROW_LIMIT = 2**31 - 2**20
 
