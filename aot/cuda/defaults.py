@@ -256,7 +256,7 @@ def _widths(form: Schedule, closely: bool) -> Sequence[int]:
 
 def _short_rows(length: Index, vector: int, dense: bool) -> Iterator[Choice]:
     """In vectors if they are aligned, and otherwise element by element."""
-    for shortest, width in ((1, 16), (17, 64)) if vector > 1 else ():
+    for shortest, width in ((1, 16), (17, 64), (65, 128)) if vector > 1 else ():
         shape = replace(resident_rows(width, vector, 32), dense=dense)
         yield shape, _between(length, shortest, width)
     for width, (slow, threads) in _SHORT_ROWS.items():

@@ -28,6 +28,8 @@ from aot.ir.tensor import Buffer, temporary
 _SHORTEST_ROW = 33
 # The longest row that each schedule takes.
 _WIDTHS = (128, 512, 1024, 2048, 4096, 8192)
+# Of each array, in one turn.
+_WARP_BYTES = 1024
 # About the points that a large GPU has the registers to work on at once.
 _OPEN_POINTS = 1 << 20
 
@@ -46,7 +48,8 @@ class Joint:
         dense = addressed(self.rows, self.plan, dense=True)
         length = points_in(dense.inner)
         vector, shortest = layout.vector_along(dense, dense.inner[-1]), _SHORTEST_ROW
-        per_warp = 64 * vector
+        sizes = (x.dtype.itemsize for x in layout.streamed_loads(dense))
+        per_warp = max(_WARP_BYTES // max(sizes, default=4), 32 * vector)
         for width in _WIDTHS:
             slow, warps = max(per_warp // width, 1), min(max(width // per_warp, 1), MAX_WARPS)
             shape = Schedule(Style.ROWS, slow, width // vector, vector, warps, resident=True)

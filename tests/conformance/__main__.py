@@ -82,7 +82,8 @@ def main():
     passed = {name: x for name, x in earlier.items() if x.status == judge.RIGHT}
     verdicts = [passed[str(sample)] for sample in chosen if str(sample) in passed]
     left = [sample for sample in chosen if str(sample) not in passed]
-    size = max(min(options.batch, -(-len(left) // options.jobs)), 1)
+    workers = 1 if options.device == "cuda" else options.jobs
+    size = max(min(options.batch, -(-len(left) // workers)), 1)
     for batch in judged_batches(
         [left[at : at + size] for at in range(0, len(left), size)], options
     ):
