@@ -84,6 +84,7 @@ NEED_ELEMENTS = {
     "alternating_with_a_padded_row",
     "integer_means",
     "replicated",
+    "seam_from_data",
     "row_passes",
     "column_passes",
     "kept_argmax",

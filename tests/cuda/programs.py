@@ -176,8 +176,8 @@ PROGRAMS = {
     "reversed_softmax": rows(lambda x: x.flip(-1).softmax(-1), sizes=ROWS[1:2]),
     "row_of_the_largest": Case(
         lambda x, table: table[x[:, ::2].argmax(-1)].sum(-1),
-        {"x": "float32[M, 2*N]", "table": "float32[N, N]"},
-        ({"M": 3, "N": 51},),
+        {"x": "float32[M, 2*K]", "table": "float32[K, K]"},
+        ({"M": 3, "K": 51},),
     ),
     "same_divisor_in_each_row": Case(
         lambda x, w: x + 100 // (w.expand_as(x).amax(-1, keepdim=True) + 1),
