@@ -8,11 +8,13 @@ from aot.emit.writer import Writer
 from aot.ir.expr import TRUE, Apply, Const, Expr, NonNegative, Parameter
 from aot.ir.index import Atom, Index, Minimum, Quotient, Symbol, ceil_divide, product
 from aot.ir.layout import stride_symbols
+from aot.ir.node import find
 from aot.ir.ops import Op
 from aot.ir.printer import polynomial_text
 from aot.ir.tensor import Buffer, Interface
 
 WORKSPACE_ALIGNMENT = 256
+_LONGEST_REPEATED = 300
 
 
 @dataclass(frozen=True)
@@ -40,18 +42,28 @@ def make_unit(prefix: str, header: str, body: str) -> Unit:
 
 
 def index_text(index: Index, name: Callable[[Symbol], str]) -> str:
-    """An int64 expression of an index that depends on symbols alone."""
+    """An int64 expression of an index that depends on symbols alone. It goes in a function."""
+    texts: dict[Atom, str] = {}
+    definitions = []
+    for atom in find(Atom, index):
+        texts[atom] = text = _atom_text(atom, name, texts)
+        # Written out wherever it is used, a nest of quotients would grow exponentially.
+        if len(text) > _LONGEST_REPEATED:
+            texts[atom] = f"part{len(definitions)}"
+            definitions.append(f"const auto {texts[atom]} = {text}; ")
+    text = polynomial_text(index, texts.__getitem__)
+    return f"[&] {{ {''.join(definitions)}return {text}; }}()" if definitions else text
 
-    def atom_text(atom: Atom) -> str:
-        match atom:
-            case Symbol():
-                return name(atom)
-            case Quotient(a, b) | Minimum(a, b):
-                function = "floor_divide" if isinstance(atom, Quotient) else "minimum"
-                return f"aot::{function}({index_text(a, name)}, {index_text(b, name)})"
-        raise TypeError(f"{atom!r} varies during a call")
 
-    return polynomial_text(index, atom_text)
+def _atom_text(atom: Atom, name: Callable[[Symbol], str], texts: Mapping[Atom, str]) -> str:
+    match atom:
+        case Symbol():
+            return name(atom)
+        case Quotient(a, b) | Minimum(a, b):
+            function = "floor_divide" if isinstance(atom, Quotient) else "minimum"
+            operands = (polynomial_text(x, texts.__getitem__) for x in (a, b))
+            return f"aot::{function}({', '.join(operands)})"
+    raise TypeError(f"{atom!r} varies during a call")
 
 
 def condition_text(condition: Expr, name: Callable[[Symbol], str]) -> str:
