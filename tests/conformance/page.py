@@ -14,6 +14,7 @@ def update(path, verdicts, tier, every):
     counts = Counter(verdict.status for verdict in verdicts)
     compiled = len(verdicts) - counts[judge.REFUSED]
     where = "the IR's interpreter" if tier == "interpreter" else f"the {tier} tier"
+    share = f" --every {every}" * (every > 1)
     lines = [
         "",
         "## Ops",
@@ -21,7 +22,7 @@ def update(path, verdicts, tier, every):
         f"Of {len(verdicts):,} OpInfo samples, {compiled:,} ({compiled / len(verdicts):.1%}) are "
         f"accepted, and {counts[judge.WRONG]} differ from eager on {where}. "
         f"{counts[judge.FIXED_SIZES]:,} are accepted only with fixed sizes. "
-        f"The command was `python -m tests.conformance --tier {tier} --every {every}`.",
+        f"The command was `python -m tests.conformance --tier {tier}{share}`.",
         "",
         "| Group | Ops |",
         "|---|---|",
