@@ -44,7 +44,7 @@ def make_unit(prefix: str, header: str, body: str) -> Unit:
 def index_text(index: Index, name: Callable[[Symbol], str]) -> str:
     """An int64 expression of an index that depends on symbols alone. It goes in a function."""
     texts: dict[Atom, str] = {}
-    definitions = []
+    definitions: list[str] = []
     for atom in find(Atom, index):
         texts[atom] = text = _atom_text(atom, name, texts)
         # Written out wherever it is used, a nest of quotients would grow exponentially.
