@@ -1,15 +1,29 @@
-"""Cheaper arithmetic, only where `smooth_values` shows that a last bit cannot matter much."""
+"""Cheaper arithmetic: exact, or where `smooth_values` shows that a last bit cannot matter much."""
 
+import math
 from collections import Counter
 
 from aot.fuse.precision import smooth_values
 from aot.ir.expr import Apply, Const, Expr, apply, const, select
 from aot.ir.index import Axis
 from aot.ir.kernel import Kernel
-from aot.ir.node import Node, walk
+from aot.ir.node import Node, rewrite, walk
 from aot.ir.ops import Op
 
 _TINY, _HUGE = 2.0**-100, 2.0**100
+
+
+def with_exact_reciprocals(kernel: Kernel) -> Kernel:
+    """Multiplies in place of each division by a power of two."""
+
+    def rule(node: Node) -> Node:
+        match node:
+            case Apply(dtype, Op.DIV, (dividend, Const(_, by))) if dtype.is_float:
+                if abs(math.frexp(by)[0]) == 0.5 and _TINY < abs(by) < _HUGE:
+                    return dividend * (1 / by)
+        return node
+
+    return rewrite(kernel, rule)
 
 
 def contractions(kernel: Kernel) -> dict[Node, Expr]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from aot.fuse.contract import with_exact_reciprocals
 from aot.fuse.hazards import aliasable_pairs
 from aot.fuse.merge import merge_kernels
 from aot.fuse.pieces import cut_at_seams
@@ -24,7 +25,9 @@ def make_plan(program: Program) -> Plan:
     for step in merged:
         if isinstance(step, Kernel):
             check_kernel(step)
-        steps += cut_at_seams(with_known_selections(step)) if isinstance(step, Kernel) else [step]
+            steps += cut_at_seams(with_exact_reciprocals(with_known_selections(step)))
+        else:
+            steps.append(step)
     dense_ranks = {array: _dense_rank(array, steps) for array in interface.arrays}
     may_alias = aliasable_pairs(interface, merged) - program.reads_after_writes
     return Plan(interface, tuple(steps), share_slots(steps), dense_ranks, may_alias)

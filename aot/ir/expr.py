@@ -7,7 +7,6 @@ where the bits of the result stay the same, for NaNs, infinities and signed zero
 from __future__ import annotations
 
 import functools
-import math
 from enum import Enum, auto
 from typing import Any, ClassVar, TypeAlias
 
@@ -328,13 +327,6 @@ def _simplified(op: Op, operands: tuple[Expr, ...]) -> Expr | None:
             return operand
         case ((Op.MUL | Op.DIV), (operand, Const(_, 1))) | (Op.MUL, (Const(_, 1), operand)):
             return operand
-        case Op.DIV, (operand, Const(dtype, by)) if dtype.is_float and _has_exact_inverse(by):
-            return operand * (1 / by)
         case Op.ADD, ((operand, Const(dtype, 0)) | (Const(dtype, 0), operand)) if dtype.is_integer:
             return operand
     return None
-
-
-def _has_exact_inverse(value: float) -> bool:
-    mantissa, exponent = math.frexp(value)
-    return abs(mantissa) == 0.5 and abs(exponent) < 100

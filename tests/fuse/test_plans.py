@@ -144,6 +144,12 @@ def test_an_argument_read_after_a_write_may_not_be_the_written_one():
     assert ("ARGUMENT", "y") not in aliases(plan_of(lambda x, y: x.add_(1).mul_(y), **args))
 
 
+@pytest.mark.parametrize(("divisor", "divides"), [(4, False), (-0.5, False), (3, True), (0, True)])
+def test_only_a_power_of_two_has_an_exact_reciprocal(divisor, divides):
+    steps = plan_of(lambda x: x / divisor).steps
+    assert any(node.op is Op.DIV for node in find(Apply, *steps)) == divides
+
+
 def picking(prefers):
     def combine(p, q):
         first = prefers(*p, *q)
