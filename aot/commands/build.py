@@ -17,7 +17,8 @@ from aot.driver.progress import Progress, size_text
 from aot.link import wheel
 from aot.link.folder import publish
 from aot.link.platform_tag import foreign_libraries
-from aot.link.toolchain import MACHINES
+from aot.link.rehearsal import rehearsing_a_link
+from aot.link.toolchain import MACHINES, find_toolchain
 from aot.manifest.model import Project
 from aot.manifest.targets import parse_cpu, parse_cuda
 from aot.runtime.sources import INCLUDE_FOLDER, LIBRARY_FOLDER
@@ -65,11 +66,12 @@ def build(arguments: argparse.Namespace) -> tuple[Path, bool]:
         jobs=arguments.jobs,
         machine=arguments.machine,
     )
-    from aot import pipeline
+    with rehearsing_a_link(find_toolchain(options.compiler, options.machine)):
+        from aot import pipeline
 
-    with pipeline.build(project, options, Progress()) as built:
-        path = _write(project, built, arguments)
-        _summarize(built, path, time.monotonic() - start)
+        with pipeline.build(project, options, Progress()) as built:
+            path = _write(project, built, arguments)
+            _summarize(built, path, time.monotonic() - start)
     return path, not built.failures
 
 

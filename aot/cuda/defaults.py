@@ -24,8 +24,8 @@ Choice = tuple[Schedule, Expr]
 # The longest row that each resident schedule takes.
 _WIDTHS = (16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
 _FEWER_WIDTHS = (16, 64, 256, 512, 1024, 4096)
-# With 16-bit elements, idle lanes cost time, since arithmetic is nearly the limit.
-_WIDTHS_BETWEEN = (768, 1536, 3072)
+# Where one warp has a whole row of 16-bit elements, arithmetic is the limit and idle lanes cost.
+_WIDTHS_BETWEEN = (768,)
 # In simple operations. From the first, threads take half as many elements. From the second,
 # arithmetic takes the time and not memory, so a few plain schedules are as good as many.
 _COSTLY, _VERY_COSTLY = 128, 384

@@ -4,6 +4,7 @@ import functools
 import os
 import pickle
 import re
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from aot.cuda.fused import unspilled
 from aot.cuda.joint import joint_at
 from aot.cuda.launcher import launcher
 from aot.cuda.model import GpuCode, KernelReport, Request
-from aot.cuda.routes import Launch, Route
+from aot.cuda.routes import Launch, Route, Wanted
 from aot.cuda.steps import runs_on_gpu, steps_of
 from aot.cuda.tuning import Entry
 from aot.cuda.workers import in_workers
@@ -32,6 +33,10 @@ class _Built:
     # By symbol.
     kernels: Mapping[str, Compiled]
     tuned: tuple[Entry, ...] = ()
+
+
+# Builds the default routes that are wanted, and all the others.
+_Task = Callable[[Wanted], _Built]
 
 
 def generate(
@@ -51,7 +56,7 @@ def generate(
     entries = [x for x in tuning_file.read(tuning) if x.architecture in architectures]
     tools = digest(_compiler_digest(), triton_version(), *targets)
     keys: list[str] = []
-    tasks: dict[str, Callable[[], _Built]] = {}
+    tasks: dict[str, _Task] = {}
     for request in requests:
         own = [entry for entry in entries if entry.op == request.label]
         keys.append(digest(tools, request.label, _plan_digest(request), repr(own)))
@@ -80,7 +85,9 @@ def explain(request: Request, tuning: Path | None = None) -> tuple[KernelReport,
     return _build(request, entries, Compiler([PTX])).reports
 
 
-def _build(request: Request, entries: Sequence[Entry], compiler: Compiler) -> _Built:
+def _build(
+    request: Request, entries: Sequence[Entry], compiler: Compiler, wanted: Wanted = bool
+) -> _Built:
     if not runs_on_gpu(request.plan):
         return _Built(None, (), {})
     routes, reports, used = [], list[KernelReport](), list[Entry]()
@@ -93,7 +100,7 @@ def _build(request: Request, entries: Sequence[Entry], compiler: Compiler) -> _B
         used += applying
         joint = joint_at(request.plan, step.position)
         joint_routes = unspilled(joint.default_routes(), compiler) if joint else ()
-        routes.append([*joint_routes, *tuned, *step.default_routes(compiler)])
+        routes.append([*joint_routes, *tuned, *step.default_routes(compiler, wanted)])
         for route in routes[-1]:
             for piece, launch in enumerate(route.launches, 1):
                 compiled = compiler.compile(launch.source, route.target)
@@ -106,7 +113,7 @@ def _build(request: Request, entries: Sequence[Entry], compiler: Compiler) -> _B
     return _Built(launcher(request.plan, routes, _symbol), tuple(reports), kernels, tuple(used))
 
 
-def _build_copies(compiler: Compiler) -> _Built:
+def _build_copies(compiler: Compiler, _: Wanted) -> _Built:
     sources = {images.FLAT_COPY: repack.flat_copy(), images.TILED_COPY: repack.tiled_copy()}
     kernels = {name: replace(compiler, name=name).compile(x) for name, x in sources.items()}
     return _Built(None, (), kernels)
@@ -129,15 +136,25 @@ def _compiler_digest() -> str:
     return digest_of_modules(sorted(files))
 
 
-def _results(
-    tasks: Mapping[str, Callable[[], _Built]], cache: Cache, jobs: int
-) -> Iterator[tuple[str, _Built]]:
+def _results(tasks: Mapping[str, _Task], cache: Cache, jobs: int) -> Iterator[tuple[str, _Built]]:
     missing = []
     for key in tasks:
         if stored := cache.get(key):
             yield key, pickle.loads(stored)
         else:
             missing.append(key)
-    for at, result in in_workers([tasks[key] for key in missing], jobs):
+    if missing and (shares := jobs // len(missing)) > 1:
+        # After an edit of one op, idle cores fill the cache with a share of its kernels each.
+        fills = [
+            functools.partial(tasks[key], functools.partial(_is_in_share, share, shares))
+            for key in missing
+            for share in range(shares)
+        ]
+        list(in_workers(fills, jobs))
+    for at, result in in_workers([functools.partial(tasks[key], bool) for key in missing], jobs):
         cache.put(missing[at], pickle.dumps(result))
         yield missing[at], result
+
+
+def _is_in_share(share: int, shares: int, route: Route) -> bool:
+    return zlib.crc32(route.describe().encode()) % shares == share
