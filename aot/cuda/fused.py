@@ -1,14 +1,15 @@
 """The routes of a kernel that fusion made."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from aot.cuda import layout
 from aot.cuda.candidates import candidates
 from aot.cuda.compile import Compiler
-from aot.cuda.defaults import default_schedules, relieved
+from aot.cuda.defaults import Choice, default_schedules, relieved
 from aot.cuda.emit import emit
+from aot.cuda.joint import joint_at
 from aot.cuda.layout import Addressings
 from aot.cuda.legalize import cheapened
 from aot.cuda.online import in_fewer_passes
@@ -33,6 +34,7 @@ _TOLERATED_SPILL_BYTES = 64
 class FusedStep(Step):
     def __init__(self, position: int, kernel: Kernel, plan: Plan) -> None:
         self.position = position
+        self._plan = plan
         self.kernels = Addressings(addressed(kernel, plan, True), addressed(kernel, plan, False))
         self._is_dense = is_dense(kernel, plan)
         self._in_place = any(
@@ -56,23 +58,11 @@ class FusedStep(Step):
         return points_in(x for x in kernel.outer if x is not fastest), fastest.extent
 
     def default_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:
-        for schedule, when in dict.fromkeys(default_schedules(self.kernels)):
-            if when is not FALSE and (route := self._unspilled(schedule, when, compiler, wanted)):
-                yield route
+        return _unspilled(default_schedules(self.kernels), self.route, compiler, wanted)
 
-    def _unspilled(
-        self, schedule: Schedule, when: Expr, compiler: Compiler, wanted: Wanted
-    ) -> Route | None:
-        """Or another route for the same calls that spills less. A resident one may go."""
-        tried = []
-        for each in (schedule, *relieved(schedule)):
-            route = self.route(each, when)
-            if route.condition is FALSE or not wanted(route):
-                return None
-            tried.append((_spill_bytes(route, compiler), route))
-            if tried[-1][0] <= _TOLERATED_SPILL_BYTES:
-                return route
-        return None if schedule.resident else min(tried, key=lambda pair: pair[0])[1]
+    def joint_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:
+        if joint := joint_at(self._plan, self.position):
+            yield from _unspilled(joint.default_schedules(), joint.route, compiler, wanted)
 
     def candidates(self, rows: int, length: int) -> list[str]:
         return [str(schedule) for schedule in candidates(self.kernels.dense, rows, length)]
@@ -105,9 +95,26 @@ class FusedStep(Step):
         return maximum(ceil_divide(work, _SPLIT_WARPS // schedule.warps), 1)
 
 
-def unspilled(routes: Iterable[Route], compiler: Compiler) -> list[Route]:
-    possible = (route for route in routes if route.condition is not FALSE)
-    return [x for x in possible if _spill_bytes(x, compiler) <= _TOLERATED_SPILL_BYTES]
+def _unspilled(
+    choices: Iterable[Choice],
+    make_route: Callable[[Schedule, Expr], Route],
+    compiler: Compiler,
+    wanted: Wanted,
+) -> Iterator[Route]:
+    """Each choice's route, or one for the same calls that spills less. A resident one may go."""
+    for schedule, when in dict.fromkeys(x for x in choices if x[1] is not FALSE):
+        tried = []
+        for each in (schedule, *relieved(schedule)):
+            route = make_route(each, when)
+            if route.condition is FALSE or not wanted(route):
+                break
+            if (spill := _spill_bytes(route, compiler)) <= _TOLERATED_SPILL_BYTES:
+                yield route
+                break
+            tried.append((spill, route))
+        else:
+            if not schedule.resident:
+                yield min(tried, key=lambda pair: pair[0])[1]
 
 
 def _spill_bytes(route: Route, compiler: Compiler) -> int:

@@ -13,8 +13,6 @@ import aot
 from aot.cuda import images, repack
 from aot.cuda import tuning as tuning_file
 from aot.cuda.compile import PTX, Compiled, Compiler, capability, triton_version
-from aot.cuda.fused import unspilled
-from aot.cuda.joint import joint_at
 from aot.cuda.launcher import launcher
 from aot.cuda.model import GpuCode, KernelReport, Request
 from aot.cuda.routes import Launch, Route, Wanted
@@ -98,9 +96,8 @@ def _build(
         applying = [entry for entry in entries if tuning_file.applies(entry, step)]
         tuned = [route for entry in applying for route in tuning_file.routes(entry, step)]
         used += applying
-        joint = joint_at(request.plan, step.position)
-        joint_routes = unspilled(joint.default_routes(), compiler) if joint else ()
-        routes.append([*joint_routes, *tuned, *step.default_routes(compiler, wanted)])
+        joint, default = step.joint_routes(compiler, wanted), step.default_routes(compiler, wanted)
+        routes.append([*joint, *tuned, *default])
         for route in routes[-1]:
             for piece, launch in enumerate(route.launches, 1):
                 compiled = compiler.compile(launch.source, route.target)
@@ -133,7 +130,7 @@ def _plan_digest(request: Request) -> str:
 def _compiler_digest() -> str:
     root = Path(aot.__file__).parent
     files = [x for stage in ("ir", "emit", "fuse", "cuda") for x in (root / stage).glob("*.py")]
-    return digest_of_modules(sorted(files))
+    return digest_of_modules(files)
 
 
 def _results(tasks: Mapping[str, _Task], cache: Cache, jobs: int) -> Iterator[tuple[str, _Built]]:

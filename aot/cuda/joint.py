@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from aot.cuda import layout
+from aot.cuda.defaults import Choice
 from aot.cuda.emit import emit
 from aot.cuda.legalize import cheapened
 from aot.cuda.routes import STEPS_PER_PART, Route
@@ -36,7 +37,7 @@ _OPEN_POINTS = 1 << 20
 
 @dataclass(frozen=True)
 class Joint:
-    # Its merging stores are the columns' terms.
+    # Addressed, for contiguous arrays. Its merging stores are the columns' terms.
     rows: Kernel
     # The second step, less its stores along the rows.
     columns: Kernel
@@ -44,26 +45,23 @@ class Joint:
     sums: dict[Reduce, Buffer]
     plan: Plan
 
-    def default_routes(self) -> Iterator[Route]:
-        dense = addressed(self.rows, self.plan, dense=True)
-        length = points_in(dense.inner)
-        vector, shortest = layout.vector_along(dense, dense.inner[-1]), _SHORTEST_ROW
-        sizes = (x.dtype.itemsize for x in layout.streamed_loads(dense))
+    def default_schedules(self) -> Iterator[Choice]:
+        rows, length = self.rows, points_in(self.rows.inner)
+        vector, shortest = layout.vector_along(rows, rows.inner[-1]), _SHORTEST_ROW
+        sizes = (x.dtype.itemsize for x in layout.streamed_loads(rows))
         per_warp = max(_WARP_BYTES // max(sizes, default=4), 32 * vector)
         for width in _WIDTHS:
             slow, warps = max(per_warp // width, 1), min(max(width // per_warp, 1), MAX_WARPS)
             shape = Schedule(Style.ROWS, slow, width // vector, vector, warps, resident=True)
-            yield self.route(shape, at_least(length, shortest))
+            yield replace(shape, joint=True, dense=True), at_least(length, shortest)
             shortest = width + 1
 
-    def route(self, schedule: Schedule, when: Expr = TRUE) -> Route:
-        schedule = replace(schedule, joint=True, dense=True)
-        count = points_in(self.rows.outer)
+    def route(self, schedule: Schedule, when: Expr) -> Route:
+        rows, count = self.rows, points_in(self.rows.outer)
         steps = ceil_divide(count, _OPEN_POINTS // schedule.step)
         blocks = ceil_divide(count, schedule.slow * STEPS_PER_PART)
         partials = {x: _partials(terms, blocks) for x, terms in self.sums.items()}
         homes = {self.sums[x]: home for x, home in partials.items()}
-        rows = addressed(self.rows, self.plan, dense=True)
         stores = (Store(homes.get(x.buffer, x.buffer), *x.fields[1:]) for x in rows.stores)
         totals = Schedule(Style.COLUMNS, 128, 8, warps=8)
         launches = (
@@ -117,8 +115,8 @@ def joint_at(plan: Plan, position: int) -> Joint | None:
     later = {buffer for step in plan.steps[position + 2 :] for buffer in step.reads}
     needed = {*plan.interface.arrays, *sums.values(), *_read_after_sums(columns), *later}
     rows = Kernel(rows.outer, tuple(store for store in rows.stores if store.buffer in needed))
-    dense = addressed(rows, plan, dense=True)
-    if not dense.inner or layout.runs_down_columns(dense) or not _is_safe(rows, columns, plan):
+    rows = addressed(rows, plan, dense=True)
+    if not rows.inner or layout.runs_down_columns(rows) or not _is_safe(rows, columns, plan):
         return None
     return Joint(rows, columns, sums, plan)
 

@@ -76,6 +76,10 @@ class Step(ABC):
     def default_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:
         """In the order that a call tries them. One that is not wanted is not compiled."""
 
+    def joint_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:
+        """Those that carry out the next step too. A call tries them before all others."""
+        return iter(())
+
     @abstractmethod
     def candidates(self, rows: int, length: int) -> Sequence[str]:
         """The schedules that are worth timing at one shape."""

@@ -10,7 +10,6 @@ import torch
 from aot.cuda import tuning
 from aot.cuda.compile import Compiler
 from aot.cuda.device import Device
-from aot.cuda.joint import joint_at
 from aot.cuda.model import Request
 from aot.cuda.replay import Call
 from aot.cuda.routes import Route, Step
@@ -18,7 +17,6 @@ from aot.cuda.steps import steps_of
 from aot.cuda.workers import in_workers
 from aot.errors import AuthorError
 from aot.ir.expr import TRUE
-from aot.ir.kernel import Plan
 from aot.reference.check import Expected
 from aot.store.cache import Cache
 from aot.trace.model import Variant
@@ -69,7 +67,8 @@ class Search:
         arguments = case.expected.arguments.items()
         call = case.call({k: x.clone() if isinstance(x, torch.Tensor) else x for k, x in arguments})
         defaults = [next(step.default_routes(self._compiler, call.fits)) for step in steps]
-        joined = _joined_positions(case.request.plan, call)
+        firsts = [x for x in steps if any(x.joint_routes(self._compiler, call.fits))]
+        joined = {step.position + later for step in firsts for later in (0, 1)}
         for at, step in enumerate(steps):
             if step.position in joined:
                 continue
@@ -125,9 +124,3 @@ class Search:
             return call.results or None
 
         return case.expected.mismatch(kernel) is None
-
-
-def _joined_positions(plan: Plan, call: Call) -> set[int]:
-    joints = {at: joint for at in range(len(plan.steps)) if (joint := joint_at(plan, at))}
-    firsts = {at for at, joint in joints.items() if any(map(call.fits, joint.default_routes()))}
-    return firsts | {at + 1 for at in firsts}

@@ -67,7 +67,7 @@ def test_a_norms_gradient_reads_its_arrays_once(name, monkeypatch):
     monkeypatch.setattr(joint, "_OPEN_POINTS", 1024)  # so that a block takes several turns
     for sizes in PROGRAMS[name].sizes[:2]:
         trial = PROGRAMS[name].at(sizes)
-        route = next(filter(trial.call().fits, joint.joint_at(trial.plan, 0).default_routes()))
+        route = next(trial.steps[0].joint_routes(Compiler([]), trial.call().fits))
         assert route.covers == len(trial.steps)
         assert trial.mismatch([route], interpreter.start) is None
 
