@@ -90,6 +90,11 @@ def test_function_is_within_its_limit(functions, name, dtype):
                 [np.tile(special, special.size), random.permutation(arguments(dtype, random))]
             )
         )
+    if name == "pow":  # finite results of every size, where an error in log(x) counts most
+        bases = np.concatenate([np.abs(arguments(dtype, random)), random.uniform(0.5, 2, 50_000)])
+        powers = random.uniform(-1.05, 1.05, bases.size) * np.log(np.finfo(dtype).max)
+        hard = (bases, powers / np.log(bases))
+        operands = [np.concatenate(x, dtype=dtype) for x in zip(operands, hard, strict=True)]
     got, wanted = getattr(functions, f"f_{name}")(*operands), exact(name, *operands)
     rounded = wanted.astype(dtype)
     if name == "sigmoid":  # eager, too, gives 0 once exp(-x) overflows
