@@ -161,7 +161,8 @@ class Body:
                 steps = [str(x) for x in (self.name(atom), self.first_element(copy), along) if x]
                 return f"({' + '.join(steps)})" if len(steps) > 1 else steps[0]
             if isinstance(atom, Indirect):
-                return f"{self.name(atom.value, copy)}[{lane or 0}]"
+                # One lane of a uniform value, so that the lanes visibly share an address.
+                return f"{self.name(atom.value, copy)}[{lane if lane and self.varies(atom) else 0}]"
             return self.name(atom) if atom in self._names else self._call(atom, copy, lane)
 
         return polynomial_text(index, atom_text)

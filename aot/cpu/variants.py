@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from aot.cpu.columns import strip_width
 from aot.cpu.lower import find_positions_separately
 from aot.cpu.schedule import SHORT_ROW, Axes, across_short_rows, choose_axes, unroll_short_axes
+from aot.cpu.tables import tabulate_columns
 from aot.cpu.tiers import Tier
 from aot.fuse.address import addressed, is_dense
 from aot.fuse.cost import total_cost
@@ -92,6 +93,10 @@ def _by_size(kernel: Kernel, tag: str, thorough: bool) -> Iterator[Variant]:
         yield Variant(
             "split", too_long, _scheduled(*split_rows(kernel, part, tag)[0]), thorough and is_small
         )
+    if thorough and (tabulated := tabulate_columns(kernel, f"{tag} table")):
+        across = {x: Axes(x.outer[-1]) for x in map(find_positions_separately, tabulated.kernels)}
+        yield Variant("columns tabulated", tabulated.reused, across, True)
+        thorough = False
     yield Variant("any size", TRUE, usual, thorough)
 
 

@@ -11,7 +11,7 @@ from aot.ir.kernel import Kernel, Store
 from aot.ir.node import find, replace
 from aot.ir.tensor import Buffer, temporary
 
-_FEWEST_REUSES = 4
+FEWEST_REUSES = 4
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def pack_reused_operands(kernel: Kernel, tag: str) -> Packed | None:
         reuses = [axis.extent for axis in rows if axis not in source.free]
         if not reuses or source.mask is not TRUE or find(Indirect, source):
             return None
-        reused.append(at_least(product(reuses), _FEWEST_REUSES))
+        reused.append(at_least(product(reuses), FEWEST_REUSES))
         axes = tuple(axis for axis in (*rows, *kernel.inner, column) if axis in source.free)
         buffer = temporary(source.dtype, f"{tag}.{len(packed)}", points_in(axes))
         offset = (place_in(axes),)

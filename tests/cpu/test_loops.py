@@ -77,6 +77,8 @@ CASES = {
     "woven": case(lambda x: torch.stack([x, x + 1, x * x], -1), ["bfloat16", "float64"]),
     "rolled_rows": case(lambda x: x.roll(5, 1)),
     "replicated": case(lambda x: F.pad(x[None], (2, 3), mode="replicate")),
+    "resized": case(lambda x: F.interpolate(x[None], size=37, mode="nearest-exact")),
+    "doubled": case(lambda x: F.interpolate(x[None, None], scale_factor=2, mode="bilinear")),
     "with_bias": case(lambda x, b: x * b, EVERY_WIDTH, x=MATRIX, b="T[N]"),
     "rolled": case(lambda x: x.reshape(-1).roll(3)),
 }
@@ -84,6 +86,8 @@ NEED_ELEMENTS = {
     "alternating_with_a_padded_row",
     "integer_means",
     "replicated",
+    "resized",
+    "doubled",
     "seam_from_data",
     "row_passes",
     "column_passes",
