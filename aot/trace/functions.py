@@ -113,6 +113,11 @@ def authors_arguments(
     else:
         by_position = [x for x in formals.values() if x.kind is _Kind.POSITIONAL_ONLY]
         ordered = [keywords.pop(formal.name, formal.default) for formal in by_position]
+        # A module's hooks, and many a decorator, see only what is passed by position.
+        for formal in [*formals.values()][len(ordered) :]:
+            if formal.kind is not _Kind.POSITIONAL_OR_KEYWORD or formal.default is not _Kind.empty:
+                break
+            ordered.append(keywords.pop(formal.name))
     return ordered, keywords
 
 
@@ -120,7 +125,9 @@ def call_authors_function(
     declaration: OpDeclaration, function: Function, arguments: Mapping[str, object]
 ) -> Any:
     ordered, keywords = authors_arguments(declaration, function, arguments)
-    if "torch._dynamo" not in sys.modules:
-        return function(*ordered, **keywords)
-    with torch.compiler.set_stance("force_eager"):  # it may be under torch.compile
-        return function(*ordered, **keywords)
+    # It may be under torch.jit.script, whose optimizer reads sizes, or under torch.compile.
+    with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+        if "torch._dynamo" not in sys.modules:
+            return function(*ordered, **keywords)
+        with torch.compiler.set_stance("force_eager"):
+            return function(*ordered, **keywords)
