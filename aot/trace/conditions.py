@@ -99,11 +99,20 @@ def solve(conditions: Sequence[Expr], near: Mapping[str, int]) -> Sizes | None:
     sizes = dict(near)
     for group in _independent(conditions):
         candidates = (sizes | change for change in _changes(group, near))
-        found = next((c for c in candidates if all(is_met(part, c) for part in group)), None)
+        found = next((c for c in candidates if _all_met(group, c)), None)
         if found is None:
             return None
         sizes = found
     return sizes
+
+
+def _all_met(conditions: list[Expr], sizes: Mapping[str, int]) -> bool:
+    """Moves the one that fails to the front, as it will likely fail the next sizes too."""
+    for at, condition in enumerate(conditions):
+        if not is_met(condition, sizes):
+            conditions.insert(0, conditions.pop(at))
+            return False
+    return True
 
 
 def _independent(conditions: Sequence[Expr]) -> list[list[Expr]]:
