@@ -82,8 +82,8 @@ class _Probe:
             found = self._outputs(
                 flat | {name: self._unfolded(name, flat, leading) for name in self.arrays}
             )
-            if found is None and not leading:
-                continue  # eager needs a leading dimension, and so nothing can differ
+            if found is None and len(leading) not in (2, 3):
+                continue  # eager takes no such rank, and so nothing can differ
             is_right = _are_same(found, expected, compare_shapes=False)
             for at, (result, value) in enumerate(zip(self.results, found or (), strict=False)):
                 shape = [evaluate(extent, sizes) for extent in result.shape]
@@ -107,7 +107,7 @@ class _Probe:
     def _leading_shapes(self) -> list[list[int]]:
         count = self._sizes(6)[LEADING.name]
         factor = next((n for n in (2, 3, 5, 7) if count % n == 0), 1)
-        return [[factor, count // factor], [2, 3, 2], [1, count, 1], []]
+        return [[factor, count // factor], [2, 3, 2], [1, count, 1], [], [2, 1, 3, 1]]
 
     def _sizes(self, leading: int = 6) -> Mapping[str, int]:
         pinned = [same_index(LEADING, leading)] if LEADING.name in self.example else []
