@@ -42,6 +42,15 @@ def _attention(query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return F.scaled_dot_product_attention(query, *args, **kwargs)
 
 
+def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    if not isinstance(eps, torch.SymFloat):
+        return torch.rms_norm(input, normalized_shape, weight, eps)
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    squares = wide.pow(2).mean([*range(-len(normalized_shape), 0)], keepdim=True)
+    scaled = wide * torch.rsqrt(squares + eps)
+    return (scaled if weight is None else scaled * weight).to(input.dtype)
+
+
 def _with_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
     """The gradient's formula tests a number in C++, but a tensor by tensor ops."""
 
@@ -73,6 +82,8 @@ DIFFERENTIABLE_FORMS: dict[object, Callable[..., Any]] = {
     torch.max_pool1d: _max_pool1d,
     F.interpolate: _interpolate,
     F.scaled_dot_product_attention: _attention,
+    F.rms_norm: _rms_norm,
+    torch.rms_norm: _rms_norm,
     torch.take_along_dim: _take_along_dim,
     _Tensor.take_along_dim: _take_along_dim,
     _Tensor.__rpow__: _with_tensors(lambda exponent, base: base**exponent),
