@@ -72,6 +72,16 @@ def explore(case: Case) -> list[Branch]:
     return branches
 
 
+def check_repeatable(case: Case, first: Branch) -> None:
+    given = [requirement.condition for requirement in case.declaration.require]
+    if _branch(case, Path(first.sizes, given, optimistic=True)).outcome != first.outcome:
+        raise AuthorError(
+            "the function does something else each time that it is called",
+            "Pass in what changes: a counter, the time, or Python's or NumPy's random numbers.",
+            case.declaration.origin,
+        )
+
+
 def _uncovered_sizes(
     fork: Fork, near: Mapping[str, int], branches: Sequence[Branch]
 ) -> Sizes | None:

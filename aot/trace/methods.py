@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -20,25 +22,41 @@ from aot.trace.numbers import SYMBOLIC
 from aot.trace.refusal import is_asked_by_torch, refuse
 from aot.trace.subscripts import with_places_selected
 from aot.trace.tracer import Traced, Tracer
-from aot.trace.unsupported import reads_a_value
+from aot.trace.unsupported import assigns_data, reads_a_value
 
 _FOLDS: dict[object, Callable[..., Any]] = {folds.reduce: trace_reduce, folds.scan: trace_scan}
-_LAYOUT = {"stride", "storage_offset", "data_ptr", "untyped_storage", "storage"}
+_LAYOUT = {"stride", "storage_offset", "data_ptr", "untyped_storage", "storage", "__dlpack__"}
 _ON_GPU = {"is_cuda": True, "is_cpu": False, "device": torch.device("cuda", 0)}
-_VALUES = {"tolist", "numpy", "__array__", "__dlpack__"}
+_VALUES = {"tolist", "numpy", "__array__"}
 
 _aten = torch.ops.aten
 
 
 def _tensor(data: Any, dtype: torch.dtype | None = None, **_: object) -> torch.Tensor:
-    """`torch.tensor`, of run-time numbers."""
+    """`torch.tensor`, of run-time numbers and tensors of one element."""
     if dtype is None:
         with _disable_current_modes():
-            hints = [x.node.hint if isinstance(x, SYMBOLIC) else x for x in _numbers_in(data)]
-            dtype = torch.tensor(hints).dtype
+            dtype = torch.tensor([*map(_hint, _numbers_in(data))]).dtype
+    if isinstance(data, torch.Tensor):
+        return data.detach().reshape(()).to(dtype)
     if isinstance(data, list | tuple):
         return torch.stack([_tensor(item, dtype) for item in data])
     return torch.scalar_tensor(data, dtype=dtype)
+
+
+def _hint(number: Any) -> Any:
+    if isinstance(number, Traced):
+        return torch.zeros((), dtype=number.dtype)
+    return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
+def _lists_tensors(*values: Any) -> bool:
+    lists = [value for value in values if isinstance(value, list | tuple)]
+    return any(isinstance(item, Traced) for item in _numbers_in(lists))
+
+
+def _is_gpu(value: Any) -> bool:
+    return isinstance(value, str | torch.device) and str(value).startswith("cuda")
 
 
 def _numbers_in(value: Any) -> list[Any]:
@@ -89,6 +107,13 @@ _UNPARSED: dict[object, Callable[..., Any]] = {
 }
 
 
+def _read_only(values: Any) -> Any:
+    """The trace would miss a write into the array."""
+    if isinstance(values, np.ndarray):
+        values.flags.writeable = False
+    return values
+
+
 class Methods(TorchFunctionMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
@@ -103,16 +128,27 @@ class Methods(TorchFunctionMode):
             self.saw_combiner = True
             with self:
                 return _FOLDS[function](self.tracer, *args)
-        if function in _FROM_NUMBERS and _has_symbols(args, [*kwargs.values()]):
+        given = [*args, *kwargs.values()]
+        if isinstance(function, HigherOrderOperator):
+            raise refuse(f"{name} is not supported", "Use torch.where, aot.reduce or aot.scan.")
+        if name == "cuda" or any(map(_is_gpu, given if name == "to" else [kwargs.get("device")])):
+            raise refuse("this names a device, and an op runs on any", "Write x.device.")
+        if function in _FROM_NUMBERS and (_has_symbols(given) or _lists_tensors(*given)):
             return _FROM_NUMBERS[function](*args, **kwargs)
-        if function in _UNPARSED and _has_symbols(args, [*kwargs.values()]):
+        if function in _UNPARSED and _has_symbols(given):
             op, ordered, keywords = _UNPARSED[function](*args, **kwargs)
             if not any(isinstance(x, Traced) and x.requires_grad for x in ordered):
                 with _disable_current_modes():
                     return self.tracer.__torch_dispatch__(op, (), ordered, keywords)
-        if args and isinstance(args[0], Traced):
-            if name in _VALUES:
+        if name in _VALUES:
+            value = args[0].known_value if isinstance(args[0], Traced) else args[0]
+            if value is None:
                 raise reads_a_value(name)
+            with _disable_current_modes():
+                return _read_only(function(value, *args[1:], **kwargs))
+        if function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise assigns_data()
+        if args and isinstance(args[0], Traced):
             if name in _LAYOUT and not is_asked_by_torch():
                 raise refuse(
                     f"{name} depends on memory layout, and arguments may have any",
@@ -127,7 +163,8 @@ class Methods(TorchFunctionMode):
         with self.tracer.running_torch() if inspect.isfunction(function) else nullcontext():
             if self.tracer.has_autograd:
                 function = DIFFERENTIABLE_FORMS.get(function, function)
-            return function(*args, **kwargs)
+            with self.tracer.autocasting(torch.is_autocast_enabled("cpu")):
+                return function(*args, **kwargs)
 
     def _is_contiguous(self, x: Traced, memory_format: Any = torch.contiguous_format) -> bool:
         if answer := x.example.is_contiguous(memory_format=memory_format):
@@ -163,8 +200,7 @@ class GpuMethods(Methods):
 
 
 def _off_gpu(value: Any) -> Any:
-    names_gpu = isinstance(value, str | torch.device) and str(value).startswith("cuda")
-    return "cpu" if names_gpu else value
+    return "cpu" if _is_gpu(value) else value
 
 
 def layout_of(tensor: Traced) -> tuple[Index, list[Index]]:

@@ -37,6 +37,9 @@ from aot.trace.path import Path
 from aot.trace.refusal import is_asked_by_torch, refuse
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# The functions of Python's `math` that leave a number symbolic.
+MATH = {"sqrt": Op.SQRT, "exp": Op.EXP, "log": Op.LOG, "log2": Op.LOG2}
+MATH |= {"sin": Op.SIN, "cos": Op.COS, "tanh": Op.TANH}
 
 
 class Number:
@@ -124,21 +127,27 @@ class Number:
             return self.numbers.lend(self)
         if self._reals():
             raise self.numbers.pinned(self._reals())
+        self._pin_sizes()
+        return float(self.hint)
+
+    def _pin_sizes(self) -> None:
         for symbol in sorted(self.value.free, key=lambda node: node.digest):
             self.path.pin(symbol)
-        return float(self.hint)
 
     def guard_bool(self, file: str = "", _line: int = 0) -> bool:
         if not file and not self.value.free.isdisjoint(self.path.unknowns):
             raise refuse("this branches on how many rows a mask picks", "Use torch.where.")
         if self._is_on_sizes():
             return self.path.holds(self.value)
-        if not is_asked_by_torch():
+        if is_asked_by_torch():
+            self.path.value_checks.append(self.value if self.hint else ~self.value)
+        elif self._reals():
             raise refuse(
                 "this branches on a run-time float",
                 "Use torch.where, or list the argument's values under `constants`.",
             )
-        self.path.value_checks.append(self.value if self.hint else ~self.value)
+        else:
+            self._pin_sizes()
         return bool(self.hint)
 
     bool_ = guard_size_oblivious = guard_bool
@@ -209,6 +218,17 @@ class Number:
     def pow_by_natural(self, other: Number) -> Number:
         power = other.guard_int()
         return self._new(product([self.value] * power), self.hint**power)
+
+    def through(self, function: Callable[[float], float]) -> Number:
+        """One of `MATH`."""
+        value = apply(MATH[function.__name__], self.sym_float().value)
+        return self._new(value, function(self.hint))
+
+    def lshift(self, other: Number) -> Number:
+        return self.mul(self.wrap_int(1 << other.guard_int()))
+
+    def rshift(self, other: Number) -> Number:
+        return self.int_floordiv(self.wrap_int(1 << other.guard_int()))
 
     def floor(self) -> Number:
         return self._whole(math.floor)
@@ -357,7 +377,7 @@ class Numbers:
         what = f"the run-time float {reals[0].name}" if reals else "a size"
         return refuse(
             f"{what} is used as a plain number here, which would pin it to one value",
-            "Use operators (s ** 0.5) or tensor ops in place of float() and math, "
+            "Use operators or tensor ops in place of float() and int(), write math.sqrt for sqrt, "
             "or list its values under `constants`.",
         )
 

@@ -9,7 +9,7 @@ import torch
 
 from aot.errors import AuthorError
 from aot.manifest.model import OpDeclaration, ScalarType
-from aot.trace.explore import Branch, explore
+from aot.trace.explore import Branch, check_repeatable, explore
 from aot.trace.functions import Function, call_authors_function, docstring, parameters_of
 from aot.trace.gradient import with_gradient
 from aot.trace.launcher import with_launcher
@@ -29,6 +29,7 @@ def trace_op(
     cases = list(_cases(declaration, function, externs, example_reals(declaration, defaults)))
     explored = [(case, branch) for case in cases for branch in explore(case)]
     branches = [branch for _, branch in explored]
+    check_repeatable(*explored[0])
     _check_same_results(declaration, branches)
     variants = tuple(branch.as_variant(case) for case, branch in explored)
     returns, doc = branches[0].outcome.returns, docstring(function)

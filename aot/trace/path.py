@@ -113,7 +113,7 @@ class Path:
         name = symbols_of(index)[0].name
         raise refuse(
             f"{index_text(index)} is used as a Python number here, which would pin it to one value",
-            "Write x.shape[0] for len(x), n ** 0.5 for math.sqrt(n), torch.tensor(n) for other "
+            "Write x.shape[0] for len(x), n for int(n) or float(n), torch.tensor(n) for other "
             "math, and a tensor op for a loop. "
             "Or fix it at build time: as a number in `args`, in `constants`, "
             f'or by require = ["{name} in (8, 32)"].',

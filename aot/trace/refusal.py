@@ -1,9 +1,11 @@
 """Why a trace stops, and where in the author's code."""
 
+import contextlib
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
 
@@ -13,13 +15,22 @@ from aot.errors import AuthorError, Origin
 
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _NOT_THE_AUTHORS = (_TORCH, str(Path(__file__).parents[1]) + "/", "<frozen")
+_NUMBERS_OWN = (torch.__file__, f"{_TORCH}fx/experimental/sym_node.py")
 # The author's code runs inside these; whoever calls them is someone else.
 _ENTRIES = ("call_authors_function", "_gradients")
 _PYTHON = sysconfig.get_path("stdlib") + "/"
+_raised: ContextVar[list[AuthorError] | None] = ContextVar("raised", default=None)
 
 
 class EagerError(AuthorError):
     """The function raises at these sizes, compiled or not."""
+
+
+def is_authors(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    is_pythons = file.startswith(_PYTHON) and "site-packages" not in file
+    is_tritons = frame.f_globals.get("__name__", "").partition(".")[0] == "triton"
+    return not (is_pythons or is_tritons or file.startswith(_NOT_THE_AUTHORS))
 
 
 def _first_of_author(frames: Iterable[tuple[FrameType, int]]) -> Origin | None:
@@ -27,9 +38,7 @@ def _first_of_author(frames: Iterable[tuple[FrameType, int]]) -> Origin | None:
         file = frame.f_code.co_filename
         if frame.f_code.co_name in _ENTRIES and file.startswith(_NOT_THE_AUTHORS):
             break
-        is_pythons = file.startswith(_PYTHON) and "site-packages" not in file
-        is_tritons = frame.f_globals.get("__name__", "").partition(".")[0] == "triton"
-        if not (is_pythons or is_tritons or file.startswith(_NOT_THE_AUTHORS)):
+        if is_authors(frame):
             return Origin(file, line)
     return None
 
@@ -47,10 +56,30 @@ def is_asked_by_torch() -> bool:
     """Whether the innermost code that is not a number's own method is torch's."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         file = frame.f_code.co_filename
-        if file != torch.__file__ and not file.startswith(_NOT_THE_AUTHORS[1]):
+        if file not in _NUMBERS_OWN and not file.startswith(_NOT_THE_AUTHORS[1]):
             return file.startswith(_TORCH)
     return False
 
 
 def refuse(cause: str, way_out: str) -> AuthorError:
-    return AuthorError(cause, way_out, current_line())
+    return watched(AuthorError(cause, way_out, current_line()))
+
+
+def watched(error: AuthorError) -> AuthorError:
+    if (raised := _raised.get()) is not None:
+        raised.append(error)
+    return error
+
+
+@contextlib.contextmanager
+def refusals_upheld() -> Iterator[None]:
+    """An author's `except` that catches one would take a way that eager does not."""
+    raised: list[AuthorError] = []
+    token = _raised.set(raised)
+    try:
+        yield
+    finally:
+        _raised.reset(token)
+    for error in raised:
+        if error.__traceback__ and is_authors(error.__traceback__.tb_frame):
+            raise error

@@ -19,13 +19,14 @@ from aot.ir.node import Node, postorder
 from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, Interface, Program, Role, compute
 from aot.manifest.model import ArrayType, OpDeclaration, ScalarType
 from aot.manifest.signature import MAX_RANK, named_integers
+from aot.trace.disguise import disguised_numbers
 from aot.trace.functions import Function, call_authors_function
 from aot.trace.launches import capturing_launches
 from aot.trace.methods import GpuMethods, Methods
 from aot.trace.model import Returns
 from aot.trace.numbers import Numbers
 from aot.trace.path import Path
-from aot.trace.refusal import EagerError, failing_line
+from aot.trace.refusal import EagerError, failing_line, refusals_upheld
 from aot.trace.samples import largest_argument
 from aot.trace.tracer import Traced, Tracer
 from aot.trace.transform import Rewritten, rewrite_tensors, substitute_sizes
@@ -100,12 +101,12 @@ def _run(case: Case, tracer: Tracer) -> Outcome:
     with _blaming_the_author(case.declaration), _autograd(enabled=bool(case.differentiated)):
         arguments = _arguments(case, tracer)
         tracer.has_autograd = bool(case.differentiated)
-        with launches, methods, tracer:
+        with disguised_numbers(), launches, methods, tracer:
             given = arguments | dict(case.choices)
             returns, results = unpack(call_authors_function(case.declaration, case.function, given))
         arrays = [x.traced for x in arguments.values() if isinstance(x, Traced)]
         if case.differentiated:
-            with methods, tracer:
+            with disguised_numbers(), methods, tracer:
                 cotangents, results = _gradients(case, tracer, arguments, results)
             returns, arrays = Returns.TUPLE, arrays + cotangents
         if tracer.postponed:
@@ -194,7 +195,7 @@ def cotangent_names(declaration: OpDeclaration) -> Iterator[str]:
 @contextlib.contextmanager
 def _blaming_the_author(declaration: OpDeclaration) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), refusals_upheld():
             yield
     except (Exception, SystemExit) as error:
         raise _as_authors(error, declaration.origin) from error

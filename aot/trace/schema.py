@@ -19,6 +19,7 @@ VALUE_READS = {"aten::item", "aten::is_nonzero", "aten::_local_scalar_dense"}
 
 # Ops whose decomposition in torch's Python is as accurate as eager, and keeps sizes symbolic.
 _DECOMPOSED = {
+    "_weight_norm_interface",
     "addr",
     "block_diag",
     "elu_backward",
@@ -29,6 +30,7 @@ _DECOMPOSED = {
     "hardswish_backward",
     "hardtanh_backward",
     "huber_loss_backward",
+    "is_same_size",
     "leaky_relu_backward",
     "logit_backward",
     "logspace",

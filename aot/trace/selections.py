@@ -14,7 +14,7 @@ from aot.ir.index import Index, Size, as_index, product, unravel
 from aot.ir.node import Node, rewrite
 from aot.ir.tensor import Computed, positions
 from aot.trace.path import Path
-from aot.trace.refusal import current_line
+from aot.trace.refusal import current_line, watched
 from aot.trace.view import Position, Shape, Storage, View, generate
 
 # With torch's pointwise ops, those that treat rows one by one as long as their result keeps them.
@@ -67,7 +67,7 @@ class Selections:
             is_rowwise = is_pointwise or name.strip("_") in _ROWWISE
             is_sound = is_rowwise and all(picked(x) == [*sizes] for x in results)
         if not is_sound or any(picked(x) for x in inputs if not isinstance(x, View)):
-            raise self.refusal()
+            raise watched(self.refusal())
 
     def places(self, mask: View) -> list[View]:
         """What `nonzero` would give: one tensor of positions for each dimension."""

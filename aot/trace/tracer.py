@@ -21,20 +21,21 @@ from aot.ir.expr import Tensor
 from aot.ir.index import as_index, row_major_strides
 from aot.ir.node import postorder
 from aot.ir.tensor import Buffer, Role, inputs_of
-from aot.trace import schema
+from aot.trace import autocast, schema
 from aot.trace.aliasing import COPY_IF_NEEDED, Aliasing
 from aot.trace.dtypes import from_torch, to_torch
 from aot.trace.externs import call_extern, shape_function
 from aot.trace.numbers import SYMBOLIC, Numbers
-from aot.trace.refusal import EagerError, current_line, refuse
+from aot.trace.refusal import EagerError, current_line, refuse, watched
 from aot.trace.rounding import Roundings
 from aot.trace.rules.build import broadcast
 from aot.trace.rules.table import Rule, Step
 from aot.trace.selections import Selections
-from aot.trace.unsupported import refuse_early, unsupported
+from aot.trace.unsupported import assigns_data, is_uncompilable, refuse_early, unsupported
 from aot.trace.view import View
 
 MAX_OPS = 20_000
+_MOST_KNOWN_ELEMENTS = 1 << 22
 
 
 class Traced(torch.Tensor):
@@ -43,6 +44,8 @@ class Traced(torch.Tensor):
     traced: View
     example: torch.Tensor
     tracer: Tracer
+    # If it comes from constants alone: its values, and the storage's contents at that time.
+    known: tuple[torch.Tensor, Tensor] | None = None
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -53,15 +56,16 @@ class Traced(torch.Tensor):
         raise _leaked()
 
     @property
+    def known_value(self) -> torch.Tensor | None:
+        return self.known[0] if self.known and self.known[1] is self.traced.storage.tensor else None
+
+    @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
     @data.setter
     def data(self, _: torch.Tensor) -> None:
-        raise refuse(
-            "assigning to .data gives a tensor other memory, which an op cannot do",
-            "Write x.copy_(...), or give the new tensor a name.",
-        )
+        raise assigns_data()
 
     def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return f"<traced {self.traced.dtype} tensor of shape {list(self.shape)}>"
@@ -94,6 +98,7 @@ class Tracer(TorchDispatchMode):
         # Torch's own code takes every tensor for row-major, so its views are really reshapes.
         self._inside_torch = False
         self.has_autograd = False
+        self._is_autocasting = False
         # The author's line for each of autograd's nodes, by its sequence number.
         self.recorded_at: dict[int, Origin | None] = {}
         self._captured: dict[int, tuple[torch.Tensor, Traced]] = {}
@@ -139,7 +144,9 @@ class Tracer(TorchDispatchMode):
         shape, name = tuple(map(as_index, data.shape)), f"constant{len(self.constants)}"
         buffer = Buffer(from_torch(data.dtype), shape, name, Role.CONSTANT, None)
         self.constants[buffer] = data.reshape(-1).view(torch.uint8).numpy().tobytes()
-        return self.wrap(View.of(buffer), data.to(self.example_device))
+        constant = self.wrap(View.of(buffer), data.to(self.example_device, copy=True))
+        constant.known = data, buffer
+        return constant
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -154,6 +161,61 @@ class Tracer(TorchDispatchMode):
             raise refuse(f"the function runs more than {MAX_OPS:,} ops", "Split it into several.")
         if op is torch.ops.aten.size.default:
             return self._plain_sizes(args[0])
+        if self._is_autocasting:
+            return self._under_autocast(op, args, kwargs)
+        known = self._known_arguments(op, args, kwargs)
+        if known and is_uncompilable(op) and not op.is_view:
+            return tree_map(self._folded, op(*known[0], **known[1]))
+        result = self._lower(op, args, kwargs)
+        if known:
+            self._note_known(result, op, *known)
+        return result
+
+    def _under_autocast(self, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
+        examples = tree_map(self._example, (args, kwargs))
+        if autocast.may_act_inside(op) and autocast.acts_inside(op, *examples):
+            with autocast.resumed():
+                return self._decompose(op, args, kwargs)
+        with self.autocasting(False):
+            return self.__torch_dispatch__(op, (), args, kwargs)
+
+    @contextlib.contextmanager
+    def autocasting(self, is_on: bool) -> Iterator[None]:
+        before, self._is_autocasting = self._is_autocasting, is_on
+        try:
+            yield
+        finally:
+            self._is_autocasting = before
+
+    def _known_arguments(self, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
+        """Their values, if the op's results are the same at every call. Otherwise None."""
+
+        def varies(x: Any) -> bool:
+            if isinstance(x, Traced):
+                return x.known_value is None
+            return self.numbers.lowered(x) is not x
+
+        is_pure = not (op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags)
+        if op.namespace != "aten" or not is_pure or any(map(varies, tree_leaves((args, kwargs)))):
+            return None
+        return tree_map(lambda x: x.known_value if isinstance(x, Traced) else x, (args, kwargs))
+
+    def _folded(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        constant = self._constant(value)
+        folded = self.wrap(constant.traced.copy(), value.to(self.example_device, copy=True))
+        folded.known = value, folded.traced.storage.tensor
+        return folded
+
+    def _note_known(self, result: Any, op: OpOverload, args: Sequence[Any], kwargs: Any) -> None:
+        tensors = [x for x in tree_leaves(result) if isinstance(x, Traced)]
+        if sum(x.example.numel() for x in tensors) <= _MOST_KNOWN_ELEMENTS:
+            values = filter(torch.is_tensor, tree_leaves(op(*args, **kwargs)))
+            for tensor, value in zip(tensors, values, strict=True):
+                tensor.known = value, tensor.traced.storage.tensor
+
+    def _lower(self, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
         refuse_early(op, self.externs)
         if self.has_autograd:
             self.recorded_at.setdefault(torch._C._autograd._get_sequence_nr() - 1, current_line())
@@ -340,7 +402,7 @@ class Tracer(TorchDispatchMode):
             )
         changed = self._evaluate(twin, args, kwargs)
         torch.Tensor.data.__set__(tensor, changed)  # type: ignore[attr-defined]
-        tensor.traced, tensor.example = changed.traced, changed.example
+        tensor.traced, tensor.example, tensor.known = changed.traced, changed.example, None
         return tensor  # type: ignore[no-any-return]
 
     def assign(self, target: View, source: View) -> None:
@@ -416,7 +478,7 @@ class Tracer(TorchDispatchMode):
             except Exception as error:
                 errors.append(error)
         message = str(errors[-1]).partition("\n")[0]
-        raise EagerError(f"{schema.plain_name(op)} fails: {message}", "", current_line())
+        raise watched(EagerError(f"{schema.plain_name(op)} fails: {message}", "", current_line()))
 
     def _example(self, value: Any) -> Any:
         if isinstance(value, SYMBOLIC):

@@ -17,6 +17,7 @@ _SORTING = {"sort", "argsort", "msort", "topk", "kthvalue", "median", "nanmedian
 _SORTING |= {"quantile", "nanquantile"}
 _SHAPED_BY_DATA = {"nonzero", "nonzero_numpy", "argwhere", "masked_select", "bincount"}
 _SHAPED_BY_DATA |= {"_unique", "_unique2", "unique_dim", "unique_consecutive"}
+_VALUE_TESTS = {"equal", "allclose", "_is_all_true", "_is_any_true"}
 
 
 def shaped_by_data(name: str) -> AuthorError:
@@ -31,6 +32,20 @@ def reads_a_value(name: str) -> AuthorError:
         f"{name} reads a tensor's value into Python, which is not known at build time",
         "Keep it a tensor: branch with torch.where, or take the number as a scalar argument.",
     )
+
+
+def assigns_data() -> AuthorError:
+    return refuse(
+        "assigning to .data gives a tensor other memory, which an op cannot do",
+        "Write x.copy_(...), or give the new tensor a name. Call a lazy module once beforehand.",
+    )
+
+
+def is_uncompilable(op: OpOverload) -> bool:
+    """Whatever its arguments are."""
+    is_listed = schema.plain_name(op) in _SORTING | _SHAPED_BY_DATA | _VALUE_TESTS
+    has_no_way = not (schema.find_rule(op) or schema.find_decomposition(op))
+    return is_listed or has_no_way or op.name() in schema.VALUE_READS
 
 
 def refuse_early(op: OpOverload, externs: Collection[str]) -> None:
@@ -49,7 +64,7 @@ def refuse_early(op: OpOverload, externs: Collection[str]) -> None:
         raise shaped_by_data(name)
     elif op.name() in schema.VALUE_READS:
         raise reads_a_value("a condition" if name == "is_nonzero" else ".item()")
-    elif name in ("equal", "allclose"):
+    elif name in _VALUE_TESTS:
         raise reads_a_value(name)
     elif torch.Tag.nondeterministic_seeded in op.tags and not schema.find_decomposition(op):
         raise refuse(

@@ -41,6 +41,7 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
         (lambda x: torch.digamma(x), "digamma is not supported"),
         (lambda x: opaque(x), "refused_code::opaque"),
         (lambda x: x[: x.argmax()], ".item()"),
+        (lambda x: x + torch.ones(1, device="cuda"), "names a device"),
         (lambda x: sys.exit(2), "SystemExit"),
     ],
 )

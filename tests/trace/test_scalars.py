@@ -52,7 +52,7 @@ def test_scalars_promote_as_numbers(dtype):
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x, s: x * math.exp(s), lambda x, s: x * float(s), lambda x, s: x * int(s)]
+    "function", [lambda x, s: x * math.erf(s), lambda x, s: x * float(s), lambda x, s: x * int(s)]
 )
 def test_a_pinned_float_is_refused(function):
     error = refusal(function, ARGS)

@@ -118,7 +118,7 @@ def test_a_divisible_size_is_written_as_a_product():
     "function",
     [
         lambda x: x / len(x),
-        lambda x: x / math.sqrt(x.shape[0]),
+        lambda x: x / float(x.shape[0]),
         lambda x: sum(x[at] for at in range(x.shape[0])),
         lambda x: sum(x.unbind()),
     ],
