@@ -11,6 +11,7 @@ from aot.ir.dtypes import DType
 from aot.trace.samples import draw as draw_values
 
 SHAPES = ["M, N", "N, M", "N", "M, 1", "K, M, N", "M, N, K", "M, N, 3", ""]
+LEADING_SHAPES = ["..., N", "..., M, N", "..., N, M", "..., 1", "..., N, 3", "M, N", "N", ""]
 DTYPES = ["float32"] * 4 + [
     "bfloat16",
     "float16",
@@ -23,6 +24,7 @@ DTYPES = ["float32"] * 4 + [
 ]
 # No two are equal, so a step that runs at these does not rely on a coincidence.
 GENERIC_SIZES = {"K": 5, "M": 11, "N": 7}
+_GENERIC_LEADING = (2, 3)
 
 # {a} and {b} are earlier values, {d} a dimension, {n} a small number and {t} a dtype.
 POINTWISE = """
@@ -55,7 +57,9 @@ whole({a}).scatter_add({d}, places({a}, {a}, {d}), whole({b}))
 WRITES = """
 {a}.add_({b}.clone()) ; {a}[::2].mul_({n}) ; {a}.copy_({a}.flip({d}))
 {a}.masked_fill_({b} > 1, {n}) ; {a}[..., 1:].copy_({a}[..., :-1].clone())
-{a}.select({d}, 0).fill_({n})
+{a}.select({d}, 0).fill_({n}) ; {a}.clone() ; {a}.copy_({b}.clone()) ; {a}.diagonal({n} - 1).add_(1)
+{a}.select({d}, -1).copy_({a}.sum({d})) ; {a}.index_fill_({d}, places({b}, {a}, {d}).flatten(), {n})
+{a}.scatter_reduce_({d}, places({a}, {a}, {d}), {b}.clone(), "amin")
 """
 STEPS = [
     [step.strip() for line in group.strip().splitlines() for step in line.split(";")]
@@ -101,54 +105,65 @@ class Program:
 
 
 def _shape(dims, sizes):
-    return [
-        sizes.get(dim.strip()) if dim.strip() in sizes else int(dim)
-        for dim in dims.split(",")
-        if dim
-    ]
+    shape = []
+    for dim in filter(None, dims.split(", ")):
+        shape += sizes[dim] if dim == "..." else [sizes[dim] if dim in sizes else int(dim)]
+    return shape
 
 
-@st.composite
-def programs(draw):
-    args = {
-        f"x{at}": (
-            draw(st.sampled_from(DTYPES)),
-            draw(st.sampled_from(SHAPES[:-1] if at == 0 else SHAPES)),
-        )
-        for at in range(draw(st.integers(1, 3)))
-    }
-    values = {
-        name: torch.ones(_shape(dims, GENERIC_SIZES), dtype=getattr(torch, dtype))
+def _examples(args, leading):
+    sizes = GENERIC_SIZES | {"...": leading}
+    return {
+        name: torch.ones(_shape(dims, sizes), dtype=getattr(torch, dtype))
         for name, (dtype, dims) in args.items()
     }
-    lines, wanted = [], draw(st.integers(2, 9))
-    rng = draw(st.randoms(use_true_random=True))
-    for _ in range(8 * wanted):
-        names = list(values)
+
+
+def _keeps_leading(step, bare, full):
+    """Whether a step left the `...` alone, from its values with none and with some."""
+    return "shape[0]" not in step and full.shape == (*_GENERIC_LEADING, *bare.shape)
+
+
+def random_program(rng):
+    has_leading = rng.random() < 0.3
+    shapes, firsts = (LEADING_SHAPES, 5) if has_leading else (SHAPES, -1)
+    args = {
+        f"x{at}": (rng.choice(DTYPES), rng.choice(shapes if at else shapes[:firsts]))
+        for at in range(rng.randint(1, 3))
+    }
+    scopes = [_examples(args, x) for x in ((), _GENERIC_LEADING)[: 1 + has_leading]]
+    lines, wanted = [], rng.randint(2, 9)
+    for _ in range(16 * wanted):
+        names = list(scopes[0])
+        # A scalar takes dim=-1 too, which would be one of the `...`.
+        subjects = [name for name in names if scopes[0][name].ndim or not has_leading]
         step = rng.choice(rng.choice(STEPS)).format(
-            a=rng.choice(names + names[-1:] * len(names)),
+            a=rng.choice(subjects + subjects[-1:] * len(subjects)),
             b=rng.choice(names),
-            d=rng.choice([0, 1, -1, -1, -2]),
+            d=rng.choice([-1, -1, -2] if has_leading else [0, 1, -1, -1, -2]),
             n=rng.randrange(4),
             t=rng.choice(DTYPES),
         )
         try:
             with warnings.catch_warnings(action="ignore"):
-                value = eval(step, HELPERS, values)
+                values = [eval(step, HELPERS, scope) for scope in scopes]
         except (RuntimeError, IndexError, ValueError, TypeError):
             continue
-        if value.ndim <= 4 and 0 < value.numel() <= _MOST_ELEMENTS:
-            values[f"v{len(lines)}"] = value
+        is_small = values[0].ndim <= 4 and 0 < values[0].numel() <= _MOST_ELEMENTS
+        if is_small and (not has_leading or _keeps_leading(step, *values)):
+            for scope, value in zip(scopes, values, strict=True):
+                scope[f"v{len(lines)}"] = value
             lines.append(f"v{len(lines)} = {step}")
         if len(lines) == wanted:
             break
-    returned = dict.fromkeys(
-        [*draw(st.lists(st.sampled_from(list(values)), max_size=2)), list(values)[-1]]
-    )
+    names = list(scopes[0])
+    returned = dict.fromkeys([*rng.choices(names, k=rng.randrange(3)), names[-1]])
     body = "\n    ".join([*lines, f"return {', '.join(returned)},"])
     return Program(args, f"def program({', '.join(args)}):\n    {body}\n")
 
 
+programs = st.randoms(use_true_random=True).map(random_program)
+leading_shapes = st.lists(st.sampled_from([2, 3, 1, 2, 3, 0]), max_size=4)
 sizes = st.fixed_dictionaries(
     {
         "K": st.integers(0, 6),

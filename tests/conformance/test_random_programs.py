@@ -3,6 +3,7 @@
 For a long run, set AOT_FUZZ_PROGRAMS to how many, and AOT_FUZZ_SEED to a new number.
 """
 
+import math
 import os
 import re
 
@@ -15,11 +16,13 @@ from aot.reference.expected import Expected
 from aot.reference.interpreted import interpreted
 from tests.conformance import programs
 from tests.conformance.judge import best_tier, moved_to, package_for
+from tests.fuse.planned import planned
 from tests.trace.tracing import trace
 
 COUNT = int(os.environ.get("AOT_FUZZ_PROGRAMS", 12))
 SEED = int(os.environ.get("AOT_FUZZ_SEED", 0))
-TARGETS = ["interpreter", *dict.fromkeys(["baseline", "portable16", best_tier()])]
+INTERPRETERS = {"interpreter": interpreted, "plan": planned}
+TARGETS = [*INTERPRETERS, *dict.fromkeys(["baseline", "portable16", best_tier()])]
 
 quietly = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
@@ -31,7 +34,7 @@ def cases():
 
     @seed(SEED)
     @settings(quietly, max_examples=COUNT, phases=[Phase.generate])
-    @given(programs.programs())
+    @given(programs.programs)
     def collect(program):
         drawn[str(program)] = program
 
@@ -48,7 +51,7 @@ def _traced(program):
         except AuthorError as error:
             if found := re.search(r"writes into the argument (\w+)", error.cause):
                 written.append(found[1])
-            elif "ways, depending on its sizes" in error.cause:
+            elif re.search("ways, depending on its sizes|share their memory", error.cause):
                 return table, None
             else:
                 pytest.fail(f"{program}{error}")
@@ -60,14 +63,19 @@ def _generic_sizes(program):
 
 
 @pytest.fixture(scope="module", params=[*TARGETS, pytest.param("cuda", marks=pytest.mark.gpu)])
-def kernels(request, cases):
+def target(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def kernels(target, cases):
     accepted = {name: case for name, case in cases.items() if case[2]}
     assert len(accepted) >= 0.9 * len(cases)
-    if request.param == "interpreter":
-        return {name: interpreted(traced) for name, (_, _, traced) in accepted.items()}
+    if target in INTERPRETERS:
+        return {name: INTERPRETERS[target](traced) for name, (_, _, traced) in accepted.items()}
     tables = {name: table | {"function": x.function} for name, (x, table, _) in accepted.items()}
-    device = "cuda" if request.param == "cuda" else "cpu"
-    built = package_for(tables, request.param, device, jobs=2)
+    device = "cuda" if target == "cuda" else "cpu"
+    built = package_for(tables, target, device, jobs=2)
     return {
         name: built.failures.get(name) or moved_to(device, traced, getattr(built.module, name))
         for name, (_, _, traced) in accepted.items()
@@ -75,9 +83,9 @@ def kernels(request, cases):
 
 
 @pytest.mark.parametrize("name", [f"op{at}" for at in range(COUNT)])
-def test_agrees_with_eager(cases, kernels, name):
+def test_agrees_with_eager(cases, target, kernels, name):
     if name not in kernels:
-        pytest.skip("drawn twice, or refused for its many branches")
+        pytest.skip("drawn twice, or refused for its many branches or overlapping writes")
     (program, _, traced), kernel = cases[name], kernels[name]
     assert callable(kernel), f"{program}{kernel}"
 
@@ -87,6 +95,8 @@ def test_agrees_with_eager(cases, kernels, name):
     def check(data):
         note(str(program))
         sizes = data.draw(programs.sizes.map(lambda x: {n: x[n] or 7 for n in x}) | programs.sizes)
+        leading = data.draw(programs.leading_shapes)
+        sizes["..."] = [math.prod(leading)] if target in INTERPRETERS else leading
         arguments = {
             x: data.draw(programs.arrays(*kind, sizes)) for x, kind in program.args.items()
         }
