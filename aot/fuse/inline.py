@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import TypeVar, cast
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import Checked, Expr, Load, Parameter, Tensor, checked, load
-from aot.ir.index import Axis, Index, as_index
+from aot.ir.expr import Checked, Expr, Fault, Load, Parameter, Tensor, at_least, checked, load
+from aot.ir.index import Axis, Index, as_index, points_in
 from aot.ir.node import Node, rewrite, substitute, walk
 from aot.ir.reduce import Component, Reduce, Values
 from aot.ir.tensor import Buffer, Computed
@@ -47,6 +47,18 @@ def _unroll_short_reduction(body: Expr) -> Expr:
     return Reduce(rest, values, reduce.combiner).components[body.position]
 
 
+def _excused_if_empty(tensor: Computed) -> Expr:
+    """The body. A divisor's check may be hoisted out of a loop, but must not fail an empty one."""
+
+    def rule(node: Node) -> Node:
+        if not (isinstance(node, Checked) and node.fault is Fault.DIVISION_BY_ZERO):
+            return node
+        points = points_in(axis for axis in tensor.axes if axis not in node.ok.free)
+        return checked(node.operand, node.ok | at_least(0, points), node.fault)
+
+    return rewrite(tensor.body, rule)
+
+
 class Bodies:
     """The definitions of computed tensors, ready to be read at any index."""
 
@@ -57,7 +69,7 @@ class Bodies:
 
     def of(self, tensor: Computed) -> Expr:
         if tensor not in self._plain:
-            self._plain[tensor] = _unroll_short_reduction(tensor.body)
+            self._plain[tensor] = _unroll_short_reduction(_excused_if_empty(tensor))
         return self._plain[tensor]
 
     def expand(self, access: Load) -> Expr:

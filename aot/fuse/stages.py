@@ -60,7 +60,9 @@ class _Stages:
             source: at for at, job in enumerate(jobs) for source in self._sources(*job)
         }
         # An output that is already in its place has to stay there.
-        self._last_read |= {t: len(jobs) for t in self._outputs.values() if t in stored}
+        self._last_read |= {
+            t: len(jobs) for output, t in self._outputs.items() if t in stored or t is output
+        }
         self._destinations = self._find_destinations(tensors)
 
         write_backs: list[Kernel] = []
