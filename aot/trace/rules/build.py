@@ -4,14 +4,27 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from aot.errors import AuthorError
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Expr, Fault, cast, checked, index_value, round_to, same_index, select
+from aot.ir.expr import (
+    TRUE,
+    Expr,
+    Fault,
+    at_least,
+    cast,
+    checked,
+    index_value,
+    round_to,
+    same_index,
+    select,
+)
 from aot.ir.index import ONE, ZERO, Index, IndexLike, Indirect, as_index, product
 from aot.ir.ops import Op
 from aot.ir.reduce import Combiner, Reduce, Scan, Values, elementary
 from aot.ir.tensor import Computed, make_axes, positions
 from aot.trace.dtypes import Scalar, convert
 from aot.trace.path import Path
+from aot.trace.refusal import refuse
 from aot.trace.rules.table import Step, rule
 from aot.trace.view import IndexMap, Position, Shape, View, generate
 
@@ -55,7 +68,17 @@ def broadcast(path: Path, x: View, shape: Shape) -> View:
     def source(index: Position) -> Position:
         return tuple(ZERO if r else at for at, r in zip(index[added:], repeats, strict=True))
 
-    return x.mapped(shape, IndexMap(source, None))
+    def inverse(index: Position) -> tuple[Position, Expr]:
+        spread = [*shape[:added], *(n for n, r in zip(shape[added:], repeats, strict=True) if r)]
+        if not path.holds(at_least(1, product(spread))):
+            raise overlapping_write("an expanded tensor", "Write into a clone.")
+        return (*[ZERO] * added, *index), at_least(product(spread), 1)
+
+    return x.mapped(shape, IndexMap(source, inverse))
+
+
+def overlapping_write(target: str, way_out: str) -> AuthorError:
+    return refuse(f"this writes into {target}, where several elements share their memory", way_out)
 
 
 def element(x: Operand, index: Position, dtype: DType, mask: Expr = TRUE) -> Expr:

@@ -43,6 +43,7 @@ def _read(x: View, shape: Shape, locate: Locator) -> View:
 
 
 def _write(
+    step: Step,
     x: View,
     shape: Shape,
     locate: Locator,
@@ -54,6 +55,10 @@ def _write(
         return position, value(index), mask
 
     x.scatter(shape, at, combine and for_dtype(combine, x.dtype))
+    if combine and x.dtype.is_narrow_float and not x.storage.tensor.dtype.is_narrow_float:
+        # Merged in float32, and then rounded like any other result.
+        merged = step.roundings.cast(View.of(x.storage.tensor), x.dtype, required=False)
+        x.storage.tensor = merged.storage.tensor
 
 
 def _along(x: View, dim: int, labels: Callable[[Position], Expr], wraps: bool = False) -> Locator:
@@ -133,7 +138,7 @@ def _embedding_renorm(step: Step, table: View, labels: View, limit: Scalar, orde
         return select(norm > limit, x * (limit / (norm + 1e-7)), x)
 
     values = elementwise(step, shrunk, rows, norms, limit)
-    _write(table, rows.shape, _by_rows(table, labels), values.load)
+    _write(step, table, rows.shape, _by_rows(table, labels), values.load)
 
 
 @rule("embedding_dense_backward")
@@ -143,7 +148,9 @@ def _embedding_backward(
     if by_frequency:
         return NotImplemented  # type: ignore[no-any-return]
     table = generate((rows, grad.shape[-1]), lambda _: const(0, step.working))
-    _write(table, grad.shape, _by_rows(table, labels, lambda x: x.ne(padding)), grad.load, Op.ADD)
+    _write(
+        step, table, grad.shape, _by_rows(table, labels, lambda x: x.ne(padding)), grad.load, Op.ADD
+    )
     return table
 
 
@@ -179,7 +186,14 @@ def _take(step: Step, x: View, labels: View) -> View:
 def _put(step: Step, x: View, labels: View, source: View, accumulate: bool) -> None:
     step.path.require_equal([product(source.shape)], [product(labels.shape)])
     values = reshape(source, labels.shape)
-    _write(x, labels.shape, _by_flat_place(x, labels), values.load, Op.ADD if accumulate else None)
+    _write(
+        step,
+        x,
+        labels.shape,
+        _by_flat_place(x, labels),
+        values.load,
+        Op.ADD if accumulate else None,
+    )
 
 
 def _advanced(step: Step, x: View, indices: Sequence[View | None]) -> tuple[Shape, Locator]:
@@ -244,7 +258,7 @@ def _index_put(
     def value(index: Position) -> Expr:
         return element(spread, index, x.dtype, step.selections.is_kept(shape, index))
 
-    _write(x, shape, locate, value, Op.ADD if accumulate else None)
+    _write(step, x, shape, locate, value, Op.ADD if accumulate else None)
 
 
 def _slices_of(
@@ -263,14 +277,14 @@ def _index_add(
     x, scale = at_least_1d(x), convert(alpha, x.dtype)
     shape, locate, source = _slices_of(step, x, wrap_dim(dim, x.rank), labels, source)
     combine = Op.ADD if step.name.startswith("index_add") else None
-    _write(x, shape, locate, lambda index: times(source.load(index), scale), combine)
+    _write(step, x, shape, locate, lambda index: times(source.load(index), scale), combine)
 
 
 @rule("index_fill", writes=True)
 def _index_fill(step: Step, x: View, dim: int, labels: View, value: Operand) -> None:
     x = at_least_1d(x)
     shape, locate = _by_slices(x, wrap_dim(dim, x.rank), labels, wraps=True)
-    _write(x, shape, locate, lambda _: element(value, (), x.dtype))
+    _write(step, x, shape, locate, lambda _: element(value, (), x.dtype))
 
 
 @rule("scatter", "scatter_add", "scatter_reduce", writes=True)
@@ -294,11 +308,11 @@ def _scatter(
     combine, locate = _COMBINES[how] if how else None, _along(x, dim, labels.load)
     if combine and not include_self:
         (identity,) = elementary(for_dtype(combine, x.dtype), x.dtype.widened).identity
-        _write(x, labels.shape, locate, lambda _: identity)
-    _write(x, labels.shape, locate, lambda index: element(source, index, x.dtype), combine)
+        _write(step, x, labels.shape, locate, lambda _: identity)
+    _write(step, x, labels.shape, locate, lambda index: element(source, index, x.dtype), combine)
     if how == "mean":
         counts = generate(x.shape, lambda _: const(include_self, DType.int32))
-        _write(counts, labels.shape, locate, lambda _: const(1, DType.int32), Op.ADD)
+        _write(step, counts, labels.shape, locate, lambda _: const(1, DType.int32), Op.ADD)
         divide = Expr.__truediv__ if x.dtype.is_float else floor_divide
         step.write(x, elementwise(step, lambda a, n: divide(a, select(n.eq(0), 1, n)), x, counts))
 

@@ -25,6 +25,7 @@ from aot.trace.rules.build import (
     broadcast,
     broadcast_shapes,
     dropped,
+    overlapping_write,
     with_unit_dims,
     without_unit_dims,
     wrap_dim,
@@ -290,8 +291,18 @@ def _unfold(step: Step, x: View, dim: int, size: IndexLike, stride: IndexLike) -
         return window(at_least_1d(x), 0, 0, size)
     dim = wrap_dim(dim, x.rank)
     step.path.require(within(size, 0, x.shape[dim] + 1), at_least(stride, 1))
-    shape = (*spliced(x.shape, dim, (x.shape[dim] - size) // stride + 1), as_index(size))
-    return x.mapped(shape, IndexMap(lambda i: spliced(i[:-1], dim, i[dim] * stride + i[-1]), None))
+    count = (x.shape[dim] - size) // stride + 1
+
+    def inverse(index: Position) -> tuple[Position, Expr]:
+        if not step.path.holds(at_least(stride, size)):
+            way_out = "Add them up with F.fold or index_add_, or write into a clone."
+            raise overlapping_write("windows that overlap", way_out)
+        which, offset = index[dim] // stride, index[dim] % stride
+        inside = at_least(count - 1, which) & at_least(size - 1, offset)
+        return (*spliced(index, dim, which), offset), inside
+
+    index_map = IndexMap(lambda i: spliced(i[:-1], dim, i[dim] * stride + i[-1]), inverse)
+    return x.mapped((*spliced(x.shape, dim, count), size), index_map)
 
 
 @rule("as_strided", "as_strided_scatter", "_reshape_alias", "set", "resize", "resize_as")

@@ -18,6 +18,7 @@ from aot.ir.index import (
 )
 from aot.ir.ops import Op
 from aot.ir.reduce import Values, combiner
+from aot.trace.refusal import EagerError, current_line
 from aot.trace.rules.arithmetic import is_nan
 from aot.trace.rules.build import (
     elementwise,
@@ -201,6 +202,13 @@ def _adaptive_average_pool(step: Step, x: View, counts: Sequence[IndexLike]) -> 
     return generate(shape, mean)
 
 
+def _require_nonempty(step: Step, *extents: IndexLike) -> None:
+    """Eager takes some empty ones. Only such a call is refused, and not the whole op."""
+    if any(step.path.example(as_index(extent)) < 1 for extent in extents):
+        raise EagerError(f"{step.name} is given an empty dimension", "", current_line())
+    step.path.require(*(at_least(extent, 1) for extent in extents))
+
+
 @rule("conv1d", "conv2d", "conv3d")
 def _convolve(
     step: Step,
@@ -231,7 +239,8 @@ def _convolve(
     step.path.require_equal([x.shape[1], outputs % groups], [inputs * groups, 0])
     # With no input channels, eager's result has no channels either.
     outputs = outputs if inputs is not ZERO else ZERO
-    step.path.require(at_least(inputs, 1) if inputs is not ZERO else TRUE)
+    if inputs is not ZERO:
+        _require_nonempty(step, inputs)
 
     def term(index: Position, inner: Position) -> Expr:
         (batch, output, *windows), (channel, *taps) = index, inner
@@ -277,7 +286,7 @@ def _convolve_transposed(
         s.start(s.extent - 1) + (s.size - 1) * s.dilation + 1 - s.after + more
         for s, more in zip(slides, _each(extra, len(size)), strict=True)
     ]
-    step.path.require(*(at_least(n, 1) for n in (groups, channels, *x.shape[2:], *size, *extents)))
+    _require_nonempty(step, groups, channels, *x.shape[2:], *size, *extents)
     step.path.require_equal([x.shape[1], channels % groups], [channels, 0])
 
     def term(index: Position, inner: Position) -> Expr:

@@ -1,0 +1,116 @@
+"""Programs that fusion or a rule could get wrong only in combination, against eager."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from aot.reference.check import check_op
+from tests.conformance.judge import best_tier
+from tests.fuse.planned import planned
+from tests.harness import build, op
+from tests.trace.tracing import agrees, refusal, trace
+
+MATRIX = "float32[M, N]"
+
+
+def restored(x):
+    old = x.clone()
+    x[0] = 0
+    total = x.sum(0)
+    x.copy_(old * 1)
+    return total
+
+
+def filled_copy_of_unchanged(x, rows):
+    result = x.index_fill(0, rows, 1.0)
+    x.mul_(1)
+    return result
+
+
+def patches_written(x):
+    x.unfold(1, 2, 3).mul_(2)
+    padded = F.pad(x, (1, 4))
+    padded.unfold(1, 3, 3)[..., 1:].add_(1)
+    padded.expand(1, -1, -1).neg_()
+    return padded
+
+
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [(restored, {}), (filled_copy_of_unchanged, {"rows": "int64[K]"}), (patches_written, {})],
+)
+def test_a_plan_writes_what_eager_does(function, args):
+    samples = {name: [0, 1] for name in args}
+    traced = trace(function, {"x": f"{MATRIX}!", **args}, samples=samples)
+    assert check_op(traced, function, {"the plan": planned(traced)})
+
+
+def test_a_write_into_overlapping_windows_is_refused():
+    def overlap_add(frames):
+        signal = frames.new_zeros(2 * frames.shape[0] + 2)
+        signal.unfold(0, 4, 2).add_(frames)
+        return signal
+
+    assert "windows that overlap" in refusal(overlap_add, {"frames": "float32[M, 4]"}).cause
+
+
+def test_a_write_into_an_expanded_tensor_is_refused():
+    def masked(x):
+        return x[0].clone().expand_as(x).masked_fill_(x > 0, 0)
+
+    assert "an expanded tensor" in refusal(masked, {"x": MATRIX}).cause
+
+
+@pytest.mark.parametrize(
+    "merge",
+    [
+        lambda x, rows, y: x.index_add_(0, rows, y),
+        lambda x, rows, y: x[:].index_put_((rows,), y, accumulate=True),
+        lambda x, rows, y: x.scatter_reduce_(0, rows[:, None].expand_as(y), y, "prod"),
+    ],
+)
+def test_an_indexed_merge_in_place_is_rounded_before_a_decision(merge):
+    def function(x, rows, y):
+        return (merge(x.clone(), rows, y) * 45).int()
+
+    traced = trace(function, {"x": "bfloat16[M, N]", "rows": "int64[M]", "y": "bfloat16[M, N]"})
+    x, y = torch.randn(2, 40, 50, generator=torch.Generator().manual_seed(0)).bfloat16()
+    agrees(traced, function, x=x, rows=torch.arange(40).flip(0), y=y)
+
+
+@pytest.mark.parametrize("convolve", [F.conv1d, F.conv_transpose1d])
+def test_a_branch_for_no_channels_does_not_refuse_a_convolution(convolve):
+    def function(x, weight):
+        return convolve(x if x.shape[1] > 0 else x + 1, weight)
+
+    channels = "O, C" if convolve is F.conv1d else "C, O"
+    traced = trace(function, {"x": "float32[B, C, L]", "weight": f"float32[{channels}, 3]"})
+    agrees(traced, function, x=torch.randn(2, 4, 9), weight=torch.randn(4, 4, 3))
+
+
+def incremented_once(x):
+    x[None][torch.zeros(x.shape[0], dtype=torch.int64)] += 1
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    ops = {
+        "wrapped": op(lambda x: x % x.shape[1], {"x": "int32[M, N]"}),
+        "shared": op(lambda x, y: (x // y[:, None]).sum(1), {"x": "int32[M, N]", "y": "int32[M]"}),
+        "incremented_once": op(incremented_once, {"x": f"{MATRIX}!"}),
+    }
+    return build(ops, cpu=(best_tier(),)).module
+
+
+def test_a_zero_divisor_fails_only_where_something_is_divided(compiled):
+    empty, zeros = torch.zeros(3, 0, dtype=torch.int32), torch.zeros(3, dtype=torch.int32)
+    assert compiled.wrapped(empty).shape == (3, 0)
+    assert compiled.shared(empty, zeros).tolist() == [0, 0, 0]
+    with pytest.raises(ZeroDivisionError):
+        compiled.shared(torch.ones(3, 1, dtype=torch.int32), zeros)
+
+
+def test_repeated_writes_to_one_element_all_read_its_old_value(compiled):
+    x = torch.zeros(5, 40)
+    compiled.incremented_once(x)
+    assert x.eq(1).all()
