@@ -112,7 +112,8 @@ def _judge(
         case = ", ".join(f"{name} = {value}" for name, value in settings.items())
         raise AuthorError(
             f"{declaration.name} differs from eager on {target} ({case}): {problem}",
-            "If the function is undefined on the values drawn, bound them in `samples`. "
+            "If the function is undefined on the values drawn, bound them in `samples`; "
+            "if at these sizes, rule them out in `require`. "
             "Otherwise this is a fault in aotwheel: please report it.",
             declaration.origin,
         )

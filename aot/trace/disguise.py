@@ -36,8 +36,10 @@ def _attribute(number: Any, name: str) -> Any:
 
 def _symbolic(function: Callable[..., float]) -> Callable[..., Any]:
     def call(x: Any, *base: Any) -> Any:
-        if type(x) not in _KINDS or base:
+        if type(x) not in _KINDS:
             return function(x, *base)
+        if base and function.__name__ == "log":
+            return call(x) / call(*base)
         return torch.SymFloat(x.node.through(function))
 
     call.__name__ = function.__name__

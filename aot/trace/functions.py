@@ -40,7 +40,8 @@ def resolve(reference: str, origin: Origin) -> Function:
         raise AuthorError(cause, way_out, origin if is_missing else failing_line(error)) from error
     for name in path.split("."):
         if not hasattr(found, name):
-            raise AuthorError(f"{module} has no `{path}`", suggestion(name, dir(found)), origin)
+            names = [x for x in dir(found) if not x.startswith("__")]
+            raise AuthorError(f"{module} has no `{path}`", suggestion(name, names), origin)
         found = getattr(found, name)
     if not callable(found) or inspect.isclass(found):
         way_out = "Name a function, an instance of a module, or an autograd.Function's `apply`."

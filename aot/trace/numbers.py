@@ -279,7 +279,7 @@ class Number:
 def scaled_down(size: Index, factor: float) -> Index | None:
     """`floor(size * factor)`, where the product's rounding in float64 cannot change it."""
     ratio = Fraction(factor).limit_denominator(1 << 10)
-    if not -(2.0**-52) < (ratio - Fraction(factor)) / (ratio or 1) < 2.0**-54:
+    if not -(2.0**-52) < (ratio - Fraction(factor)) / (ratio or 1) <= 2.0**-54:
         return None
     return size * ratio.numerator // ratio.denominator
 

@@ -128,7 +128,7 @@ def test_a_refusal_cannot_be_caught():
         lambda n, s: 2 if isinstance(s, float) and not isinstance(s, int) else 3,
         lambda n, s: 2 if isinstance(n, numbers.Integral) else 3,
         lambda n, s: 1 / math.sqrt(n),
-        lambda n, s: math.exp(-math.log(10000) / n) + math.log(n) * math.cos(s),
+        lambda n, s: math.exp(-math.log(10000) / n) + math.log(n, 3) * math.cos(s),
         lambda n, s: (n << 2) + (n >> 1),
     ],
 )
@@ -165,3 +165,7 @@ def test_a_test_of_a_high_rank_is_noticed():
 def test_rms_norm_has_a_gradient_at_a_run_time_eps(dtype):
     args = {"x": f"{dtype}[M, N]", "w": f"{dtype}[N]", "eps": "float"}
     checked(lambda x, w, eps: F.rms_norm(x, w.shape, w, eps), args, backward=True)
+
+
+def test_a_third_of_a_size():
+    checked(lambda x: F.interpolate(x[None], scale_factor=1 / 3), MATRIX, backward=True)
