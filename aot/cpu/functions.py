@@ -23,7 +23,7 @@ _HALF_PI = {
     DType.float32: (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15),
     DType.float64: (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33),
 }
-_TWO_THIRDS = (2 / 3, 2.0**-53 / 3)
+_TWO_THIRDS = {DType.float32: (2 / 3, -(2.0**-24) / 3), DType.float64: (2 / 3, 2.0**-53 / 3)}
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 
 
@@ -260,24 +260,27 @@ class Functions(Floats):
         return rarely(self.is_unusual(x, 2.0**-100, 2.0**100), apply(Op.LGAMMA, x), usual)
 
     def pow(self, x: Expr, y: Expr) -> Expr:
-        if not self.single:
-            return self._double_pow(x, y) if self.tier.has_fma else apply(Op.POW, x, y)
-        wide = Functions(DType.float64, self.tier)
-        power = cast(y, wide.dtype) * wide.log2(cast(self.abs(x), wide.dtype))
-        usual = cast(wide.exp2(power), self.dtype)
-        return rarely((self.signed_bits(x) < 0) | usual.ne(usual), apply(Op.POW, x, y), usual)
-
-    def _double_pow(self, x: Expr, y: Expr) -> Expr:
-        """No wider type is at hand, so y * log(x) is kept as a head and a tail."""
+        """y * log(x) needs more digits than the result, so it is kept as a head and a tail."""
+        if not self.tier.has_fma:
+            return self._wide_pow(x, y)
         logarithm, tail = self._long_log(x)
         power, error = self._exact_product(y, logarithm)
         shifted, _, r = self._reduced(power, math.log(2), self.bias)
         r += self.fma(y, tail, error)
-        near_one = self.polynomial(r, (1, *self._table(coefficients.EXP)))
+        near_one = 1 + self.fma(r * r, self._fitted(r, coefficients.EXPM1), r)
         usual = near_one * self.of_bits(self.bits(shifted) << self.fraction_bits)
         is_plain = self.abs(power) < (self.bias - 2) * math.log(2)
         unusual = self.is_unusual(x, 2.0 ** (1 - self.bias), math.inf) | ~is_plain
-        return rarely(unusual, apply(Op.POW, x, y), usual)
+        zero = self.bits(x).eq(0) & (y > 0)
+        return rarely(unusual, rarely(unusual & ~zero, apply(Op.POW, x, y), self.number(0)), usual)
+
+    def _wide_pow(self, x: Expr, y: Expr) -> Expr:
+        if not self.single:
+            return apply(Op.POW, x, y)
+        wide = Functions(DType.float64, self.tier)
+        power = cast(y, wide.dtype) * wide.log2(cast(self.abs(x), wide.dtype))
+        usual = cast(wide.exp2(power), self.dtype)
+        return rarely((self.signed_bits(x) < 0) | usual.ne(usual), apply(Op.POW, x, y), usual)
 
     def _long_log(self, x: Expr) -> tuple[Expr, Expr]:
         """A head and a tail, from log(m) = 2s + 2s^3/3 + ... where s = (m - 1) / (m + 1)."""
@@ -288,13 +291,15 @@ class Functions(Floats):
         s_tail = self.fma(-s, f, self.fma(s, -2, f)) * inverse
         square, square_tail = self._exact_product(s, s)
         cube, cube_tail = self._exact_product(square, s)
-        third, tail = self._exact_product(cube, self.number(_TWO_THIRDS[0]))
-        tail = self.fma(self.fma(square_tail, s, cube_tail), _TWO_THIRDS[0], tail)
-        tail = self.fma(cube, _TWO_THIRDS[1], tail)
+        weight, weight_tail = _TWO_THIRDS[self.dtype]
+        third, tail = self._exact_product(cube, self.number(weight))
+        tail = self.fma(self.fma(square_tail, s, cube_tail), weight, tail)
+        tail = self.fma(cube, weight_tail, tail)
         # The series' slope is 2 / (1 - s^2).
         tail = self.fma(s_tail, self.polynomial(square, (2, 2, 2)), tail)
         tail = self.fma(e, _LN2[self.dtype][1], tail)
-        rest = cube * square * self.polynomial(square, [2 / n for n in range(5, 27, 2)])
+        weights = [2 / n for n in range(5, 15 if self.single else 27, 2)]
+        rest = cube * square * self.polynomial(square, weights)
         head = e * _LN2[self.dtype][0]
         for smaller in (s + s, third, rest):
             total = head + smaller

@@ -13,7 +13,7 @@ from aot.emit.cxx import FrameLayout, Unit, make_unit
 from aot.emit.writer import Writer
 from aot.fuse.cost import total_cost
 from aot.fuse.plan import share_slots
-from aot.ir.expr import TRUE, Expr
+from aot.ir.expr import FALSE, TRUE, Expr
 from aot.ir.index import Index, points_in
 from aot.ir.kernel import ExternalCall, Kernel, Plan
 from aot.ir.node import walk
@@ -72,7 +72,8 @@ def _frame_layout(plan: Plan, steps: list[list[Variant] | ExternalCall]) -> Fram
         for variant in step:
             everything += variant.kernels
             writes: list[Buffer] = [x for kernel in variant.kernels for x in kernel.writes]
-            needed_if |= {buffer: variant.condition for buffer in writes if buffer not in planned}
+            for buffer in (x for x in writes if x not in planned):
+                needed_if[buffer] = needed_if.get(buffer, FALSE) | variant.condition
     return FrameLayout(plan.interface, share_slots(everything), needed_if)
 
 

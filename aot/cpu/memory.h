@@ -107,11 +107,16 @@ AOT_INLINE void copy_short(void* to, const void* from, size_t bytes) {
   }
 }
 
-// The first `count` lanes, which may be all.
+// The first `count` lanes, from one to all.
 template <class V>
 AOT_INLINE V load_first(const Lane<V>* from, int count) {
   if constexpr (kHasMaskedMoves<V>) {
     return load_where<V>(from, first_lanes<MaskOf<V>>(count));
+  } else if constexpr (sizeof(Lane<V>) == 2 && kHasMaskedMoves<Vec<uint32_t, kLanes<V> / 2>>) {
+    // Whole pairs under a mask, and then the last element by itself.
+    using Pairs = Vec<uint32_t, kLanes<V> / 2>;
+    const V pairs = (V)load_first<Pairs>(reinterpret_cast<const uint32_t*>(from), count / 2);
+    return select(iota<V>() == splat<V>(count - 1), splat<V>(from[count - 1]), pairs);
   } else {
     if (count == kLanes<V>) return load<V>(from);
     V x{};

@@ -133,6 +133,8 @@ def _memory_cost(kernel: Kernel, axes: Axes) -> float:
     extent = axes.vector.extent.constant
     if extent is not None and extent < 8:
         cost *= 8 / max(extent, 1)
+    if extent is not None and extent <= TILE_COLUMNS and axes.vector in kernel.inner:
+        cost += 0.5  # each short row ends in a reduction across the lanes
     return cost + bool(axes.vector in kernel.inner and find(Scan, kernel))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from aot.cpu.columns import strip_width
+from aot.cpu.interleave import ROWS_IN_A_STEP, interleave_rows
 from aot.cpu.lower import find_positions_separately
 from aot.cpu.schedule import SHORT_ROW, Axes, across_short_rows, choose_axes, unroll_short_axes
 from aot.cpu.tables import tabulate_columns
@@ -80,7 +81,8 @@ def _by_size(kernel: Kernel, tag: str, thorough: bool) -> Iterator[Variant]:
     if thorough and (packed := pack_reused_operands(kernel, f"{tag} packed")):
         length = points_in(kernel.inner)
         pays = at_least(_PACKED_ROW, length) & at_least(kernel.outer[-1].extent, _PACKED_COLUMNS)
-        yield Variant("operands packed", pays & packed.reused, _scheduled(*packed.kernels), True)
+        kernels = _scheduled(*packed.kernels)
+        yield from _by_rows(Variant("operands packed", pays & packed.reused, kernels, True))
     usual = _scheduled(kernel)
     ((searching, axes),) = usual.items()
     is_small = len(kernel.passes) <= _FEW_PASSES and total_cost(walk(kernel)) <= _SMALL_KERNEL
@@ -97,7 +99,22 @@ def _by_size(kernel: Kernel, tag: str, thorough: bool) -> Iterator[Variant]:
         across = {x: Axes(x.outer[-1]) for x in map(find_positions_separately, tabulated.kernels)}
         yield Variant("columns tabulated", tabulated.reused, across, True)
         thorough = False
-    yield Variant("any size", TRUE, usual, thorough)
+    rest = Variant("any size", TRUE, usual, thorough)
+    yield from _by_rows(rest) if thorough and (is_small or not kernel.inner) else [rest]
+
+
+def _by_rows(variant: Variant) -> Iterator[Variant]:
+    """With several rows in each step of its last kernel where that pays, and then as it is."""
+    *first, (kernel, axes) = variant.kernels.items()
+    if interleaved := interleave_rows(kernel, axes):
+        kernel, pays = interleaved
+        name, kernels = (
+            f"{variant.name}, {ROWS_IN_A_STEP} rows a step",
+            dict([*first, (kernel, axes)]),
+        )
+        # The rows of a reduction keep the processor as busy as more vectors would.
+        yield Variant(name, variant.condition & pays, kernels, axes.vector in kernel.outer)
+    yield variant
 
 
 def _scheduled(*kernels: Kernel) -> dict[Kernel, Axes]:

@@ -58,6 +58,8 @@ CASES = {
         lambda x: ((((x * x + 1) * x - 2).abs().clamp(1, 9) * x + 3) * x).argmax(1)
     ),
     "distances": case(lambda x, y: (x[:, None] - y[:19]).square().sum(-1), x=MATRIX, y=MATRIX),
+    "product": case(lambda x, y: y[:7] @ x, x=MATRIX, y="T[9, M]"),
+    "filtered": case(lambda x, w: F.conv2d(x[None], w, padding=1), x=MATRIX, w="T[5, 1, 3, 3]"),
     "row_argmax": case(lambda x: x.max(1), ["bfloat16", "int64"]),
     "column_argmin": case(lambda x: x.argmin(0)),
     "flat_argmax": case(lambda x: x.argmax()),
@@ -86,6 +88,7 @@ NEED_ELEMENTS = {
     "alternating_with_a_padded_row",
     "integer_means",
     "replicated",
+    "filtered",
     "resized",
     "doubled",
     "seam_from_data",
@@ -134,6 +137,21 @@ def test_loops_give_eagers_bits(package, name):
         got, wanted = getattr(package, name)(*inputs), table["function"](*inputs)
         wanted = tuple(wanted) if isinstance(wanted, tuple) else wanted
         torch.testing.assert_close(got, wanted, rtol=0, atol=0, msg=f"{dtype} {m} x {n} {sliced=}")
+
+
+@pytest.mark.parametrize("rows", [4, 5, 7])
+def test_the_row_that_fills_a_step_is_updated_once(rows):
+    def update(x, total, a, b):
+        x -= x.sum(1, keepdim=True)
+        total += a @ b
+
+    shapes = {"x": "T[M, N]!", "total": "T[M, N]!", "a": "T[M, K]", "b": "T[K, N]"}
+    kernel = build({"update": case(update, **shapes)}, cpu=("portable16",)).module.update
+    got = [torch.randint(4, x).float() for x in ((rows, 41), (rows, 41), (rows, 9), (9, 41))]
+    wanted = [x.clone() for x in got]
+    kernel(*got)
+    update(*wanted)
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
 
 
 def test_a_kernel_that_no_stride_reaches_has_one_layout():
