@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 
 from aot.ir.dtypes import DType
 from aot.ir.expr import Checked, Expr, Fault, Load, Parameter, Tensor, at_least, checked, load
-from aot.ir.index import Axis, Index, as_index, points_in
+from aot.ir.index import ONE, Axis, Index, as_index, points_in
 from aot.ir.node import Node, rewrite, substitute, walk
 from aot.ir.reduce import Component, Reduce, Values
 from aot.ir.tensor import Buffer, Computed
@@ -25,9 +25,13 @@ def is_short(extent: Index) -> bool:
     return extent.constant is not None and extent.constant <= _SHORT_AXIS
 
 
-def _unroll_short_reduction(body: Expr) -> Expr:
-    if not (isinstance(body, Component) and isinstance(reduce := body.fold, Reduce)):
+def _unroll_short_fold(body: Expr) -> Expr:
+    if not isinstance(body, Component):
         return body
+    if not isinstance(reduce := body.fold, Reduce):
+        # A variant's conditions can leave a scan with one element.
+        is_single = points_in(body.fold.axes) is ONE
+        return body.fold.operands[body.position] if is_single else body
     short: dict[Axis, int] = {}
     for axis in reversed(reduce.axes):
         extent = axis.extent.constant or 0
@@ -69,7 +73,7 @@ class Bodies:
 
     def of(self, tensor: Computed) -> Expr:
         if tensor not in self._plain:
-            self._plain[tensor] = _unroll_short_reduction(_excused_if_empty(tensor))
+            self._plain[tensor] = _unroll_short_fold(_excused_if_empty(tensor))
         return self._plain[tensor]
 
     def expand(self, access: Load) -> Expr:

@@ -27,6 +27,11 @@ def filled_copy_of_unchanged(x, rows):
     return result
 
 
+def scanned_where_a_size_is_one(x):
+    x[torch.arange(x.shape[0])[:2]] += 1
+    return x.cumsum_(0)
+
+
 def patches_written(x):
     x.unfold(1, 2, 3).mul_(2)
     padded = F.pad(x, (1, 4))
@@ -37,10 +42,15 @@ def patches_written(x):
 
 @pytest.mark.parametrize(
     ("function", "args"),
-    [(restored, {}), (filled_copy_of_unchanged, {"rows": "int64[K]"}), (patches_written, {})],
+    [
+        (restored, {}),
+        (filled_copy_of_unchanged, {"rows": "int64[K]"}),
+        (scanned_where_a_size_is_one, {"x": "float32[N, N]!"}),
+        (patches_written, {}),
+    ],
 )
 def test_a_plan_writes_what_eager_does(function, args):
-    samples = {name: [0, 1] for name in args}
+    samples = {"rows": [0, 1]} if "rows" in args else {}
     traced = trace(function, {"x": f"{MATRIX}!", **args}, samples=samples)
     assert check_op(traced, function, {"the plan": planned(traced)})
 
