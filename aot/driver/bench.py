@@ -1,5 +1,6 @@
 """Times built ops beside eager PyTorch, torch.compile and a plain copy."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from aot.driver.lower import load_function, variant_label
 from aot.ir.index import evaluate, product
 from aot.ir.tensor import Program, Role, Scattered
 from aot.manifest.model import Project
+from aot.reference.placement import beside
 from aot.trace.functions import authors_arguments
 from aot.trace.model import TracedOp
 from aot.trace.samples import sample_arguments, variant_sizes
@@ -64,12 +66,14 @@ def _time(
 ) -> dict[str, float]:
     args, keywords = authors_arguments(op.declaration, function, arguments)
     torch.compiler.reset()
+    if isinstance(function, torch.nn.Module):
+        function = copy.deepcopy(function).to(device)
     compiled = torch.compile(function, dynamic=False)
     # Half of the bytes are read and half written. A `copy_` might go to a slower engine.
     source = torch.ones(moved // 8, device=device)
     contenders: dict[str, Callable[[], object]] = {
         "copy": functools.partial(torch.neg, source, out=torch.empty_like(source)),
-        "eager": functools.partial(function, *args, **keywords),
+        "eager": functools.partial(beside([*arguments.values()], function), *args, **keywords),
         "inductor": functools.partial(compiled, *args, **keywords),
         "ours": functools.partial(kernel, **arguments),
     }

@@ -16,6 +16,7 @@ from aot.ir.tensor import Returned
 from aot.manifest.model import ArrayType
 from aot.reference.compare import InFloat64, differs, strays, widened
 from aot.reference.jitter import Jittered
+from aot.reference.placement import beside
 from aot.trace.functions import Function, call_authors_function
 from aot.trace.model import TracedOp
 from aot.trace.run import unpack
@@ -79,7 +80,7 @@ class Expected:
     def _run_eagerly(self, arguments: Arguments) -> dict[str, torch.Tensor]:
         call = functools.partial(call_authors_function, self.traced.declaration, self._function)
         with warnings.catch_warnings(action="ignore"):
-            return self._outputs(call, arguments)
+            return self._outputs(beside([*arguments.values()], call), arguments)
 
     def _outputs(
         self, call: Callable[[Arguments], Any], arguments: Arguments

@@ -3,10 +3,12 @@
 import math
 
 import pytest
+import torch
 import torch.nn.functional as F
 
 from aot.errors import AuthorError
 from aot.reference.check import check_op
+from aot.reference.placement import beside
 from tests.trace.tracing import trace
 
 MATRIX = {"x": "float32[M, N]"}
@@ -81,3 +83,16 @@ def test_fails_a_wrong_kernel(function, kernel, dtype):
 )
 def test_passes_a_kernel_that_only_rounds_otherwise(function, kernel):
     assert check_op(trace(function, MATRIX), function, {"mine": kernel})
+
+
+def test_eager_follows_its_arguments_to_their_device():
+    layer, table = torch.nn.Linear(3, 2), torch.ones(3)
+
+    def function(x):
+        result = torch.zeros(len(x), 2)
+        result += layer(x * torch.arange(3) + table.exp())
+        return result, table
+
+    x = torch.ones(4, 3, device="meta")
+    assert {each.device for each in beside([x], function)(x)} == {x.device}
+    assert layer.weight.is_cpu
