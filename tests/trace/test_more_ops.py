@@ -45,6 +45,12 @@ MATRICES = {"a": "float32[M, K]", "b": "float32[N, K]"}
         (lambda x: torch.tensordot(x, x, ([1], [1])), {"x": "float32[M, N]"}),
         (torch.nn.TransformerEncoderLayer(8, 2, 16).eval(), {"src": "float32[S+1, B+1, 8]"}),
         (lambda x: x[:, None] - x, {"x": "float32[N]"}),
+        (lambda x: F.cross_entropy(x, x.softmax(1)), {"x": "float32[M, N]"}),
+        (torch.nn.PixelUnshuffle(2), {"input": "float32[B, 3, 2*H, 2*W]"}),
+        (
+            lambda x: F.interpolate(x, size=(5, 9), mode="bicubic", antialias=True),
+            {"x": "float32[1, 2, H, W]"},
+        ),
     ],
 )
 def test_agrees_with_eager(function, args):
@@ -94,6 +100,14 @@ def test_extreme_integers(name, dtype):
 
     traced = trace(function, {"a": f"{dtype}[N]", "b": f"{dtype}[N]"})
     assert Expected(traced, function, arguments).mismatch(interpreted(traced)) is None
+
+
+@pytest.mark.parametrize("exponent", [0.5, -0.5, 1.5])
+def test_a_run_time_exponent_at_special_values(exponent):
+    traced = trace(lambda x, s: x**s, {"x": "float32[N]", "s": "float"})
+    x = torch.tensor([-math.inf, -4.0, -0.0, 0.0, 4.0, math.inf])
+    found, wanted = interpreted(traced)(x=x, s=exponent), x**exponent
+    assert str(found.tolist()) == str(wanted.tolist())
 
 
 def test_integer_division_by_zero_fails_the_call():

@@ -225,8 +225,17 @@ def _pow(step: Step, base: Operand, exponent: Operand) -> View:
         exponent = narrowed(step, exponent)
     if isinstance(exponent, int | float):
         return elementwise(step, lambda x: constant_power(x, exponent), base, dtypes=[step.dtype])
-    power = functools.partial(apply, Op.POW) if step.dtype.is_float else _integer_power
+    power: Callable[..., Expr] = _integer_power
+    if step.dtype.is_float:
+        power = functools.partial(apply, Op.POW) if isinstance(exponent, View) else _power_by_number
     return elementwise(step, power, base, exponent, dtypes=[step.dtype] * 2)
+
+
+def _power_by_number(x: Expr, exponent: Expr) -> Expr:
+    """Given a half, eager takes a square root, which keeps -0.0 and has no value at -inf."""
+    power = apply(Op.POW, x, exponent)
+    root = select(x < 0, math.nan, apply(Op.COPYSIGN, power, x))
+    return select(abs(exponent).eq(0.5), root, power)
 
 
 def constant_power(x: Expr, exponent: float) -> Expr:

@@ -231,6 +231,8 @@ def _pixel_shuffle(step: Step, x: View, factor: int) -> View:
 def _pixel_unshuffle(step: Step, x: View, factor: int) -> View:
     *batch, channels, height, width = x.shape
     step.path.require_equal([height % factor, width % factor], [0, 0])
+    if factor > 1:  # eager gives an empty array one shape on the CPU, and another on a GPU
+        step.path.require(*(at_least(extent, 1) for extent in x.shape))
 
     def source(index: Position) -> Position:
         *outer, c, y, z = index

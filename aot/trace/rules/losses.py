@@ -1,6 +1,7 @@
 """Loss functions."""
 
 import functools
+import math
 from collections.abc import Callable
 
 from aot.ir.dtypes import DType
@@ -148,7 +149,10 @@ def _cross_entropy(
             step.path.require_equal(weight.shape, [x.shape[dim]])
         if smoothing != 0:
             target = elementwise(step, lambda p: p * (1 - share) + share / classes, target)
-        return _reduced(over_classes(target), reduction)
+        loss = _reduced(over_classes(target), reduction)
+        if reduction == MEAN:  # eager counts no rows where there are no classes
+            return mapped(loss, lambda mean: select(classes.eq(0), math.nan, mean))
+        return loss
     labels = Labels(step, x, target, weight, ignored)
     losses = labels.losses(scores)
     if smoothing != 0:

@@ -161,8 +161,9 @@ def _antialiased(step: Step, x: View, axis: _Axis) -> View:
     kernel: Callable[[Expr], Expr] = functools.partial(_cubic, -0.5) if radius == 2 else _triangle
     ratio = axis.ratio(dtype)
     width = larger(ratio, 1)
-    # The ratio is at most twice that of the sizes, whatever the corners and the factor.
-    taps = 2 * radius * (2 * ceil_divide(axis.old, axis.new)) + 1
+    # The corners or a factor may make the ratio up to twice that of the sizes.
+    slack = 2 if axis.aligns_corners or axis.factor is not None else 1
+    taps = 2 * radius * slack * ceil_divide(axis.old, axis.new) + 1
 
     def weighted(at: Index, tap: Index) -> tuple[Expr, Expr]:
         centre = ratio * (index_value(at, dtype) + 0.5)
