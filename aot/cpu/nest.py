@@ -7,12 +7,12 @@ from aot.cpu.access import Memory
 from aot.cpu.body import Body, Step, element_type
 from aot.cpu.folds import Folds, lowered_results, merged_value
 from aot.cpu.lower import lower_kernel
-from aot.cpu.schedule import Axes, choose_width, interior_conditions
+from aot.cpu.schedule import Axes, choose_width, unmasked_stretches
 from aot.cpu.staging import stage_tiles
 from aot.cpu.tiers import Tier
 from aot.emit.cxx import FrameLayout
 from aot.emit.writer import Writer
-from aot.ir.expr import TRUE, Expr, Parameter, Tensor
+from aot.ir.expr import FALSE, TRUE, Expr, NonNegative, Parameter, Tensor
 from aot.ir.index import ZERO, Axis, Index, Symbol, axes_of, ceil_divide, minimum, product
 from aot.ir.kernel import Kernel, Store
 from aot.ir.node import Node, find
@@ -136,33 +136,36 @@ class Nest:
         assert self.axes.vector
         axis, body, lanes = self.axes.vector, self.body, self.width.lanes
         name, copies = axis.name, copies or self.width.copies
-        span = copies * lanes
+        # A kept row is in the order of its steps, so every pass has to take the same ones.
+        stretches = [[]] if self.width.alternate else unmasked_stretches(roots, axis)
+
+        def whole_vectors(bounds: Sequence[NonNegative]) -> None:
+            known = [x for x in bounds if all(map(body.is_known, axes_of(x)))]
+            span = copies * lanes
+            # Each condition is tested at whichever end of the span it would fail first.
+            margins = [
+                x.index + minimum((x.index.stride(axis) or ZERO) * (span - 1), 0) for x in known
+            ]
+            tests = [f"{name} + {span} <= {name}_end", *(f"{body.scalar(x)} >= 0" for x in margins)]
+            whole = Step(copies, alternate=self.width.alternate, assumed=frozenset(known))
+            with body.block(f"for (; {' && '.join(tests)}; {name} += {span})", whole):
+                for condition in known:
+                    body.bind(condition, body.name(TRUE))
+                    body.bind(~condition, body.name(FALSE))
+                step()
+
         with body.block():
             self.out.line(f"int64_t {name} = {name}_begin;")
             body.bind(axis, name)
-            # A kept row is in the order of its steps, so every pass has to take the same ones.
-            bounds = [] if self.width.alternate else interior_conditions(roots, axis)
-            interior = [x for x in bounds if all(map(body.is_known, axes_of(x)))]
-            # Each condition is tested at whichever end of the span it would fail first.
-            margins = [
-                x.index + minimum((x.index.stride(axis) or ZERO) * (span - 1), 0) for x in interior
-            ]
-            tests = [f"{name} + {span} <= {name}_end", *(f"{body.scalar(x)} >= 0" for x in margins)]
-            whole = Step(copies, alternate=self.width.alternate, assumed=frozenset(interior))
-
-            def whole_vectors() -> None:
-                with body.block(f"for (; {' && '.join(tests)}; {name} += {span})", whole):
-                    for condition in interior:
-                        body.bind(condition, body.name(TRUE))
-                    step()
-
-            if not interior:
-                whole_vectors()
-                if axis.extent.constant is not None and axis.extent.constant % span == 0:
+            if not any(stretches):
+                whole_vectors(())
+                extent = axis.extent.constant
+                if extent is not None and extent % (copies * lanes) == 0:
                     return
             with body.block(f"for (; {name} < {name}_end; {name} += {lanes})", Step(tail=True)):
-                if interior:
-                    whole_vectors()
+                if any(stretches):
+                    for bounds in stretches:
+                        whole_vectors(bounds)
                     self.out.line(f"if ({name} == {name}_end) break;")
                 self.out.line(f"const int count = minimum({name}_end - {name}, {lanes});")
                 self.out.line("[[maybe_unused]] const Mask active = first_lanes<Mask>(count);")

@@ -75,18 +75,22 @@ def across_short_rows(kernel: Kernel, usual: Axes) -> Axes | None:
     return axes if fed and len(tiled) <= _MOST_TILES else None
 
 
-def interior_conditions(roots: Sequence[Node], vector: Axis) -> list[NonNegative]:
-    """The bounds on loads that hold everywhere but at the borders, as those of a padded window."""
-    bounds = find(NonNegative, *(access.mask for access in find(Load, *roots)))
-    both_ways = set(find(NonNegative, *roots))
-    return [
-        bound
-        for bound in bounds
-        if ~bound not in both_ways
-        and not find(Indirect, bound)
+def unmasked_stretches(roots: Sequence[Node], vector: Axis) -> list[list[NonNegative]]:
+    """Stretches of the axis, in order, each with the bounds on loads that hold throughout it.
+
+    A padded window has one, its interior. A single seam, as of a `cat` or a `roll`, makes two.
+    """
+    steps = {
+        bound: step.constant
+        for bound in find(NonNegative, *(access.mask for access in find(Load, *roots)))
+        if not find(Indirect, bound)
         and (step := bound.index.stride(vector))
         and step.constant is not None
-    ]
+    }
+    tested = set(find(NonNegative, *roots))
+    interior = [bound for bound in steps if ~bound not in tested]
+    sides = sorted((x for x in steps if steps[x] and ~x in steps), key=steps.__getitem__)
+    return [[*interior, side] for side in sides] if len(sides) == 2 else [interior]
 
 
 def transposed_accesses(kernel: Kernel, axes: Axes) -> list[Load | Store]:

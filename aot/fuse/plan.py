@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from aot.fuse.components import with_components_together
 from aot.fuse.contract import with_exact_reciprocals
 from aot.fuse.hazards import aliasable_pairs
 from aot.fuse.merge import merge_kernels
@@ -25,7 +26,8 @@ def make_plan(program: Program) -> Plan:
     for step in merged:
         if isinstance(step, Kernel):
             check_kernel(step)
-            steps += cut_at_seams(with_exact_reciprocals(with_known_selections(step)))
+            simpler = with_exact_reciprocals(with_known_selections(step))
+            steps += cut_at_seams(with_components_together(simpler))
         else:
             steps.append(step)
     dense_ranks = {array: _dense_rank(array, steps) for array in interface.arrays}

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from aot.fuse.components import counts_components
 from aot.fuse.cost import total_cost
 from aot.fuse.inline import Bodies, is_short
 from aot.ir.expr import TRUE, Expr, Load, Tensor, load
@@ -43,9 +44,16 @@ class _Access:
         """Whether a loop visits each element many times, where hoisting would not help."""
         used = axes_of(*self.load.index)
         unused = [axis for axis in self.domain if axis not in used and axis.extent is not ONE]
+        if self._is_term and len(unused) == 1 and counts_components(unused[0]):
+            return False
         return bool(used and unused) and self.domain.index(unused[0]) < max(
             self.domain.index(axis) for axis in used
         )
+
+    @property
+    def _is_term(self) -> bool:
+        """Whether it is read inside a fold, whose axes follow the reader's own."""
+        return len(self.domain) > len(self.reader.shape)
 
 
 def scatter_depths(tensors: Sequence[Tensor]) -> dict[Tensor, int]:
@@ -131,10 +139,11 @@ def _recomputing_costs(tensors: Sequence[Tensor], bodies: Bodies) -> dict[Tensor
         body = bodies.of(tensor)
         nodes = [] if isinstance(body, Component) else walk(body)
         loads = [node for node in nodes if isinstance(node, Load)]
-        inlined = [x.tensor for x in loads if upstream[x.tensor]]
-        own[tensor] = total_cost(
-            node for node in nodes if not (isinstance(node, Load) and upstream[node.tensor])
-        )
+        # What stays the same along a row is computed once for it, and then costs as a load does.
+        along = {axis for axis in tensor.axes[-1:] if axis.extent is not ONE}
+        expanded = [x for x in loads if upstream[x.tensor] and x.free.issuperset(along)]
+        inlined = [x.tensor for x in expanded]
+        own[tensor] = total_cost(node for node in nodes if node not in expanded)
         # A source that is read at several places is paid for at each.
         own[tensor] += sum(costs[x] for x in inlined) - sum(costs[x] for x in set(inlined))
         own[tensor] = min(own[tensor], 2 * _ROUND_TRIP_IN_STEP)

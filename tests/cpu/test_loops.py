@@ -78,6 +78,10 @@ CASES = {
     "planes": case(lambda x: x.permute(2, 0, 1) + 1, ["uint8", "float32"], x="T[M, N, 3]"),
     "woven": case(lambda x: torch.stack([x, x + 1, x * x], -1), ["bfloat16", "float64"]),
     "rolled_rows": case(lambda x: x.roll(5, 1)),
+    "seam_in_a_pass": case(
+        lambda x: (y := torch.cat([x[:, 1::2], -x], 1)) + y.sum(1, keepdim=True), ["int16"]
+    ),
+    "weighted_points": case(lambda x, p: (x[..., None] * p).sum(1), x=MATRIX, p="T[M, N, 3]"),
     "replicated": case(lambda x: F.pad(x[None], (2, 3), mode="replicate")),
     "resized": case(lambda x: F.interpolate(x[None], size=37, mode="nearest-exact")),
     "doubled": case(lambda x: F.interpolate(x[None, None], scale_factor=2, mode="bilinear")),

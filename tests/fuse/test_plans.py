@@ -42,6 +42,17 @@ def momentum(x, y):
     x.sub_(y)
 
 
+def normalized_and_turned(x):
+    x = F.rms_norm(x, x.shape[-1:])
+    left, right = x.chunk(2, -1)
+    return x + torch.cat([-right, left], -1)
+
+
+def forces(x):
+    apart = x - x[:, None]
+    return (apart * (apart.square().sum(-1, keepdim=True) + 1) ** -1.5).sum(1)
+
+
 @pytest.mark.parametrize(
     ("function", "args", "passes"),
     [
@@ -58,6 +69,8 @@ def momentum(x, y):
         (momentum, {"x": f"{VECTOR}!", "y": f"{VECTOR}!"}, 0),
         (lambda x: F.group_norm(x, 4), {"x": "float32[B, 4*G, S]"}, 3),
         (lambda x: x.softmax(-1), {"x": "float32[N, 3]"}, 0),
+        (normalized_and_turned, {"x": "float32[M, 2*K]"}, 2),
+        (forces, {"x": "float32[N, 3]"}, 1),
     ],
 )
 def test_rows_fuse_into_one_kernel(function, args, passes):

@@ -1,0 +1,26 @@
+"""Sums of short vectors, such as forces or colours: their components share one loop."""
+
+from aot.fuse.loops import rename, unroll_axis
+from aot.ir.expr import Load
+from aot.ir.index import Axis
+from aot.ir.kernel import Kernel
+from aot.ir.node import find
+
+_MOST_COMPONENTS = 4
+
+
+def counts_components(axis: Axis) -> bool:
+    return axis.extent.constant is not None and axis.extent.constant <= _MOST_COMPONENTS
+
+
+def with_components_together(kernel: Kernel) -> Kernel:
+    """Writes out such an axis if the terms have a factor in common, which is then computed once."""
+    if len(kernel.passes) != 1 or kernel.passes[0].stores:
+        return kernel
+    loads = find(Load, *kernel.passes[0].reductions)
+    looped = [x for x in loads if x.free.issuperset(kernel.inner)]
+    for axis in filter(counts_components, reversed(kernel.outer)):
+        if any(axis not in x.free for x in looped):
+            unrolled = unroll_axis(kernel, axis)
+            return rename(unrolled, unrolled.outer, unrolled.inner)
+    return kernel
