@@ -136,12 +136,9 @@ class Nest:
         assert self.axes.vector
         axis, body, lanes = self.axes.vector, self.body, self.width.lanes
         name, copies = axis.name, copies or self.width.copies
-        # A kept row is in the order of its steps, so every pass has to take the same ones.
-        stretches = [[]] if self.width.alternate else unmasked_stretches(roots, axis)
+        span = copies * lanes
 
-        def whole_vectors(bounds: Sequence[NonNegative]) -> None:
-            known = [x for x in bounds if all(map(body.is_known, axes_of(x)))]
-            span = copies * lanes
+        def whole_vectors(known: Sequence[NonNegative]) -> None:
             # Each condition is tested at whichever end of the span it would fail first.
             margins = [
                 x.index + minimum((x.index.stride(axis) or ZERO) * (span - 1), 0) for x in known
@@ -157,19 +154,29 @@ class Nest:
         with body.block():
             self.out.line(f"int64_t {name} = {name}_begin;")
             body.bind(axis, name)
-            if not any(stretches):
+            stretches = self._stretches(roots, axis)
+            if not stretches:
                 whole_vectors(())
-                extent = axis.extent.constant
-                if extent is not None and extent % (copies * lanes) == 0:
+                if axis.extent.constant is not None and axis.extent.constant % span == 0:
                     return
             with body.block(f"for (; {name} < {name}_end; {name} += {lanes})", Step(tail=True)):
-                if any(stretches):
-                    for bounds in stretches:
-                        whole_vectors(bounds)
+                for bounds in stretches:
+                    whole_vectors(bounds)
+                if stretches:
                     self.out.line(f"if ({name} == {name}_end) break;")
                 self.out.line(f"const int count = minimum({name}_end - {name}, {lanes});")
                 self.out.line("[[maybe_unused]] const Mask active = first_lanes<Mask>(count);")
                 step()
+
+    def _stretches(self, roots: Sequence[Node], axis: Axis) -> list[tuple[NonNegative, ...]]:
+        """With only those bounds that can be tested here."""
+        if self.width.alternate:  # a kept row is in the order of its steps, the same in every pass
+            return []
+        testable = (
+            tuple(x for x in bounds if all(map(self.body.is_known, axes_of(x))))
+            for bounds in unmasked_stretches(roots, axis)
+        )
+        return list(dict.fromkeys(filter(None, testable)))
 
     @contextmanager
     def if_inner_points(self, roots: Sequence[Node]) -> Iterator[None]:

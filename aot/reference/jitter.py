@@ -75,10 +75,8 @@ class Jittered(TorchDispatchMode):
     def _signs(self, like: torch.Tensor) -> torch.Tensor | int:
         if self._generator is None:
             return self._sign
-        flips = torch.randint(2, like.shape, generator=self._generator, device="cpu").to(
-            like.device
-        )
-        return (2 * flips - 1) * self._sign
+        flips = torch.randint(2, like.shape, generator=self._generator, device="cpu")
+        return (2 * flips.to(like.device) - 1) * self._sign
 
 
 def _multiplies_by_reciprocal(dividend: Any, divisor: Any) -> bool:
