@@ -169,6 +169,8 @@ def _products(kernel: Kernel) -> Iterator[Choice]:
     fills = at_least(results, 1 << 17) | at_least(64, length)
     when = _between(rows, 8) & _between(columns, 32) & _between(length, 1, LONGEST_PRODUCT) & fills
     copies = 2 if len(kernel.loads) >= _MANY_LOADS else 4
+    if copies > 2:
+        yield Schedule(Style.PRODUCT, 32, 32, unroll=2, dense=True), when & at_least(64, columns)
     yield Schedule(Style.PRODUCT, 32, 32, unroll=copies, dense=True), when
 
 
@@ -210,6 +212,10 @@ def _rows(kernels: Addressings, thinning: int) -> Iterator[Choice]:
         fast = 32 * warps * (4 if form.vector == 1 else 1)
         return replace(form, fast=fast, warps=warps, unroll=4 // thinning)
 
+    if not (stores_rows or layout.reads_own_rows(kernel)):
+        # What it reads comes from the cache in any order, so a thread may walk a row by itself.
+        short = _between(length, 1, 64) & at_least(kernels.rows, 1 << 15)
+        yield Schedule(Style.COLUMNS, 1, 256, warps=8, unroll=2, dense=True), short
     few = _few_long_rows(kernels)
     for form in forms[-1:] if peels else forms:
         yield replace(looped(form, 8), split=True), few
@@ -219,7 +225,8 @@ def _rows(kernels: Addressings, thinning: int) -> Iterator[Choice]:
         if form is forms[-1]:
             yield from _short_rows(length, vector if len(forms) * thinning == 1 else 1, dense)
             shortest = max(_SHORT_ROWS) + 1
-        for width in _widths(form, closely=rereads and form is forms[0] and thinning == 1):
+        closely = rereads and form is forms[0] and thinning == 1
+        for width in _widths(form, length, closely):
             shape = resident_rows(width, form.vector, 32 // thinning)
             if shortest <= width <= longest and shape.warps <= MAX_WARPS:
                 shape = replace(shape, peeled=form.peeled, dense=dense)
@@ -248,10 +255,17 @@ def _rows(kernels: Addressings, thinning: int) -> Iterator[Choice]:
     yield general, TRUE
 
 
-def _widths(form: Schedule, closely: bool) -> Sequence[int]:
+def _widths(form: Schedule, length: Index, closely: bool) -> Sequence[int]:
+    if length.constant:  # one schedule is enough, so it may as well fit
+        return _fitting(form, length.constant)
     if not closely:
         return _FEWER_WIDTHS
     return sorted(_WIDTHS + _WIDTHS_BETWEEN) if form.vector == 8 else _WIDTHS
+
+
+def _fitting(form: Schedule, length: int) -> list[int]:
+    widths = sorted({32, *_WIDTHS, *(_WIDTHS_BETWEEN if form.vector == 8 else ())})
+    return [width for width in widths if width >= length][:1]
 
 
 def _short_rows(length: Index, vector: int, dense: bool) -> Iterator[Choice]:

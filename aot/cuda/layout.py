@@ -77,6 +77,18 @@ def streamed_loads(kernel: Kernel) -> list[Load]:
     return [x for x in kernel.loads if x.free.issuperset(axes) and not find(Indirect, x)]
 
 
+def reads_own_rows(kernel: Kernel) -> bool:
+    """Whether each outer point has a row in memory to itself, and not a window or a shared one."""
+
+    def is_own(offset: Index) -> bool:
+        if find(Indirect, offset):
+            return offset.stride(kernel.inner[-1]) is ONE
+        strides = [offset.stride(axis) for axis in (*kernel.outer, *kernel.inner)]
+        return len({*strides} - {None, ZERO}) == len(strides)
+
+    return any(is_own(x.index[0]) for x in kernel.loads)
+
+
 def streamed_arrays(kernel: Kernel) -> set[Tensor]:
     """Those that one load alone streams."""
     loads = Counter(x.tensor for x in kernel.loads)

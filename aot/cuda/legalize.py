@@ -7,7 +7,20 @@ from aot.cuda.functions import instruction
 from aot.fuse.contract import contractions
 from aot.fuse.precision import coarse_values, smooth_values
 from aot.ir.dtypes import DType
-from aot.ir.expr import Apply, Cast, Const, Expr, Round, apply, bitcast, cast, const, select
+from aot.ir.expr import (
+    Apply,
+    Cast,
+    Const,
+    Expr,
+    IndexValue,
+    Round,
+    apply,
+    bitcast,
+    cast,
+    const,
+    index_value,
+    select,
+)
 from aot.ir.index import axes_of
 from aot.ir.kernel import Kernel
 from aot.ir.node import Node, replace, walk
@@ -99,6 +112,21 @@ def expansion(node: Node) -> Expr | None:
             return bitcast(_to_float8(const(value, DType.float32), dtype), dtype)
         case Const(dtype, _) if dtype.is_narrow_float:
             return Cast(dtype, const(node.value, DType.float32))
+    return None
+
+
+def in_32_bits(place: Expr) -> Expr | None:
+    """A float's whole part, clamped. The GPU's conversion saturates, as the clamp would."""
+    match place:
+        case Apply(_, Op.MIN | Op.MAX as op, operands):
+            left, right = map(in_32_bits, operands)
+            return apply(op, left, right) if left and right else None
+        case Cast(_, operand) if operand.dtype in (DType.float32, DType.float64):
+            return Cast(DType.int32, operand)
+        case IndexValue(_, index):
+            return index_value(index, DType.int32)
+        case Const(_, value) if abs(value) < 2**31:
+            return const(value, DType.int32)
     return None
 
 

@@ -15,7 +15,7 @@ from aot.cuda.arguments import (
     is_host_value,
 )
 from aot.cuda.functions import Instruction
-from aot.cuda.legalize import expansion
+from aot.cuda.legalize import expansion, in_32_bits
 from aot.cuda.tile import LANE_DIMENSIONS, Held, lanes_of, shape_of
 from aot.emit.writer import Writer
 from aot.ir import expr
@@ -235,7 +235,8 @@ class Values:
             case Axis(name):
                 return f"tl.cast({name}, {integer})"
             case Indirect(value) if isinstance(value, Expr):
-                return f"{self(value)}.to({integer})"
+                narrow = in_32_bits(value) if self.bits == 32 else None
+                return f"{self(narrow or value)}.to({integer})"
             case Minimum(left, right):
                 return f"tl.minimum({self.index(left)}, {self.index(right)})"
             case Quotient(dividend, divisor):
