@@ -129,7 +129,9 @@ def _pointwise(kernels: Addressings, thinning: int) -> Iterator[Choice]:
     elif stencil := layout.stencil_axis(kernel):
         # Neighbouring rows in one block find each other's elements in the L1 cache.
         large = _between(stencil.extent, 6) & _between(fastest.extent, 96)
-        yield Schedule(Style.TILES, 4 if many_loads else 8, 128, warps=4 * thinning), large
+        tile = Schedule(Style.TILES, 4 if many_loads else 8, 128, warps=4 * thinning)
+        is_joined = fastest.extent is not kernels.strided.outer[-1].extent
+        yield replace(tile, dense=is_joined), large
 
     # Vectors may run across the ends of rows if every stream does.
     whole = place_in(kernel.outer)

@@ -9,9 +9,22 @@ from aot.cuda.values import Values, type_name
 from aot.cuda.words import Words
 from aot.emit.writer import Writer
 from aot.ir.dtypes import DType, unsigned
-from aot.ir.expr import TRUE, Expr, Load, Tensor, bitcast, cast, select
+from aot.ir.expr import (
+    TRUE,
+    Apply,
+    Expr,
+    Load,
+    NonNegative,
+    Tensor,
+    all_of,
+    at_least,
+    bitcast,
+    cast,
+    select,
+)
 from aot.ir.index import ONE, ZERO, Axis, Index, Minimum, axes_of, total
 from aot.ir.kernel import combined
+from aot.ir.node import substitute
 from aot.ir.ops import Op
 from aot.ir.tensor import Buffer
 
@@ -112,12 +125,24 @@ class Memory(Values):
 
     def _load(self, load: Load) -> str:
         assert isinstance(load.tensor, Buffer)
-        options = self._mask(load.mask)
+        is_vector = self._is_vector(load.index[0])
+        options = self._mask(self._for_whole_vectors(load.mask) if is_vector else load.mask)
         if self.eviction and load.tensor in self._streamed:
             options += f', eviction_policy="{self.eviction}"'
         name, address = self.fresh(), self.address(load.tensor, load.index[0], lanes_of(load))
         self.out.line(f"{name} = tl.load({address}{options})")
         return f"{name} != 0" if load.dtype is DType.bool else name
+
+    def _for_whole_vectors(self, mask: Expr) -> Expr:
+        """Triton splits a load whose mask may change within a vector. So seams must not."""
+        if isinstance(mask, Apply) and mask.op is Op.AND:
+            return all_of(*map(self._for_whole_vectors, mask.operands))
+        element = lane("element", self._schedule.vector).atom
+        if isinstance(mask, NonNegative) and isinstance(element, Axis):
+            step, first = mask.index.stride(element), substitute(mask.index, {element: ZERO})
+            if step in (ONE, -ONE) and self.require_multiple(first if step is ONE else first + 1):
+                return at_least(first, 0)
+        return mask
 
     def _mask(self, mask: Expr) -> str:
         return "" if mask is TRUE else f", mask={self(mask)}"

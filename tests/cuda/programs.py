@@ -216,6 +216,21 @@ PROGRAMS = {
         ({"...": 5, "N": 72}, {"...": 7, "N": 131}),
     ),
     "rotate": Case(rotate, {"x": "float16[M, 2*N]", "c": "float16[2*N]"}, GRID),
+    "rotate_normalized": Case(
+        lambda x, c: rotate(x / x.abs().amax(-1, keepdim=True), c),
+        {"x": "float16[M, 2*N]", "c": "float16[2*N]"},
+        (*GRID, {"M": 3, "N": 12}),
+    ),
+    "weighted_points": Case(
+        lambda w, p: (w[..., None].exp() * p).sum(1),
+        {"w": "float32[M, N]", "p": "float32[M, N, 3]"},
+        GRID,
+    ),
+    "resize": Case(
+        lambda x: F.interpolate(x, (7, 12), mode="bilinear", antialias=True),
+        {"x": "float32[B, 2, H, W]"},
+        ({"B": 2, "H": 9, "W": 31},),
+    ),
     "transpose": Case(
         lambda a, b: a + b.t(), {"a": "int64[M, N]", "b": "int64[N, M]"}, GRID + EMPTY
     ),

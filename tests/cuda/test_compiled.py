@@ -39,6 +39,7 @@ def accesses(ptx, kind):
         ("rms_norm", {"M": 3, "N": 64}),
         ("gelu", {"...": 3, "N": 72}),
         ("rotate", {"M": 3, "N": 64}),
+        ("rotate_normalized", {"M": 3, "N": 64}),
         ("softmax_cumsum", {"M": 3, "N": 4000}),
     ],
 )

@@ -67,6 +67,9 @@ def sizes_for(name):
         yield {"N": 1000003}
     elif name in ("product", "distances"):
         yield from ({"M": 517, "K": length, "N": 300} for length in (1, 24, 1000))
+        yield from ({"M": 5000, "K": 24, "N": columns} for columns in (11, 49))
+    elif name == "resize":
+        yield {"B": 64, "H": 50, "W": 70}
     elif name == "channel_statistics":
         yield from ({"B": 64, "C": 6, "N": n} for n in (49, 3136, 3137, 20000))
 
