@@ -4,11 +4,12 @@ Only a write can tell a copy from a view. So the sizes that decide it become for
 once one of the two tensors is written and the other is seen.
 """
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from aot.ir.expr import Expr, at_least, same_index
-from aot.ir.index import ZERO, Axis, product
+from aot.ir.index import ZERO, Axis, Index, product
 from aot.trace.conditions import is_met
 from aot.trace.path import Path
 from aot.trace.view import Storage, View
@@ -16,13 +17,21 @@ from aot.trace.view import Storage, View
 COPY_IF_NEEDED = {"reshape", "flatten", "ravel", "contiguous", "to"}
 
 
+@dataclass(frozen=True)
+class _Use:
+    """A view, and the shape that was asked of it."""
+
+    view: View
+    shape: Sequence[Index]
+
+
 @dataclass
 class _Family:
     """Storages that may be one at other sizes, and the views that were or were not copied."""
 
     storages: set[Storage]
-    shared: list[View] = field(default_factory=list)
-    copied: list[View] = field(default_factory=list)
+    shared: list[_Use] = field(default_factory=list)
+    copied: list[_Use] = field(default_factory=list)
     # Those that have missed a write into another.
     behind: set[Storage] = field(default_factory=set)
 
@@ -37,7 +46,8 @@ class Aliasing:
         if source.dtype is not result.dtype or (source.storage.home and not source.maps):
             return
         family = self._families.setdefault(source.storage, _Family({source.storage}))
-        (family.shared if result.storage is source.storage else family.copied).append(source)
+        uses = family.shared if result.storage is source.storage else family.copied
+        uses.append(_Use(source, result.shape))
         family.storages.add(result.storage)
         self._families[result.storage] = family
 
@@ -59,15 +69,21 @@ class Aliasing:
         if family := self._families.get(storage):
             self._fork(family.shared, at_example=True)
 
-    def _fork(self, views: Iterable[View], at_example: bool) -> None:
+    def _fork(self, uses: Iterable[_Use], at_example: bool) -> None:
         """A view stays one while its coincidences hold, and a copy while no more of them do."""
         path = self._path
-        for view in views:
-            empty = [at_least(0, extent) for extent in view.shape] if at_example else []
-            for condition in (*empty, *_coincidences(view)):
+        for use in uses:
+            empty = [at_least(0, extent) for extent in use.view.shape] if at_example else []
+            for condition in (*empty, *_coincidences(use.view), *_shared_boundaries(use)):
                 is_known = condition.free.isdisjoint(path.unknowns)
                 if is_known and is_met(condition, path.sizes) == at_example:
                     path.holds(condition)
+
+
+def _shared_boundaries(use: _Use) -> Iterator[Expr]:
+    """A reshape need not join two dimensions if the new shape parts at the same place."""
+    for old, new in itertools.product(range(1, use.view.rank), range(1, len(use.shape))):
+        yield same_index(product(use.view.shape[:old]), product(use.shape[:new]))
 
 
 def _coincidences(view: View) -> Iterator[Expr]:

@@ -252,3 +252,11 @@ def test_one_index_selects_a_view(kind):
         agrees(traced, function, x=torch.randn(3, 4), at=at if kind == "int" else torch.tensor(at))
     with pytest.raises(ValueError if kind == "int" else IndexError):
         interpreted(traced)(x=torch.ones(3, 4), at=3 if kind == "int" else torch.tensor(3))
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (3, 4), (1, 4)])
+def test_a_reshape_to_the_same_extents_is_a_view(shape):
+    def function(x):
+        return x.t().reshape(x.shape).add_(1) * 2
+
+    agrees(trace(function, {"x": "float32[M, N]!"}), function, x=torch.randn(shape))
