@@ -81,3 +81,41 @@ def grayscale(pixels):
 
 def dequantize(codes, scales):
     return (codes.float() * scales[..., None]).flatten(-2).to(torch.bfloat16)
+
+
+def quantize_groups(x):
+    groups = x.unflatten(-1, (-1, 32)).float()
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-8) / 127
+    return (groups / scales).round().to(torch.int8).flatten(-2), scales[..., 0]
+
+
+def normalized_rope(x, weight, cos, sin):
+    x = F.rms_norm(x, x.shape[-1:], weight, 1e-6)
+    left, right = x.chunk(2, -1)
+    return x * cos[:, None] + torch.cat((-right, left), -1) * sin[:, None]
+
+
+def window_softmax(scores, bias):
+    return (scores + bias).softmax(-1)
+
+
+def gravity(places, masses):
+    apart = places - places[:, None]
+    pull = masses * (apart.square().sum(-1) + 1e-3) ** -1.5
+    return (apart * pull[..., None]).sum(1)
+
+
+def nearest_centre(points, centres):
+    return (points[:, None] - centres).square().sum(-1).argmin(1)
+
+
+def enlarge(x):
+    return F.interpolate(x, scale_factor=2.0, mode="bilinear")
+
+
+def thumbnail(x):
+    return F.adaptive_avg_pool2d(x, 7)
+
+
+def narrow_layer(x, weight, bias):
+    return F.relu(F.linear(x, weight, bias))
