@@ -108,12 +108,10 @@ def _by_rows(variant: Variant) -> Iterator[Variant]:
     *first, (kernel, axes) = variant.kernels.items()
     if interleaved := interleave_rows(kernel, axes):
         kernel, pays = interleaved
-        name, kernels = (
-            f"{variant.name}, {ROWS_IN_A_STEP} rows a step",
-            dict([*first, (kernel, axes)]),
-        )
-        # The rows of a reduction keep the processor as busy as more vectors would.
-        yield Variant(name, variant.condition & pays, kernels, axes.vector in kernel.outer)
+        name = f"{variant.name}, {ROWS_IN_A_STEP} rows a step"
+        # Short rows keep the processor as busy as more vectors would.
+        thorough = axes.vector in kernel.outer
+        yield Variant(name, variant.condition & pays, dict(first) | {kernel: axes}, thorough)
     yield variant
 
 

@@ -258,16 +258,10 @@ def _rows(kernels: Addressings, thinning: int) -> Iterator[Choice]:
 
 
 def _widths(form: Schedule, length: Index, closely: bool) -> Sequence[int]:
+    widths = sorted(_WIDTHS + _WIDTHS_BETWEEN) if form.vector == 8 else _WIDTHS
     if length.constant:  # one schedule is enough, so it may as well fit
-        return _fitting(form, length.constant)
-    if not closely:
-        return _FEWER_WIDTHS
-    return sorted(_WIDTHS + _WIDTHS_BETWEEN) if form.vector == 8 else _WIDTHS
-
-
-def _fitting(form: Schedule, length: int) -> list[int]:
-    widths = sorted({32, *_WIDTHS, *(_WIDTHS_BETWEEN if form.vector == 8 else ())})
-    return [width for width in widths if width >= length][:1]
+        return sorted(width for width in (32, *widths) if width >= length.constant)[:1]
+    return widths if closely else _FEWER_WIDTHS
 
 
 def _short_rows(length: Index, vector: int, dense: bool) -> Iterator[Choice]:
