@@ -4,21 +4,23 @@ A `...` is traced as one dimension, and a `B|1` at its full extent. That is righ
 function that gives the same values when it is handed the other forms.
 """
 
+import contextlib
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from aot.errors import AuthorError
+from aot.errors import AuthorError, Origin
 from aot.ir.expr import same_index
 from aot.ir.index import evaluate
 from aot.ir.tensor import LEADING
 from aot.manifest.model import ArrayType
 from aot.trace.functions import Function, call_authors_function
 from aot.trace.model import TracedOp, Variant
+from aot.trace.replay import Conversion, Recording, are_close, first_difference
 from aot.trace.run import leading_dim, results_of, unpack, with_leading
 from aot.trace.samples import fails_on_samples, sample_arguments, small_sizes
 
@@ -32,11 +34,33 @@ def settle_ranks(
     settled = []
     for variant, sizes in zip(traced.variants, examples, strict=True):
         probe = _Probe(traced, function, variant, sizes)
-        probe.check_broadcasts()
-        settled.append(
-            probe.with_leading() if LEADING in variant.program.interface.integers else variant
-        )
+        has_leading = LEADING in variant.program.interface.integers
+        with torch.no_grad(), _repeatably(), warnings.catch_warnings(action="ignore"):
+            probe.check_broadcasts()
+            settled.append(probe.with_leading() if has_leading else variant)
     return tuple(settled)
+
+
+@contextlib.contextmanager
+def _repeatably() -> Iterator[None]:
+    """Torch then fills what `empty` gives, and keeps writes to one index in order."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
+def _flattened(x: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    return x.reshape(shape) if x.numel() == shape.numel() else x
+
+
+@dataclass(frozen=True)
+class _Run:
+    # The results, then the written arguments.
+    outputs: list[torch.Tensor]
+    calls: Recording
 
 
 class _Probe:
@@ -61,13 +85,15 @@ class _Probe:
                 arguments = sample_arguments(self.traced, self.variant, self._sizes())
                 whole = arguments[name]
                 narrow = whole.narrow(dim, 0, min(whole.shape[dim], 1))
-                expected = self._outputs(arguments | {name: narrow.expand_as(whole)}, must_run=True)
-                found = self._outputs(arguments | {name: narrow})
-                if not _are_same(found, expected, compare_shapes=True):
+                expected = self._traced_form(arguments | {name: narrow.expand_as(whole)})
+                found = self._other_form(arguments | {name: narrow})
+                shapes = [list(x.shape) for x in expected.outputs]
+                if difference := self._difference(expected, found, torch.broadcast_to, shapes):
+                    culprit, line = difference
                     raise AuthorError(
-                        f"the function does not broadcast dimension {dim} of {name} when it is 1",
+                        f"{culprit} does not broadcast dimension {dim} of {name} when it is 1",
                         "Remove its `|1`, or expand it to its full size first.",
-                        self.declaration.origin,
+                        line,
                     )
 
     def with_leading(self) -> Variant:
@@ -78,25 +104,24 @@ class _Probe:
             if sizes[LEADING.name] != math.prod(leading):
                 continue
             flat = sample_arguments(self.traced, self.variant, sizes)
-            expected = self._outputs(flat, must_run=True)
-            found = self._outputs(
+            expected = self._traced_form(flat)
+            found = self._other_form(
                 flat | {name: self._unfolded(name, flat, leading) for name in self.arrays}
             )
             if found is None and len(leading) not in (2, 3):
                 continue  # eager takes no such rank, and so nothing can differ
-            is_right = _are_same(found, expected, compare_shapes=False)
-            for at, (result, value) in enumerate(zip(self.results, found or (), strict=False)):
-                shape = [evaluate(extent, sizes) for extent in result.shape]
-                dim = leading_dim(result.shape)
-                if dim is not None and unfolds.setdefault(at, list(value.shape) != shape):
-                    shape[dim : dim + 1] = leading
-                is_right &= list(value.shape) == shape
-            if not is_right:
+            shapes = [[evaluate(extent, sizes) for extent in x.shape] for x in self.results]
+            for at, value in enumerate(found.outputs[: len(shapes)] if found else ()):
+                dim = leading_dim(self.results[at].shape)
+                if dim is not None and unfolds.setdefault(at, list(value.shape) != shapes[at]):
+                    shapes[at][dim : dim + 1] = leading
+            if difference := self._difference(expected, found, _flattened, shapes):
+                culprit, line = difference
                 raise AuthorError(
-                    f"the function gives other results when `...` is {tuple(leading)} "
+                    f"{culprit} gives other results when `...` is {tuple(leading)} "
                     "than when that is flattened",
                     "Count dimensions from the end (dim=-1), or name each one in `args`.",
-                    self.declaration.origin,
+                    line,
                 )
 
         marks = {
@@ -120,37 +145,38 @@ class _Probe:
             return value
         return value.reshape([*value.shape[:dim], *leading, *value.shape[dim + 1 :]])
 
-    def _outputs(self, arguments: Arguments, must_run: bool = False) -> list[torch.Tensor] | None:
-        """The results, then the written arguments. None if eager raises."""
+    def _run(self, arguments: Arguments) -> _Run:
         written = {name: arguments[name].clone() for name, x in self.arrays.items() if x.written}
+        with Recording() as calls:
+            returned = call_authors_function(
+                self.declaration, self.function, {**arguments, **written}
+            )
+        return _Run([*unpack(returned)[1], *written.values()], calls)
+
+    def _traced_form(self, arguments: Arguments) -> _Run:
         try:
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                returned = call_authors_function(
-                    self.declaration, self.function, {**arguments, **written}
-                )
+            return self._run(arguments)
         except Exception as error:
-            if must_run:
-                raise fails_on_samples(self.declaration, error) from error
+            raise fails_on_samples(self.declaration, error) from error
+
+    def _other_form(self, arguments: Arguments) -> _Run | None:
+        """None if eager raises."""
+        try:
+            return self._run(arguments)
+        except Exception:
             return None
-        return [*unpack(returned)[1], *written.values()]
 
-
-def _are_same(
-    found: Sequence[torch.Tensor] | None,
-    expected: Sequence[torch.Tensor] | None,
-    compare_shapes: bool,
-) -> bool:
-    def is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
-        if a.dtype != b.dtype or a.numel() != b.numel() or (compare_shapes and a.shape != b.shape):
-            return False
-        if not a.is_floating_point():
-            return torch.equal(a.flatten(), b.flatten())
-        # Only the order of a sum may differ.
-        slack = max(4 * torch.finfo(a.dtype).eps, 1e-4)
-        a, b = a.flatten().double(), b.flatten().double()
-        scale = float(b.nan_to_num(0, 0, 0).abs().mean()) if b.numel() else 0
-        return torch.allclose(a, b, slack, slack * scale, equal_nan=True)
-
-    if found is None or expected is None or len(found) != len(expected):
-        return False
-    return all(map(is_same, found, expected))
+    def _difference(
+        self, traced: _Run, given: _Run | None, convert: Conversion, shapes: Sequence[list[int]]
+    ) -> tuple[str, Origin | None] | None:
+        """What tells the forms apart, and where. `shapes` are those that the results must have."""
+        if given and (call := first_difference(traced.calls, given.calls, convert)):
+            line, name = call
+            return f"`{name.strip('_')}`", line or self.declaration.origin
+        is_same = (
+            given is not None
+            and len(given.outputs) == len(traced.outputs)
+            and all(map(are_close, given.outputs, traced.outputs))
+            and all(list(x.shape) == shape for x, shape in zip(given.outputs, shapes, strict=False))
+        )
+        return None if is_same else ("the function", self.declaration.origin)
