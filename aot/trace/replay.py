@@ -92,7 +92,15 @@ def _agree(traced: _Call, given: _Call, convert: Conversion) -> bool:
         found = [convert(x, other.shape) for x, other in zip(found, expected, strict=True)]
     except Exception:  # it takes no such values, or no conversion fits, so nothing is shown
         return True
-    return all(map(are_close, found, expected))
+    return all(are_close(*_narrowed(*pair)) for pair in zip(found, expected, strict=True))
+
+
+def _narrowed(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Tensors of no dimensions promote otherwise, which between floats only moves a rounding."""
+    if not (a.is_floating_point() and b.is_floating_point()):
+        return a, b
+    dtype = min(a.dtype, b.dtype, key=lambda x: x.itemsize)
+    return a.to(dtype), b.to(dtype)
 
 
 def are_close(a: torch.Tensor, b: torch.Tensor) -> bool:

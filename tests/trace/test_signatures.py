@@ -113,6 +113,14 @@ def test_a_function_that_serves_every_rank_is_accepted(function):
     agrees(traced, function, x=torch.randn(6, 8))
 
 
+def test_rank_0_may_move_a_rounding_but_not_an_overflow():
+    def function(x, scale):
+        return (x * scale).to(x.dtype) // 2
+
+    checked(function, {"x": "bfloat16[...]", "scale": "float32[]"})
+    assert "`...` is ()" in refusal(function, {"x": "int8[...]", "scale": "int64[]"}).cause
+
+
 def test_a_dimension_that_may_be_1_must_broadcast():
     args = {"x": "float32[B, S]", "mask": "float32[B|1, S]"}
     checked(lambda x, mask: x + mask, args)
