@@ -229,6 +229,7 @@ AOT_INLINE V gather_run(const Lane<V>* from, Offset offset) {
 
 template <class V, class M, class Offset>
 AOT_INLINE V gather_where(const Lane<V>* from, M mask, Offset offset) {
+  if (!any(mask)) return V{};
   Lane<V> lanes[kLanes<V>] = {};
   for (int lane = 0; lane < kLanes<V>; ++lane) {
     if (mask[lane]) lanes[lane] = from[offset(lane)];

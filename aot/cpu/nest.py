@@ -7,8 +7,9 @@ from aot.cpu.access import Memory
 from aot.cpu.body import Body, Step, element_type
 from aot.cpu.folds import Folds, lowered_results, merged_value
 from aot.cpu.lower import lower_kernel
-from aot.cpu.schedule import Axes, choose_width, unmasked_stretches
+from aot.cpu.schedule import Axes, choose_width
 from aot.cpu.staging import stage_tiles
+from aot.cpu.stretches import straighten_loads, unmasked_stretches
 from aot.cpu.tiers import Tier
 from aot.emit.cxx import FrameLayout
 from aot.emit.writer import Writer
@@ -29,6 +30,8 @@ class Nest:
         self._symbols = find(Symbol, kernel)
         self._given = find(Parameter, kernel)
         staged, self.tiles = stage_tiles(kernel, axes)
+        if thorough and axes.vector:
+            staged = straighten_loads(staged, axes.vector)
         self.kernel = lower_kernel(staged, axes.vector, tier)
         self.width = choose_width(self.kernel, axes, tier, thorough)
         self.out = Writer()

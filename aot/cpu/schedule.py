@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from aot.cpu.tiers import Tier
 from aot.fuse.loops import unroll_axis
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Expr, Load, NonNegative
+from aot.ir.expr import TRUE, Expr, Load
 from aot.ir.index import ONE, ZERO, Axis, Indirect
 from aot.ir.kernel import Kernel, Store
-from aot.ir.node import Node, find, walk
+from aot.ir.node import find, walk
 from aot.ir.reduce import Scan
 
 # A constant stride up to this is loaded whole and shuffled.
@@ -73,24 +73,6 @@ def across_short_rows(kernel: Kernel, usual: Axes) -> Axes | None:
     rest = [x for x in kernel.accesses if x not in tiled and usual.vector in x.free]
     fed = all(isinstance(x, Load) and x.index[0].stride(others[-1]) is ZERO for x in rest)
     return axes if fed and len(tiled) <= _MOST_TILES else None
-
-
-def unmasked_stretches(roots: Sequence[Node], vector: Axis) -> list[list[NonNegative]]:
-    """Stretches of the axis, in order, each with the bounds on loads that hold throughout it.
-
-    A padded window has one, its interior. A single seam, as of a `cat` or a `roll`, makes two.
-    """
-    steps = {
-        bound: step.constant
-        for bound in find(NonNegative, *(access.mask for access in find(Load, *roots)))
-        if not find(Indirect, bound)
-        and (step := bound.index.stride(vector))
-        and step.constant is not None
-    }
-    tested = set(find(NonNegative, *roots))
-    interior = [bound for bound in steps if ~bound not in tested]
-    sides = sorted((x for x in steps if steps[x] and ~x in steps), key=steps.__getitem__)
-    return [[*interior, side] for side in sides] if len(sides) == 2 else [interior]
 
 
 def transposed_accesses(kernel: Kernel, axes: Axes) -> list[Load | Store]:

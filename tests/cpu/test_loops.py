@@ -83,6 +83,11 @@ CASES = {
     ),
     "weighted_points": case(lambda x, p: (x[..., None] * p).sum(1), x=MATRIX, p="T[M, N, 3]"),
     "replicated": case(lambda x: F.pad(x[None], (2, 3), mode="replicate")),
+    "mirrored": case(lambda x: F.pad(x, (2, 1), mode="reflect"), ["uint8", "float64"]),
+    "mirrored_window": case(lambda x: F.pad(x, (1, 2), mode="reflect").unfold(1, 4, 2).sum(-1)),
+    "wrapped_passes": case(lambda x: centered(F.pad(x, (3, 2), mode="circular"), 1), ["int16"]),
+    "wrapped_stencil": case(lambda x: (y := F.pad(x, (1, 1), mode="circular"))[:, 2:] - y[:, :-2]),
+    "two_seams": case(lambda x: x.roll(1, 1) * 4 + x.roll(-2, 1)),
     "resized": case(lambda x: F.interpolate(x[None], size=37, mode="nearest-exact")),
     "doubled": case(lambda x: F.interpolate(x[None, None], scale_factor=2, mode="bilinear")),
     "with_bias": case(lambda x, b: x * b, EVERY_WIDTH, x=MATRIX, b="T[N]"),
@@ -103,6 +108,8 @@ NEED_ELEMENTS = {
     "column_argmin",
     "flat_argmax",
 }
+
+NEED_3_COLUMNS = {"mirrored", "mirrored_window", "wrapped_passes", "wrapped_stencil"}
 
 SWEEP = [*range(70), 127, 128, 129, 135, 255, 257, 520]
 SIZES = [
@@ -134,6 +141,8 @@ def test_loops_give_eagers_bits(package, name):
     torch.manual_seed(0)
     for dtype, (m, n), sliced in itertools.product(table["dtypes"]["T"], SIZES, (False, True)):
         if name in NEED_ELEMENTS and not m * n:
+            continue
+        if name in NEED_3_COLUMNS and (n < 3 or not m):
             continue
         if "128" in table["args"].get("x", "") and n > 600:
             continue
