@@ -15,7 +15,9 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from aot.driver.failures import FailedOpsError
 from aot.driver.lower import compiler_digest, load_function, programs_digest
@@ -77,7 +79,9 @@ def verify_on_cpu(
 
     def on_tier(tier: str, name: str, /, *args: object, **keywords: object) -> Any:
         package().runtime.set_cpu(tier)
-        return getattr(package(), name)(*args, **keywords)
+        # With no array among the arguments, the results are NumPy's.
+        results = getattr(package(), name)(*args, **keywords)
+        return tree_map_only(np.ndarray, _as_tensor, results)
 
     def check(name: str) -> None:
         kernels = {tier: functools.partial(on_tier, tier, name) for tier in tiers}
@@ -112,6 +116,12 @@ def verify_on_gpu(
                 _check_each(check, names, 0, progress, f"Verifying on {image}")
                 images.append(image)
     return images
+
+
+def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
+    """By its bits, since torch does not read NumPy's bfloat16 or float8."""
+    bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+    return bits.view(getattr(torch, array.dtype.name))
 
 
 def _agrees_at_a_glance(op: TracedOp, function: Function, kernel: Function) -> bool:
