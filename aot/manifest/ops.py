@@ -46,6 +46,8 @@ def read_op(name: str, table: Table) -> OpDeclaration:
     with table.blaming():
         switches = sum(map(_switch_count, args.values()))
         _limit_variants(len(dtypes) * math.prod(map(len, constants.values())) * 2**switches)
+    with table.blaming("args"):
+        _check_sizes_without_optionals(args)
     require = table.read("require", partial(_requirements, integers), ())
     return OpDeclaration(
         name=name,
@@ -90,6 +92,17 @@ def _check_variables_used(variables: Mapping[str, DType], args: Arguments) -> No
             raise AuthorError(f"no argument has the dtype `{variable}`", way_out)
 
 
+def _check_sizes_without_optionals(args: Arguments) -> None:
+    optional = [name for name, declared in args.items() if declared.optional]
+    for count in range(1, len(optional) + 1):
+        for absent in itertools.combinations(optional, count):
+            try:
+                named_integers({name: args[name] for name in args if name not in absent})
+            except AuthorError as error:
+                cause = f"without `{'` and `'.join(absent)}`, {error.cause}"
+                raise AuthorError(cause, error.way_out) from None
+
+
 def _switch_count(declared: ArrayType | ScalarType) -> int:
     return declared.optional + (isinstance(declared, ScalarType) and declared.kind is bool)
 
@@ -115,7 +128,12 @@ def _constant(args: Arguments, name: str, value: Any) -> tuple[object, ...]:
     if not listed(value):
         raise AuthorError("there is no value", "For an empty list as the one value, write [[]].")
     # By their text, since 1, 1.0 and True are equal and yet trace differently.
-    return tuple({repr(item): _frozen(item) for item in listed(value)}.values())
+    values = tuple({repr(item): _frozen(item) for item in listed(value)}.values())
+    texts = [str(item) for item in values]
+    if twice := next((text for text in texts if texts.count(text) > 1), None):
+        cause = f"`{twice}` is there as a string too, and `torch.ops` could not tell the two apart"
+        raise AuthorError(cause, "Keep one of them.")
+    return values
 
 
 def _frozen(value: object) -> object:
