@@ -22,9 +22,9 @@ def defaults_of(signature: Signature) -> dict[str, str]:
             continue
         value = signature.traced.defaults[parameter.name]
         if parameter.kind is Kind.CHOICE:
-            for choice in parameter.choices:
-                if literal(choice) == literal(value) or choice == value:
-                    defaults.setdefault(parameter.name, literal(choice))
+            same = [choice for choice in parameter.choices if literal(choice) == literal(value)]
+            if found := same or [choice for choice in parameter.choices if choice == value]:
+                defaults[parameter.name] = literal(found[0])
         elif value is None and parameter.optional:
             defaults[parameter.name] = "None"
         elif parameter.kind is Kind.REAL and isinstance(value, numbers.Real):

@@ -167,7 +167,9 @@ def _key(signature: Signature, variant: Variant) -> str:
             tests.append(f"sizes.has_dtype({parameter.name!a}, '{array.dtype}')")
         elif parameter.kind is Kind.ARRAY or signature.choice(parameter, variant) is None:
             tests.append(f"{value} is None")
-        elif parameter.kind in (Kind.BOOL, Kind.CHOICE):
+        elif parameter.kind is Kind.CHOICE:  # by its text, since 1 equals 1.0 and NaN nothing
+            tests.append(f"repr({value}) == repr({literal(variant.choices[parameter.name])})")
+        elif parameter.kind is Kind.BOOL:
             tests.append(f"{value} == {literal(variant.choices[parameter.name])}")
         elif parameter.optional:
             tests.append(f"{value} is not None")

@@ -42,13 +42,16 @@ PyObject* plain_scalar(Place place, PyObject* value, PyTypeObject* type) {
 }
 
 bool read_choice(Place place, PyObject* choices, PyObject* value, Operand& operand) {
-  for (operand.integer = 0; operand.integer < PyTuple_Size(choices); ++operand.integer) {
-    PyObject* choice = PyTuple_GetItem(choices, operand.integer);
-    if (Py_TYPE(choice) == Py_TYPE(value) && PyObject_RichCompareBool(choice, value, Py_EQ) > 0) {
-      return true;
-    }
+  int matches = 0;
+  for (Py_ssize_t at = PyTuple_Size(choices); at--;) {
+    PyObject* choice = PyTuple_GetItem(choices, at);
+    if (Py_TYPE(choice) != Py_TYPE(value)) continue;
+    const int equal = PyObject_RichCompareBool(choice, value, Py_EQ);
+    if (equal < 0) return false;
+    if (equal) operand.integer = at;
+    matches += equal;
   }
-  if (PyErr_Occurred()) return false;
+  if (matches == 1) return true;  // 0.0 equals -0.0 too, and NaN equals nothing
   const Ref find(helper("_kinds", "find_choice"));
   if (!find) return false;
   const Ref found(PyObject_CallFunction(find, "ssOO", place.op, place.name, value, choices));

@@ -64,16 +64,19 @@ def plain_scalar(op: str, name: str, value: Any, wanted: type) -> object:
 
 
 def find_choice(op: str, name: str, value: Any, choices: tuple[object, ...]) -> int:
-    """The position of a constant's value that came as another type, such as 2 for 2.0."""
+    """The position of the value that reads the same, else of an equal one, such as 2 for 2.0."""
 
     def plain(item: Any) -> object:
         if isinstance(item, list | tuple):
             return tuple(map(plain, item))
         return item.tolist() if hasattr(item, "tolist") else item
 
-    if plain(value) in choices:
-        return choices.index(plain(value))
-    built = ", ".join(map(repr, choices))
+    wanted, texts = plain(value), [repr(choice) for choice in choices]
+    if repr(wanted) in texts:
+        return texts.index(repr(wanted))
+    if wanted in choices:
+        return choices.index(wanted)
+    built = ", ".join(texts)
     raise ValueError(f"{op}: {name} is {value!r}, but must be one of those built: {built}")
 
 

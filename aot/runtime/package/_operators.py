@@ -2,12 +2,12 @@
 
 import importlib
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from . import _autograd, _tensors
+from . import _autograd, _kinds, _tensors
 from ._about import NAME
 from ._functions import FUNCTIONS, ROLES
 
@@ -126,7 +126,9 @@ def _run_operator(op: str, given: Mapping[str, Any]) -> Any:
     return tuple(returned) if isinstance(returned, list) else returned
 
 
-def _redirect_in_graphs(op: str, defaults: Mapping[str, object], spelled: Collection[str]) -> None:
+def _redirect_in_graphs(
+    op: str, defaults: Mapping[str, object], spelled: Mapping[str, Mapping[str, object]]
+) -> None:
     """Lets tracers see through the plain function too."""
     parameters, operator = ROLES[op][0], _operator(op)
 
@@ -134,7 +136,10 @@ def _redirect_in_graphs(op: str, defaults: Mapping[str, object], spelled: Collec
         given = {**defaults, **dict(zip(parameters, arguments, strict=False)), **keywords}
         if len(given) != len(parameters) or len(arguments) > len(parameters):
             raise TypeError(f"{op}() takes the arguments {parameters}")
-        results = operator(*(str(given[p]) if p in spelled else given[p] for p in parameters))
+        for name, values in spelled.items():
+            position = _kinds.find_choice(op, name, given[name], tuple(values.values()))
+            given[name] = list(values)[position]
+        results = operator(*(given[name] for name in parameters))
         if out is None:
             return tuple(results) if isinstance(results, list) else results
         pairs = zip(out, results, strict=True) if isinstance(out, tuple) else [(out, results)]
