@@ -72,7 +72,8 @@ def documentation(signature: Signature) -> str:
         names = ", ".join(signature.forward.traced.differentiable)
         summary = f"The gradients of {signature.forward.name}, for {names}."
     else:
-        summary = inspect.cleandoc(signature.traced.doc).replace("\0", "")
+        # What a C string in UTF-8 cannot hold.
+        summary = re.sub(r"[\0\ud800-\udfff]", "", inspect.cleandoc(signature.traced.doc))
         if signature.traced.differentiable:
             lines.append(f"Has gradients for {', '.join(signature.traced.differentiable)}.")
     return "\n\n".join(filter(None, [summary, "\n".join(lines)]))

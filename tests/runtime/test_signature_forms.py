@@ -10,6 +10,7 @@ import re
 import pytest
 import torch
 
+from tests.harness import build, op
 from tests.runtime import kernels
 
 
@@ -94,6 +95,15 @@ def test_awkward_names_and_docstrings(pkg):
     x = torch.randn(3)
     agrees(pkg, "awkward", int=x, größe=x, const=2.0)
     assert pkg.awkward.__doc__.startswith(kernels.awkward.__doc__)
+
+
+def test_a_docstring_that_is_not_utf_8():
+    def negate(x):
+        return -x
+
+    negate.__doc__ = "Neg\0ates\ud800."
+    module = build({"negate": op(negate, {"x": "float32[N]"})}).module
+    assert module.negate.__doc__.startswith("Negates.")
 
 
 def test_help_shows_signatures_and_docstrings(pkg):
