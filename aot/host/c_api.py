@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Sequence
 
 from aot.emit.writer import Writer
+from aot.errors import AuthorError
 from aot.host.python_api import documentation
 from aot.host.signature import Kind, Parameter, Signature, distinct, literal
 
@@ -53,6 +54,7 @@ def declarations(prefix: str, signatures: Sequence[Signature], comments: bool = 
             out.line()
             out.line(_comment(text))
 
+    _refuse_shared_names(prefix, signatures)
     for text, returned, name, parameters, _ in _LIBRARY_FUNCTIONS:
         comment(text)
         out.line(f"{returned} {prefix}_{name}({parameters});")
@@ -61,7 +63,7 @@ def declarations(prefix: str, signatures: Sequence[Signature], comments: bool = 
             if parameter.kind is Kind.CHOICE:
                 comment(f"{parameter.name}: {', '.join(map(literal, parameter.choices))}")
                 enum = _enum(prefix, signature, parameter)
-                values = distinct([f"{enum[:-1]}{_word(value)}" for value in parameter.choices])
+                values = _enumerators(enum, parameter)
                 out.line(f"typedef enum {{ {', '.join(values)} }} {enum};")
         comment(documentation(signature))
         typed = [*zip(_types(prefix, signature), _names(signature), strict=True)]
@@ -132,6 +134,26 @@ def _enum(prefix: str, signature: Signature, parameter: Parameter) -> str:
     names = distinct([_identifier(other.name) for other in signature.parameters])
     name = names[signature.parameters.index(parameter)]
     return f"{prefix}_{(signature.forward or signature).name}_{name}_t"
+
+
+def _enumerators(enum: str, parameter: Parameter) -> list[str]:
+    return distinct([f"{enum[:-1]}{_word(value)}" for value in parameter.choices])
+
+
+def _refuse_shared_names(prefix: str, signatures: Sequence[Signature]) -> None:
+    """A value of `shift`'s constant `by` is named as an op `shift_by_1` is."""
+    owners = {f"{prefix}_{signature.name}": f"`{signature.name}`" for signature in signatures}
+    for signature in signatures:
+        for parameter in () if signature.forward else signature.parameters:
+            if parameter.kind is not Kind.CHOICE:
+                continue
+            enum = _enum(prefix, signature, parameter)
+            owner = f"the constant `{parameter.name}` of `{signature.name}`"
+            for name in (enum, *_enumerators(enum, parameter)):
+                if owners.setdefault(name, owner) != owner:
+                    cause = f"{owner} and {owners[name]} both need the C name {name}"
+                    origin = signature.traced.declaration.origin
+                    raise AuthorError(cause, "Rename one of them.", origin)
 
 
 def _identifier(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Values of a constant that `==` cannot tell apart, or cannot find."""
+"""Constants whose values or names are hard to tell apart."""
 
 import importlib
 import math
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from aot.errors import AuthorError
 from tests.harness import build, op
 
 X = torch.arange(1, 3, dtype=torch.int32)
@@ -50,3 +51,12 @@ def test_nan_among_floats(module):
     operator = getattr(torch.ops, module.__name__).by_float
     assert operator(X, math.nan).isnan().all()
     assert operator(X.to("meta"), math.nan).shape == X.shape
+
+
+def test_a_value_whose_c_name_is_an_op_s_is_refused():
+    ops = {
+        "scale": op(scale, {"x": "int32[N]"}, constants={"factor": [1, 2]}),
+        "scale_factor_2": op(scale, {"x": "int32[N]"}),
+    }
+    with pytest.raises(AuthorError, match="`scale_factor_2` both need the C name"):
+        build(ops)
