@@ -79,9 +79,7 @@ def verify_on_cpu(
 
     def on_tier(tier: str, name: str, /, *args: object, **keywords: object) -> Any:
         package().runtime.set_cpu(tier)
-        # With no array among the arguments, the results are NumPy's.
-        results = getattr(package(), name)(*args, **keywords)
-        return tree_map_only(np.ndarray, _as_tensor, results)
+        return _with_tensors(getattr(package(), name), *args, **keywords)
 
     def check(name: str) -> None:
         kernels = {tier: functools.partial(on_tier, tier, name) for tier in tiers}
@@ -118,6 +116,11 @@ def verify_on_gpu(
     return images
 
 
+def _with_tensors(kernel: Function, /, *args: object, **keywords: object) -> Any:
+    """With no array among the arguments, a kernel's own results are NumPy's."""
+    return tree_map_only(np.ndarray, _as_tensor, kernel(*args, **keywords))
+
+
 def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
     """By its bits, since torch does not read NumPy's bfloat16 or float8."""
     bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
@@ -139,7 +142,8 @@ def _agrees_at_a_glance(op: TracedOp, function: Function, kernel: Function) -> b
 def _check_on_gpu(
     project: Project, ops: Mapping[str, TracedOp], package: ModuleType, image: str, name: str
 ) -> None:
-    check_op(ops[name], load_function(project, name), {image: getattr(package, name)}, "cuda")
+    kernel = functools.partial(_with_tensors, getattr(package, name))
+    check_op(ops[name], load_function(project, name), {image: kernel}, "cuda")
 
 
 @contextmanager

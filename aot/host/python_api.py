@@ -15,16 +15,14 @@ _SCALARS = {Kind.REAL: "float", Kind.INTEGER: "int", Kind.BOOL: "bool"}
 
 
 def defaults_of(signature: Signature) -> dict[str, str]:
-    """As literals. A constant keeps its default only if that value was built."""
+    """As literals."""
     defaults: dict[str, str] = {}
     for parameter in signature.parameters:
         if parameter.name not in signature.traced.defaults:
             continue
         value = signature.traced.defaults[parameter.name]
         if parameter.kind is Kind.CHOICE:
-            same = [choice for choice in parameter.choices if literal(choice) == literal(value)]
-            if found := same or [choice for choice in parameter.choices if choice == value]:
-                defaults[parameter.name] = literal(found[0])
+            defaults[parameter.name] = literal(value)
         elif value is None and parameter.optional:
             defaults[parameter.name] = "None"
         elif parameter.kind is Kind.REAL and isinstance(value, numbers.Real):

@@ -128,7 +128,7 @@ def _constant(args: Arguments, name: str, value: Any) -> tuple[object, ...]:
     if not listed(value):
         raise AuthorError("there is no value", "For an empty list as the one value, write [[]].")
     # By their text, since 1, 1.0 and True are equal and yet trace differently.
-    values = tuple({repr(item): _frozen(item) for item in listed(value)}.values())
+    values = tuple({repr(item): frozen(item) for item in listed(value)}.values())
     texts = [str(item) for item in values]
     if twice := next((text for text in texts if texts.count(text) > 1), None):
         cause = f"`{twice}` is there as a string too, and `torch.ops` could not tell the two apart"
@@ -136,11 +136,11 @@ def _constant(args: Arguments, name: str, value: Any) -> tuple[object, ...]:
     return values
 
 
-def _frozen(value: object) -> object:
+def frozen(value: object) -> object:
     if isinstance(value, dict | datetime.date | datetime.time):
         cause = "a constant cannot be a table, a date or a time"
         raise AuthorError(cause, "Use a number, string, bool or list.")
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+    return tuple(map(frozen, value)) if isinstance(value, list) else value
 
 
 def _requirements(integers: Integers, value: Any) -> tuple[Requirement, ...]:

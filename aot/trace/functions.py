@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import math
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from aot.errors import AuthorError, Origin
 from aot.manifest.model import ArrayType, OpDeclaration, Project
+from aot.manifest.ops import frozen
 from aot.manifest.table import suggestion
 from aot.trace.refusal import failing_line
 
@@ -95,12 +97,18 @@ def _default(declaration: OpDeclaration, name: str, default: object) -> object:
     """The function's default, if a caller could pass that value."""
     declared = declaration.args.get(name)
     if declared is None:
-        return next((x for x in declaration.constants[name] if x == default), _Kind.empty)
+        values = declaration.constants[name]
+        wanted = frozen(default) if isinstance(default, list) else default
+        # By its text first, since 1 equals 1.0 and yet traces differently.
+        same = [x for x in values if repr(x) == repr(wanted)] or [x for x in values if x == wanted]
+        return same[0] if same else _Kind.empty
     if default is None:
         return None if declared.optional else _Kind.empty
     if isinstance(declared, ArrayType) or not isinstance(default, int | float):
         return _Kind.empty
-    return declared.kind(default) if declared.kind(default) == default else _Kind.empty
+    if declared.kind is float or (math.isfinite(default) and declared.kind(default) == default):
+        return declared.kind(default)
+    return _Kind.empty
 
 
 def authors_arguments(

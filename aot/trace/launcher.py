@@ -22,10 +22,8 @@ def with_launcher(traced: TracedOp, cases: Sequence[Case]) -> TracedOp:
     for case in cases:
         branches = explore(replace(case, function=launcher, launches_kernels=True))
         for variant in traced.variants:
-            if variant.dtypes is case.dtypes and (variant.choices, variant.absent) == (
-                case.choices,
-                case.absent,
-            ):
+            is_same_case = variant.dtypes is case.dtypes and variant.choices is case.choices
+            if is_same_case and variant.absent == case.absent:
                 variants += _paired(traced, variant, branches)
     return replace(traced, variants=tuple(variants))
 

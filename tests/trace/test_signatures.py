@@ -1,5 +1,6 @@
 """The signature language, as tracing sees it."""
 
+import math
 import pickle
 
 import pytest
@@ -171,3 +172,12 @@ def test_an_int_may_be_optional():
     traced = checked(lambda x, k=None: x if k is None else x + k, {"x": "float32[N]", "k": "int?"})
     names = [[x.name for x in variant.program.interface.integers] for variant in traced.variants]
     assert names == [["N", "k"], ["N"]]
+
+
+def test_a_default_picks_the_constant_that_reads_the_same():
+    def function(x, factor=1.0, dims=[0], count=math.inf):  # noqa: B006
+        return x.flip(dims) * factor + count
+
+    constants = {"factor": [1, 1.0], "dims": [[0], [1]]}
+    traced = trace(function, {"x": "int32[M, N]", "count": "int"}, constants=constants)
+    assert repr(traced.defaults) == repr({"factor": 1.0, "dims": (0,)})
