@@ -10,19 +10,22 @@ from aot.host.model import CompiledVariant
 from aot.host.signature import Kind, Parameter, Shape, Signature, dimension_text
 from aot.host.statics import Statics, braces, string
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Expr
+from aot.ir.expr import FALSE, TRUE, Expr
 from aot.ir.index import Index, Size, Symbol, as_index, evaluate, product, row_major_strides, total
 from aot.ir.kernel import ExternalCall, Plan
 from aot.ir.node import Node
 from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, Role
 from aot.manifest.model import Dimension
 from aot.manifest.targets import CPU_TIERS
+from aot.trace.conditions import any_of
 from aot.trace.model import Returns, Variant
 
 # The runtime's limits.
 MAX_OPERANDS = 250
 MAX_INTEGERS = 64
 MAX_FRAME_RANK = 12
+# In characters. A longer one would tell a caller nothing.
+_LONGEST_CONDITION = 80
 
 
 def constant_symbol(data: bytes) -> str:
@@ -161,12 +164,16 @@ class OpTable:
                 key.append("kAbsent")
         return key
 
-    def _refusal(self, variant: Variant) -> str | None:
-        """What the variants that share this one's arguments need, if it is the last of them."""
+    def _refusal(self, variant: Variant) -> tuple[str | None, str | None]:
+        """For the last variant of some arguments: what they need, and a test for a bad index."""
         rivals = self._rivals[self._arguments_key(variant)]
         if variant.condition is TRUE or rivals[-1] is not variant:
-            return None
-        return string(", or ".join(condition_text(rival.condition) for rival in rivals))
+            return None, None
+        usual, *others = (condition_text(rival.condition) for rival in rivals)
+        listed = [text for text in others if len(text) <= _LONGEST_CONDITION]
+        needs = ", or ".join([usual, *listed, *["a rarer case"] * (listed != others)])
+        bad_index = any_of(*(rival.bad_index for rival in rivals))
+        return string(needs), None if bad_index is FALSE else self._holds(bad_index)
 
     def _arguments_key(self, variant: Variant) -> tuple[str, ...]:
         return tuple(self._key(variant)[: len(self._signature.parameters)])
@@ -181,7 +188,7 @@ class OpTable:
             self._statics.array("uint8_t", self._key(variant) or ["0"]),
             self._statics.array("const Shape*", (a and self._shape(a) for a in arrays)),
             None if variant.condition is TRUE else self._holds(variant.condition),
-            self._refusal(variant),
+            *self._refusal(variant),
             cpu,
             gpu,
             braces(*(symbol and f"&{symbol}" for symbol in symbols)),

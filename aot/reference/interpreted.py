@@ -48,9 +48,11 @@ class _Recorded(torch.autograd.Function):
 
 def _run(traced: TracedOp, arguments: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
     sizes = _sizes(traced.declaration, arguments)
-    variant = next((x for x in traced.variants if _fits(x, arguments, sizes)), None)
+    rivals = [x for x in traced.variants if _takes(x, arguments)]
+    variant = next((x for x in rivals if is_met(x.condition, sizes)), None)
     if variant is None:
-        raise ValueError(f"no variant of {traced.declaration.name} takes {sizes}")
+        error = IndexError if any(is_met(x.bad_index, sizes) for x in rivals) else ValueError
+        raise error(f"no variant of {traced.declaration.name} takes {sizes}")
     outputs = interpret(variant.program, arguments, sizes)
     for buffer, value in outputs.items():
         if buffer.role is Role.ARGUMENT:
@@ -58,13 +60,12 @@ def _run(traced: TracedOp, arguments: Mapping[str, Any]) -> tuple[torch.Tensor, 
     return tuple(outputs[x] for x in variant.program.interface.arrays if x.role is Role.RESULT)
 
 
-def _fits(variant: Variant, arguments: Mapping[str, Any], sizes: Mapping[str, int]) -> bool:
+def _takes(variant: Variant, arguments: Mapping[str, Any]) -> bool:
     arrays = [x for x in variant.program.interface.arrays if x.role is Role.ARGUMENT]
     return (
         variant.absent == {name for name, value in arguments.items() if value is None}
-        and all(arguments[name] == value for name, value in variant.choices.items())
+        and all(repr(arguments[name]) == repr(value) for name, value in variant.choices.items())
         and all(arguments[x.name].dtype == to_torch(x.dtype) for x in arrays)
-        and is_met(variant.condition, sizes)
     )
 
 

@@ -125,6 +125,7 @@ struct Variant {
   const Shape* const* shapes;  // for each operand that is a present array
   Condition applies;           // null for always
   const char* refusal;         // on the last variant of its key: what any of them needs
+  Condition bad_index;         // there too, or null: whether an `int` index is the cause
   const Binding* cpu;
   const Binding* gpu;
   const Code* code[kTargetCount];

@@ -35,9 +35,11 @@ class Branch:
     outcome: Outcome
     # Sizes that meet the condition.
     sizes: Mapping[str, int]
+    bad_index: Expr
 
     def as_variant(self, case: Case) -> Variant:
-        return Variant(case.dtypes, case.choices, case.absent, self.condition, self.outcome.program)
+        given = case.dtypes, case.choices, case.absent
+        return Variant(*given, self.condition, self.outcome.program, self.bad_index)
 
 
 def explore(case: Case) -> list[Branch]:
@@ -128,7 +130,7 @@ def _alternatives(path: Path) -> Iterator[tuple[Fork, Path, bool]]:
 
 def _branch(case: Case, path: Path) -> Branch:
     outcome = _simplified(run(case, path), path)
-    return Branch(all_of(*weakest(path.guards)), outcome, path.sizes)
+    return Branch(all_of(*weakest(path.guards)), outcome, path.sizes, any_of(*path.bad_indices))
 
 
 def _simplified(outcome: Outcome, path: Path) -> Outcome:
@@ -146,6 +148,7 @@ def _add(branches: list[Branch], new: Branch, path: Path) -> None:
     for branch in branches:
         if _simplified(branch.outcome, path) == new.outcome:
             branch.condition = any_of(branch.condition, new.condition)
+            branch.bad_index = any_of(branch.bad_index, new.bad_index)
             return
     if new.outcome.form == branches[0].outcome.form:  # chunk, say, gives fewer at small sizes
         branches.append(new)

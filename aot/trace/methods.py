@@ -20,7 +20,7 @@ from aot.trace.combiners import trace_reduce, trace_scan
 from aot.trace.composites import DIFFERENTIABLE_FORMS
 from aot.trace.numbers import SYMBOLIC
 from aot.trace.refusal import is_asked_by_torch, refuse
-from aot.trace.subscripts import with_places_selected
+from aot.trace.subscripts import assigned_as_copy, with_places_selected
 from aot.trace.tracer import Traced, Tracer
 from aot.trace.unsupported import assigns_data, reads_a_value
 
@@ -140,6 +140,8 @@ class Methods(TorchFunctionMode):
             if not any(isinstance(x, Traced) and x.requires_grad for x in ordered):
                 with _disable_current_modes():
                     return self.tracer.__torch_dispatch__(op, (), ordered, keywords)
+        if function is F.pad and isinstance(kwargs.get("value"), torch.SymInt):
+            kwargs = {**kwargs, "value": kwargs["value"].__sym_float__()}  # eager takes a double
         if name in _VALUES:
             value = args[0].known_value if isinstance(args[0], Traced) else args[0]
             if value is None:
@@ -160,6 +162,8 @@ class Methods(TorchFunctionMode):
                 return self._contiguous(*args, **kwargs)
         if name in ("__getitem__", "__setitem__"):
             args = *with_places_selected(self.tracer, *args[:2]), *args[2:]
+            if name == "__setitem__" and assigned_as_copy(*args):
+                return None
         with self.tracer.running_torch() if inspect.isfunction(function) else nullcontext():
             if self.tracer.has_autograd:
                 function = DIFFERENTIABLE_FORMS.get(function, function)

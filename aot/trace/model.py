@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import Expr
+from aot.ir.expr import FALSE, Expr
 from aot.ir.tensor import Program
 from aot.manifest.model import OpDeclaration
 
@@ -32,6 +32,8 @@ class Variant:
     # A condition on the integers. A call takes the first variant that fits, or is refused.
     condition: Expr
     program: Program
+    # Where no variant fits and this holds, the cause is an `int` index that is out of range.
+    bad_index: Expr = FALSE
     # What runs on the GPU in its place, for an op with a `cuda_function`.
     cuda_program: Program | None = None
 

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from aot.errors import Origin
-from aot.ir.expr import Expr, at_least, same_index
+from aot.ir.expr import Expr, all_of, at_least, same_index
 from aot.ir.index import Index, IndexLike, Size, as_index, evaluate, minimum
 from aot.ir.printer import index_text
-from aot.trace.conditions import conjuncts, follows, is_met, negated, solve, symbols_of
+from aot.trace.conditions import conjuncts, follows, is_met, negated, solve, symbols_of, weakest
 from aot.trace.refusal import current_line, refuse
 
 # A size that may take this many values can be used as a Python integer: each gets a variant.
@@ -33,6 +33,8 @@ class Path:
         self.guards: list[Expr] = []
         # Those without which eager raises.
         self.required: list[Expr] = []
+        # Each way in which a call gets as far as an `int` index that is out of range.
+        self.bad_indices: list[Expr] = []
         self.forks: list[Fork] = []
         # Guards that only keep `min` out of the indices. One other run covers all their failures.
         self.shortcuts: list[Fork] = []
@@ -74,6 +76,12 @@ class Path:
             if condition.free.isdisjoint(self.unknowns):
                 self.required.append(condition)
             self._learn(condition)
+
+    def require_index(self, in_range: Expr) -> None:
+        """The same, where eager raises IndexError."""
+        if in_range.free.isdisjoint(self.unknowns):
+            self.bad_indices.append(all_of(*weakest(self.guards), negated(in_range)))
+        self.require(in_range)
 
     def is_equal(self, left: IndexLike, right: IndexLike) -> bool:
         return left is right or self.holds(same_index(left, right))

@@ -236,7 +236,7 @@ def unpack(returned: Any) -> tuple[Returns, list[torch.Tensor]]:
             return (Returns.TUPLE if returned else Returns.NOTHING), list(returned)
         returned = strays[0]
     raise AuthorError(
-        f"the function returns a {type(returned).__name__.removeprefix('Sym').lower()}",
+        f"the function returns a Python {type(returned).__name__.removeprefix('Sym').lower()}",
         "An op returns a tensor, a flat tuple of tensors, or nothing.",
     )
 

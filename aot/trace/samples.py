@@ -109,6 +109,11 @@ def example_sizes(declaration: OpDeclaration) -> Iterator[Sizes]:
     names = list(typical[0])
     backwards = dict(zip(names, reversed(list(wishes[0].values())), strict=True))
     wishes += [backwards, *(dict.fromkeys(names, size) for size in (24, 384, 3, 2))]
+    # For one array that must fit into another, at an offset that an `int` gives.
+    scalars = [(name, x) for name, x in declaration.args.items() if isinstance(x, ScalarType)]
+    offsets = {x.size.name if x.size else name: 2 for name, x in scalars}
+    rising = range(4, 4 * len(names) + 1, 4)
+    wishes += [dict(zip(names, x, strict=True)) | offsets for x in (reversed(rising), rising)]
     tried = []
     for at, wish in enumerate(wishes):
         sizes = fit_sizes(declaration, wish)

@@ -26,6 +26,16 @@ def with_places_selected(tracer: Tracer, x: torch.Tensor, key: Any) -> tuple[tor
     return x, tuple(parts) or ...
 
 
+def assigned_as_copy(x: torch.Tensor, key: Any, value: Any) -> bool:
+    """Does `x[key] = value` if the key gives a view. Torch's way would fork on every size of 1."""
+    parts = key if isinstance(key, tuple) else (key,)
+    is_view = all(part is None or part is ... or type(part) in (int, slice) for part in parts)
+    if not (is_view and isinstance(value, torch.Tensor) and 0 < value.ndim <= (to := x[key]).ndim):
+        return False
+    to.copy_(value)
+    return True
+
+
 def _is_mask(part: Any) -> bool:
     return isinstance(part, torch.Tensor) and part.dtype in (torch.bool, torch.uint8)
 

@@ -18,13 +18,14 @@ from torch.utils._pytree import tree_leaves, tree_map
 from aot.errors import AuthorError, Origin
 from aot.ir.dtypes import DType
 from aot.ir.expr import Tensor
-from aot.ir.index import as_index, row_major_strides
+from aot.ir.index import Index, as_index, row_major_strides
 from aot.ir.node import postorder
 from aot.ir.tensor import Buffer, Role, inputs_of
 from aot.trace import autocast, schema
 from aot.trace.aliasing import COPY_IF_NEEDED, Aliasing
 from aot.trace.dtypes import from_torch, to_torch
 from aot.trace.externs import call_extern, shape_function
+from aot.trace.limits import scalar_limits
 from aot.trace.numbers import SYMBOLIC, Numbers
 from aot.trace.refusal import EagerError, current_line, refuse, watched
 from aot.trace.rounding import Roundings
@@ -291,6 +292,10 @@ class Tracer(TorchDispatchMode):
         name = schema.plain_name(op)
         step = Step(name, self.path, self.roundings, self.selections, dtype, promoted, self.assign)
         operands = tree_map(self._lowered, schema.rule_arguments(op, args, kwargs))
+        if dtype.is_integer and any(isinstance(x, Index) for x in operands):
+            named = schema.named_arguments(op, args, kwargs)
+            forms = tree_map(self._example, named), tree_map(self._lowered, named)
+            self.path.require(*scalar_limits(op, *forms, dtype))
         results = [x for x in tree_leaves(eager) if isinstance(x, torch.Tensor)]
         if rule.is_discrete or not all(x.is_floating_point() for x in results):
             self.roundings.decide_on(x for x in tree_leaves(operands) if isinstance(x, View))

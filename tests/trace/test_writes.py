@@ -250,7 +250,7 @@ def test_one_index_selects_a_view(kind):
     traced = trace(function, {"x": "float32[M, N]!", "at": kind})
     for at in (-3, 0, 2):
         agrees(traced, function, x=torch.randn(3, 4), at=at if kind == "int" else torch.tensor(at))
-    with pytest.raises(ValueError if kind == "int" else IndexError):
+    with pytest.raises(IndexError):
         interpreted(traced)(x=torch.ones(3, 4), at=3 if kind == "int" else torch.tensor(3))
 
 

@@ -338,6 +338,10 @@ aot_status choose_variant(Call& call) {
       return broadcast(call);
     }
     status = AOT_VALUE_ERROR;
+    if (variant.bad_index && variant.bad_index(call.integers)) {
+      return fail(AOT_INDEX_ERROR, "an index is out of range, with %s",
+                  binder.values_text(~0ull).get());
+    }
     if (variant.refusal) {
       fail(status, "needs %s, but got %s", variant.refusal, binder.values_text(~0ull).get());
     }

@@ -9,6 +9,7 @@ from aot.ir.index import (
     Index,
     IndexLike,
     Indirect,
+    Symbol,
     as_index,
     ceil_divide,
     exact_quotient,
@@ -17,6 +18,7 @@ from aot.ir.index import (
     total,
     unravel,
 )
+from aot.ir.node import find
 from aot.trace.conditions import any_of
 from aot.trace.refusal import refuse
 from aot.trace.rules.build import (
@@ -173,8 +175,9 @@ def window(x: View, dim: int, start: IndexLike, length: IndexLike, stride: Index
     return x.mapped(spliced(x.shape, dim, length), index_map)
 
 
-def _from_end(step: Step, at: IndexLike, extent: Index) -> Index:
-    return as_index(at) if step.path.holds(at_least(at, 0)) else extent + at
+def _is_signed(at: IndexLike) -> bool:
+    """Whether it depends on an `int` argument."""
+    return not find(Indirect, as_index(at)) and any(type(x) is Symbol for x in as_index(at).free)
 
 
 @rule("slice")
@@ -192,6 +195,9 @@ def sliced(
     def clamped(at: Index | int | None, default: Index) -> Index:
         if at is None or (isinstance(at, int) and abs(at) >= _ENDLESS):
             return default if at is None else extent if at > 0 else ZERO
+        if _is_signed(at):  # one variant serves every negative start and end
+            is_negative = path.minimum(1, path.maximum(-at, 0))
+            return path.minimum(path.maximum(at + extent * is_negative, 0), extent)
         if path.holds(at_least(at, 0)):
             return path.minimum(at, extent)
         return path.maximum(extent + at, 0)
@@ -205,7 +211,8 @@ def sliced(
 @rule("narrow.default")
 def _narrow(step: Step, x: View, dim: int, start: IndexLike, length: IndexLike) -> View:
     dim = wrap_dim(dim, x.rank)
-    first = _from_end(step, start, x.shape[dim])
+    fits_from_end = within(start, -x.shape[dim], 0) & at_least(0, as_index(start) + length)
+    first = x.shape[dim] + start if step.path.holds(fits_from_end) else start
     step.path.require(
         at_least(first, 0), at_least(length, 0), at_least(x.shape[dim], first + length)
     )
@@ -215,8 +222,9 @@ def _narrow(step: Step, x: View, dim: int, start: IndexLike, length: IndexLike) 
 @rule("select.int")
 def selected(step: Step, x: View, dim: int, at: IndexLike) -> View:
     dim = wrap_dim(dim, x.rank)
-    place = _from_end(step, at, x.shape[dim])
-    step.path.require(within(place, 0, x.shape[dim]))
+    place = as_index(at) if step.path.holds(at_least(at, 0)) else x.shape[dim] + at
+    require = step.path.require_index if _is_signed(at) else step.path.require
+    require(within(place, 0, x.shape[dim]))
 
     def inverse(index: Position) -> tuple[Position, Expr]:
         return spliced(index, dim), same_index(index[dim], place)

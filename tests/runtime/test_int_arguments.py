@@ -1,0 +1,91 @@
+"""A run-time `int` as a position or a value: a call gives eager's answer, or fails as it does."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.harness import build, op
+
+
+def append(cache, new, at):
+    cache[:, at : at + new.shape[1]] = new
+    return cache[:, : at + new.shape[1]].sum(1)
+
+
+def narrow(cache, new, at):
+    return cache.narrow(1, at, new.shape[1]).copy_(new) * 2
+
+
+def every_other(cache, new, at):
+    return cache[:, at::2] + 1, new[:, -at : at + 1] + 1
+
+
+def column(cache, new, at):
+    cache[:, at] = new.sum(1)
+    return new[:, at] + 1
+
+
+POSITIONS = {x.__name__: x for x in (append, narrow, every_other, column)}
+CACHE = {"cache": "float32[B, L]!", "new": "float32[B, S]", "at": "int"}
+VALUES = {
+    "clamp": lambda x, n: x.clamp(max=n),
+    "alpha": lambda x, n: torch.add(x, x, alpha=n),
+    "masked_fill": lambda x, n: x.masked_fill(x > 1, n),
+    "full": lambda x, n: torch.full_like(x, n),
+    "pad": lambda x, n: F.pad(x.long(), (1, 0), value=n),
+    "operand": lambda x, n: x + n,
+}
+
+
+@pytest.fixture(scope="module")
+def module():
+    scalar = {"args": {"x": "T[N]", "n": "int"}, "dtypes": {"T": ["uint8", "int8"]}}
+    ops = {name: op(function, CACHE) for name, function in POSITIONS.items()}
+    return build(ops | {name: op(function, **scalar) for name, function in VALUES.items()}).module
+
+
+def outcome(function, *arguments):
+    """The results and the arguments afterwards, or the exception's class."""
+    copies = [x.clone() if torch.is_tensor(x) else x for x in arguments]
+    try:
+        return function(*copies), copies
+    except (RuntimeError, ValueError, IndexError) as error:
+        return type(error)
+
+
+def assert_same(kernel, function, *arguments):
+    found, expected = outcome(kernel, *arguments), outcome(function, *arguments)
+    if isinstance(expected, type):
+        assert found in (ValueError, IndexError), arguments
+    else:
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, msg=str(arguments))
+
+
+@pytest.mark.parametrize("name", POSITIONS)
+def test_every_position(module, name):
+    for rows, length, count in itertools.product((1, 2), (0, 1, 5, 21), (0, 1, 2, 5)):
+        cache, new = (torch.randint(9, (rows, n)).float() for n in (length, count))
+        for at in range(-length - 3, length + 4):
+            assert_same(getattr(module, name), POSITIONS[name], cache, new, at)
+
+
+@pytest.mark.parametrize("at", [-6, -3, 2, 5])
+def test_an_index_out_of_range_is_an_index_error_and_writes_nothing(module, at):
+    cache = torch.zeros(2, 5)
+    with pytest.raises(IndexError, match=f"column: an index is out of range.*at = {at}"):
+        module.column(cache, torch.ones(2, 2), at)
+    assert not cache.any()
+
+
+def test_a_slice_that_does_not_fit_names_the_usual_condition(module):
+    with pytest.raises(ValueError, match=r"needs at >= 0 and L >= S \+ at, or a rarer case, but"):
+        module.append(torch.zeros(2, 5), torch.ones(2, 2), 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8])
+@pytest.mark.parametrize("name", VALUES)
+def test_a_value_past_the_dtypes_range(module, name, dtype):
+    for n in (-256, -255, -129, -128, -1, 127, 128, 255, 256):
+        assert_same(getattr(module, name), VALUES[name], torch.arange(4).to(dtype), n)
