@@ -127,12 +127,12 @@ def _is_plain(store: Store) -> bool:
 
 
 def _is_acceptable(kernel: Kernel) -> bool:
-    folds = find(Fold, kernel)
     return (
         is_safe_in_place(kernel)
         and len(kernel.passes) <= _MOST_PASSES
         and len(kernel.stores) <= _MOST_STORES
         and len(walk(kernel)) <= _MOST_NODES
-        and not any(find(Scan, *fold.operands) for fold in folds)
-        and not (folds and any(store.may_collide for store in kernel.stores))
+        and not any(find(Scan, *fold.operands) for fold in find(Fold, kernel))
+        # Rows go to different threads, also where the fold that made them rows is no longer read.
+        and not (kernel.inner and any(store.may_collide for store in kernel.stores))
     )

@@ -102,12 +102,21 @@ def incremented_once(x):
     x[None][torch.zeros(x.shape[0], dtype=torch.int64)] += 1
 
 
+def added_beside_an_unread_sum(total, rows, x):
+    doubled = torch.cat([x.sum(1, keepdim=True), x * 2], 1)[:, 1:]
+    total.index_add_(0, rows, doubled)
+    return doubled
+
+
 @pytest.fixture(scope="module")
 def compiled():
     ops = {
         "wrapped": op(lambda x: x % x.shape[1], {"x": "int32[M, N]"}),
         "shared": op(lambda x, y: (x // y[:, None]).sum(1), {"x": "int32[M, N]", "y": "int32[M]"}),
         "incremented_once": op(incremented_once, {"x": f"{MATRIX}!"}),
+        "added_beside_an_unread_sum": op(
+            added_beside_an_unread_sum, {"total": "float32[K, N]!", "rows": "int64[M]", "x": MATRIX}
+        ),
     }
     return build(ops, cpu=(best_tier(),)).module
 
@@ -124,3 +133,11 @@ def test_repeated_writes_to_one_element_all_read_its_old_value(compiled):
     x = torch.zeros(5, 40)
     compiled.incremented_once(x)
     assert x.eq(1).all()
+
+
+def test_indexed_adds_beside_an_unread_sum_are_not_lost(compiled):
+    compiled.runtime.set_num_threads(4)
+    total, count = torch.zeros(1, 64), 100_000
+    rows = torch.zeros(count, dtype=torch.int64)
+    compiled.added_beside_an_unread_sum(total, rows, torch.ones(count, 64))
+    assert total.eq(2 * count).all()
