@@ -57,7 +57,7 @@ def choose_axes(kernel: Kernel) -> Axes:
     uneven = {free for axis in every for free in axis.extent.free}
     vectors = [axis for axis in reversed(every) if axis not in uneven]
     choices = [Axes(axis) for axis in vectors]
-    if not any(store.may_collide for store in kernel.stores):
+    if _may_tile(kernel):
         tiles = kernel.inner[-1:] or [axis for axis in vectors if axis in kernel.outer]
         choices += [Axes(v, t) for v in vectors if v in kernel.outer for t in tiles if t is not v]
     return min(choices, key=lambda axes: _memory_cost(kernel, axes), default=Axes(None))
@@ -68,11 +68,18 @@ def across_short_rows(kernel: Kernel, usual: Axes) -> Axes | None:
     others = [axis for axis in kernel.outer if axis is not usual.vector]
     if usual.tile or not others or kernel.inner not in ((), (usual.vector,)):
         return None
+    if not _may_tile(kernel):
+        return None
     axes = Axes(others[-1], usual.vector, short=True)
     tiled = transposed_accesses(kernel, axes)
     rest = [x for x in kernel.accesses if x not in tiled and usual.vector in x.free]
     fed = all(isinstance(x, Load) and x.index[0].stride(others[-1]) is ZERO for x in rest)
     return axes if fed and len(tiled) <= _MOST_TILES else None
+
+
+def _may_tile(kernel: Kernel) -> bool:
+    """Tiles are tasks, which threads share."""
+    return not any(store.may_collide for store in kernel.stores)
 
 
 def transposed_accesses(kernel: Kernel, axes: Axes) -> list[Load | Store]:

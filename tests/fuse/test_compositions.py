@@ -108,6 +108,10 @@ def added_beside_an_unread_sum(total, rows, x):
     return doubled
 
 
+def counted(counts, rows, x):
+    counts.index_put_((rows[:, None].expand(x.shape),), torch.ones(()), accumulate=True)
+
+
 @pytest.fixture(scope="module")
 def compiled():
     ops = {
@@ -117,6 +121,7 @@ def compiled():
         "added_beside_an_unread_sum": op(
             added_beside_an_unread_sum, {"total": "float32[K, N]!", "rows": "int64[M]", "x": MATRIX}
         ),
+        "counted": op(counted, {"counts": "float32[K]!", "rows": "int64[M]", "x": MATRIX}),
     }
     return build(ops, cpu=(best_tier(),)).module
 
@@ -141,3 +146,10 @@ def test_indexed_adds_beside_an_unread_sum_are_not_lost(compiled):
     rows = torch.zeros(count, dtype=torch.int64)
     compiled.added_beside_an_unread_sum(total, rows, torch.ones(count, 64))
     assert total.eq(2 * count).all()
+
+
+@pytest.mark.parametrize("length", [0, 1, 5, 40])
+def test_an_indexed_write_may_repeat_along_short_rows(compiled, length):
+    counts = torch.zeros(3)
+    compiled.counted(counts, torch.arange(90) % 3, torch.empty(90, length))
+    assert counts.tolist() == [30 * length] * 3
