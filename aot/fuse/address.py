@@ -23,7 +23,7 @@ def addressed(kernel: Kernel, plan: Plan, dense: bool) -> Kernel:
             case Load(_, buffer, index, mask):
                 return load(buffer, offset(buffer, index), mask)
             case Store(buffer, axes, index, value, mask, combine):
-                return Store(buffer, axes, offset(buffer, index), value, mask, combine)
+                return node.build(buffer, axes, offset(buffer, index), value, mask, combine)
         return node
 
     kernel = rewrite(kernel, rule)

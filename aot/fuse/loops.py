@@ -39,7 +39,7 @@ def reindex(
             axes = tuple(inner) if node.axes or not kernel.inner else ()
             index = tuple(new[at] for at in node.index)
             fields = (node.buffer, axes, index, new[node.value], new[node.mask], node.combine)
-            new[node] = Store.build(*fields)
+            new[node] = node.build(*fields)
         elif node not in values:
             new[node] = node.with_children(new)
     stores = (new[store] for store in kernel.stores)

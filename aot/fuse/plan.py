@@ -1,6 +1,6 @@
 """A program's plan: its kernels, their order, and the memory between them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from aot.fuse.components import with_components_together
 from aot.fuse.contract import with_exact_reciprocals
@@ -11,7 +11,7 @@ from aot.fuse.selections import with_known_selections
 from aot.fuse.stages import unfused_steps
 from aot.ir.check import check_kernel
 from aot.ir.index import ZERO
-from aot.ir.kernel import ExternalCall, Kernel, Plan, Step
+from aot.ir.kernel import ExternalCall, Kernel, Plan, RereadStore, Step
 from aot.ir.layout import memory_shape
 from aot.ir.tensor import Buffer, Program, Role
 
@@ -23,7 +23,7 @@ def make_plan(program: Program) -> Plan:
     interface = program.interface
     merged = merge_kernels([step for step in unfused_steps(program) if not _is_empty(step)])
     steps: list[Step] = []
-    for step in merged:
+    for step in _with_rereads_marked(merged):
         if isinstance(step, Kernel):
             check_kernel(step)
             simpler = with_exact_reciprocals(with_known_selections(step))
@@ -52,6 +52,20 @@ def share_slots(steps: Sequence[Step]) -> tuple[tuple[Buffer, ...], ...]:
             else:
                 slots.append([buffer])
     return tuple(map(tuple, slots))
+
+
+def _with_rereads_marked(steps: Sequence[Step]) -> Iterator[Step]:
+    """A scatter works in a result or an argument, and its readers then load from there."""
+    last_read = {buffer: at for at, step in enumerate(steps) for buffer in step.reads}
+    for now, step in enumerate(steps):
+        if isinstance(step, Kernel):
+            reread = {
+                x for x in step.writes if x.role is not Role.TEMPORARY and last_read.get(x, 0) > now
+            }
+            stores = (RereadStore(*x.fields) if x.buffer in reread else x for x in step.stores)
+            yield Kernel(step.outer, tuple(stores))
+        else:
+            yield step
 
 
 def _is_empty(step: Step) -> bool:

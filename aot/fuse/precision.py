@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from aot.ir.dtypes import DType
 from aot.ir.expr import Apply, Cast, Const, Expr, Round
-from aot.ir.kernel import Kernel, Store
+from aot.ir.kernel import Kernel, RereadStore, Store
 from aot.ir.node import Node, walk
 from aot.ir.ops import Op
 from aot.ir.reduce import Component, Fold, elementary
@@ -54,7 +54,8 @@ def smooth_values(kernel: Kernel) -> frozenset[Node]:
 
 
 def _is_final(store: Store) -> bool:
-    return store.buffer.role is not Role.TEMPORARY and store.combine is None
+    is_reread = store.buffer.role is Role.TEMPORARY or isinstance(store, RereadStore)
+    return not is_reread and store.combine is None
 
 
 def _only_reaching(kernel: Kernel, passes_on: Callable[[Node], Iterable[Node]]) -> frozenset[Node]:

@@ -17,6 +17,16 @@ def add_to_only_row(row, at, x):
     row.unsqueeze(0).index_add_(0, at, x)
 
 
+def floored_in_a_result(x, by, at):
+    quotients = (x / by).index_fill(1, at, 0.0)
+    return quotients, quotients.floor()
+
+
+def floored_in_an_argument(cache, x, by):
+    cache[1:] = (x / by)[1:]
+    return cache.floor()
+
+
 @pytest.fixture(scope="module", params=[tier for tier in RUNNABLE if tier != "portable16"])
 def package(request):
     matrix = {"x": "float32[M, N]"}
@@ -26,6 +36,12 @@ def package(request):
         "sums": op(lambda x: (x.sum(0), x.sum(1)), matrix),
         "divided": op(lambda x, by: x / by, {**matrix, "by": "float32[M, 1]"}),
         "floored": op(lambda x, by: (x / by).floor(), {**matrix, "by": "float32[M, 1]"}),
+        "floored_in_a_result": op(
+            floored_in_a_result, {**matrix, "by": "float32[M, 1]", "at": "int64[K]"}
+        ),
+        "floored_in_an_argument": op(
+            floored_in_an_argument, {"cache": "float32[M, N]!", **matrix, "by": "float32[M, 1]"}
+        ),
         "odds": op(lambda x: 1 / (1 - x / x.sum(1, keepdim=True)), matrix),
         "transposed_argmax": op(lambda x: x.t().argmax(), matrix),
         "add_to_only_row": op(
@@ -90,6 +106,12 @@ def test_a_division_that_is_rounded_stays_exact(package):
     by = torch.arange(1.0, 200)[:, None]
     x = by * torch.arange(50.0)
     assert torch.equal(package.floored(x, by), (x / by).floor())
+
+
+def test_a_division_that_is_rounded_after_a_write_stays_exact(package):
+    by, whole = torch.arange(1.0, 200)[:, None], torch.arange(50.0).repeat(199, 1)
+    assert torch.equal(package.floored_in_a_result(by * whole, by, torch.tensor([0]))[1], whole)
+    assert torch.equal(package.floored_in_an_argument(whole.clone(), by * whole, by), whole)
 
 
 def test_a_divisor_that_cancels_is_zero(package):
