@@ -247,9 +247,12 @@ class Body:
                 return self.load_text(node, copy)
             case expr.IndexValue(_, index):
                 first, stride = self.index(index, copy), self.stride(index)
-                if stride is None:
+                rounds = node.dtype is DType.float32 and self.varies(index)
+                if stride is None or (rounds and not 0 < abs(stride.constant or 0) < 1 << 16):
                     return f"from_lanes<{kind}>({self.per_lane(index, copy)})"
                 step = self.index(stride * self.step.lane_distance)
+                if rounds:
+                    return f"rounded_ramp<{kind}>({first}, {step})"
                 ramp = f" + iota<{kind}>() * splat<{kind}>({step})" if self.varies(index) else ""
                 return f"splat<{kind}>({first}){ramp}"
             case expr.NonNegative(_, index):

@@ -92,6 +92,13 @@ AOT_INLINE M ramp_nonnegative(int64_t first, int32_t skipped, int32_t step) {
   return convert<M>(iota<I>() * step + skipped >= -near);
 }
 
+// The floats nearest to `first + step * lane`, for a small step. Only the last sum rounds.
+template <class V>
+AOT_INLINE V rounded_ramp(int64_t first, int32_t step) {
+  const int32_t low = first & 0xFFFFF;
+  return splat<V>(first - low) + (splat<V>(low) + iota<V>() * splat<V>(step));
+}
+
 template <class M>
 AOT_INLINE M first_lanes(int count) {
   return iota<M>() < splat<M>(count);

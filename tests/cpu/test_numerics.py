@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.cpu.tiers import RUNNABLE
 from tests.harness import build, op
@@ -27,6 +28,10 @@ def floored_in_an_argument(cache, x, by):
     return cache.floor()
 
 
+def end_of_a_long_resize(x):
+    return F.interpolate(x[None, None], size=2**24 + 999)[0, 0, -1200:]
+
+
 @pytest.fixture(scope="module", params=[tier for tier in RUNNABLE if tier != "portable16"])
 def package(request):
     matrix = {"x": "float32[M, N]"}
@@ -42,6 +47,7 @@ def package(request):
         "floored_in_an_argument": op(
             floored_in_an_argument, {"cache": "float32[M, N]!", **matrix, "by": "float32[M, 1]"}
         ),
+        "end_of_a_long_resize": op(end_of_a_long_resize, {"x": "float32[N]"}),
         "odds": op(lambda x: 1 / (1 - x / x.sum(1, keepdim=True)), matrix),
         "transposed_argmax": op(lambda x: x.t().argmax(), matrix),
         "add_to_only_row": op(
@@ -144,3 +150,8 @@ def test_the_short_exponential_is_within_one_ulp(package, dtype):
     x = x[~x.isnan()]
     steps = package.sigmoid(x).view(torch.int16) - x.sigmoid().view(torch.int16)
     assert steps.abs().max() <= 1
+
+
+def test_a_position_past_the_exact_floats_is_rounded_once(package):
+    x = torch.arange(9_000_001.0)
+    assert torch.equal(package.end_of_a_long_resize(x), end_of_a_long_resize(x))
