@@ -1,16 +1,21 @@
 """Conversions of narrow floats, as arithmetic on their bits."""
 
+from collections.abc import Sequence
+
 from aot.cpu.nodes import Native
 from aot.cpu.tiers import Tier
 from aot.ir.dtypes import DType, unsigned
-from aot.ir.expr import Apply, Cast, Const, Expr, Round, bitcast, cast, const, select
+from aot.ir.expr import Apply, Bitcast, Cast, Const, Expr, Load, Round, bitcast, cast, const, select
 from aot.ir.index import Axis
+from aot.ir.kernel import Store
 from aot.ir.node import Node, walk
 from aot.ir.ops import Op
 
 _BITS = DType.uint32
 _MAGNITUDE = 0x7FFFFFFF
 _INFINITY = 0x7F800000
+# These keep a NaN's payload.
+_MOVES = frozenset([Op.SELECT, Op.NEG, Op.ABS, Op.COPYSIGN])
 
 # Bits of exponent and of fraction.
 _FIELDS = {DType.float16: (5, 10), DType.float8_e5m2: (5, 2), DType.float8_e4m3fn: (4, 3)}
@@ -58,6 +63,7 @@ def plain_nans(root: Node, vector: Axis | None) -> tuple[set[Node], set[Node]]:
     nodes = walk(root)
     if vector is None or not any(isinstance(x, Expr) and x.dtype is DType.bfloat16 for x in nodes):
         return plain, cleaned
+    seen = _given_bits_seen(nodes)
     for node in nodes:
         match node:
             case Cast(_, operand) if not operand.dtype.is_float or operand.dtype is DType.bfloat16:
@@ -69,10 +75,28 @@ def plain_nans(root: Node, vector: Axis | None) -> tuple[set[Node], set[Node]]:
                 or any(isinstance(x, Const) and x.value == x.value for x in operands)
             ):
                 plain.add(node)
-            case Expr(DType.float32) if vector not in node.free:
+            case Expr(DType.float32) if vector not in node.free and node not in seen:
                 plain.add(node)
                 cleaned.add(node)
     return plain, cleaned
+
+
+def _given_bits_seen(nodes: Sequence[Node]) -> set[Node]:
+    """The loaded or viewed values whose very bits are read or stored: they may be packed data."""
+    seen: set[Node] = set()
+    for node in reversed(nodes):
+        op = node.op if isinstance(node, Apply) else None
+        if (
+            isinstance(node, Bitcast | Store)
+            or op is Op.COPYSIGN
+            or (op in _MOVES and node in seen)
+        ):
+            seen.update(x for x in node.children if _is_moved(x))
+    return seen
+
+
+def _is_moved(node: Node) -> bool:
+    return isinstance(node, Load | Bitcast) or (isinstance(node, Apply) and node.op in _MOVES)
 
 
 def _first_special(dtype: DType) -> int:

@@ -32,6 +32,10 @@ def end_of_a_long_resize(x):
     return F.interpolate(x[None, None], size=2**24 + 999)[0, 0, -1200:]
 
 
+def unpacked(x, packed):
+    return x * (packed.view(torch.int32) & 15), torch.where(x > 0, packed, 0).view(torch.int32)
+
+
 @pytest.fixture(scope="module", params=[tier for tier in RUNNABLE if tier != "portable16"])
 def package(request):
     matrix = {"x": "float32[M, N]"}
@@ -48,6 +52,7 @@ def package(request):
             floored_in_an_argument, {"cache": "float32[M, N]!", **matrix, "by": "float32[M, 1]"}
         ),
         "end_of_a_long_resize": op(end_of_a_long_resize, {"x": "float32[N]"}),
+        "unpacked": op(unpacked, {"x": "bfloat16[M, N]", "packed": "float32[M, 1]"}),
         "odds": op(lambda x: 1 / (1 - x / x.sum(1, keepdim=True)), matrix),
         "transposed_argmax": op(lambda x: x.t().argmax(), matrix),
         "add_to_only_row": op(
@@ -155,3 +160,9 @@ def test_the_short_exponential_is_within_one_ulp(package, dtype):
 def test_a_position_past_the_exact_floats_is_rounded_once(package):
     x = torch.arange(9_000_001.0)
     assert torch.equal(package.end_of_a_long_resize(x), end_of_a_long_resize(x))
+
+
+def test_bits_that_look_like_a_nan_survive_beside_bfloat16(package):
+    x = torch.ones(20, 70, dtype=torch.bfloat16)
+    packed = torch.arange(-20, 0, dtype=torch.int32).view(torch.float32)[:, None]
+    torch.testing.assert_close(package.unpacked(x, packed), unpacked(x, packed), rtol=0, atol=0)
