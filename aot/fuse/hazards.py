@@ -17,10 +17,10 @@ def _reads_only_own_element(kernel: Kernel, written: Buffer, read: Tensor) -> bo
     """Whether the kernel would still be right if the two were the same memory."""
     loads = [load for load in kernel.loads if load.tensor is read]
     stores = [store for store in kernel.stores if store.buffer is written]
-    return all(x.index == s.index and _writes_once(kernel, s) for x in loads for s in stores)
+    return all(x.index == s.index and writes_once(kernel, s) for x in loads for s in stores)
 
 
-def _writes_once(kernel: Kernel, store: Store) -> bool:
+def writes_once(kernel: Kernel, store: Store) -> bool:
     return not store.may_collide and {*kernel.outer, *store.axes} <= {*axes_of(*store.index)}
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from aot.fuse.hazards import depends, is_safe_in_place
+from aot.fuse.hazards import depends, is_safe_in_place, writes_once
 from aot.fuse.loops import rename
 from aot.ir.expr import TRUE, Expr
 from aot.ir.index import Axis, Index, axes_of
-from aot.ir.kernel import Kernel, Step, Store
+from aot.ir.kernel import Kernel, Step
 from aot.ir.node import Node, find, replace, walk
 from aot.ir.reduce import Fold, Scan
 from aot.ir.tensor import Role
@@ -111,7 +111,9 @@ def _over(kernel: Kernel, outer: list[Axis]) -> Kernel | None:
 def forwarded(first: Kernel, second: Kernel) -> Kernel | None:
     """Both in one, if the second reads of the first's stores only what was just computed."""
     values: dict[tuple[Node, tuple[Index, ...]], Expr] = {
-        (store.buffer, store.index): store.value for store in first.stores if _is_plain(store)
+        (store.buffer, store.index): store.value
+        for store in first.stores
+        if store.mask is TRUE and writes_once(first, store)
     }
     written = set(first.writes)
     if any(x.tensor in written and (x.tensor, x.index) not in values for x in second.loads):
@@ -120,10 +122,6 @@ def forwarded(first: Kernel, second: Kernel) -> Kernel | None:
         second, {x: values[x.tensor, x.index] for x in second.loads if x.tensor in written}
     )
     return Kernel(first.outer, first.stores + joined.stores)
-
-
-def _is_plain(store: Store) -> bool:
-    return store.mask is TRUE and store.combine is None and not store.may_collide
 
 
 def _is_acceptable(kernel: Kernel) -> bool:

@@ -102,6 +102,11 @@ def incremented_once(x):
     x[None][torch.zeros(x.shape[0], dtype=torch.int64)] += 1
 
 
+def overwritten_many_times(row, x):
+    row[None][torch.zeros(x.shape[0], dtype=torch.int64)] = x
+    return (row * x).sum(0)
+
+
 def added_beside_an_unread_sum(total, rows, x):
     doubled = torch.cat([x.sum(1, keepdim=True), x * 2], 1)[:, 1:]
     total.index_add_(0, rows, doubled)
@@ -121,6 +126,7 @@ def compiled():
         "added_beside_an_unread_sum": op(
             added_beside_an_unread_sum, {"total": "float32[K, N]!", "rows": "int64[M]", "x": MATRIX}
         ),
+        "overwritten": op(overwritten_many_times, {"row": "float32[N]!", "x": MATRIX}),
         "counted": op(counted, {"counts": "float32[K]!", "rows": "int64[M]", "x": MATRIX}),
     }
     return build(ops, cpu=(best_tier(),)).module
@@ -138,6 +144,11 @@ def test_repeated_writes_to_one_element_all_read_its_old_value(compiled):
     x = torch.zeros(5, 40)
     compiled.incremented_once(x)
     assert x.eq(1).all()
+
+
+def test_readers_of_an_element_that_is_written_many_times_see_one_value(compiled):
+    row, x = torch.zeros(2), torch.arange(6.0).view(3, 2)
+    assert torch.equal(compiled.overwritten(row, x), (row * x).sum(0))
 
 
 def test_indexed_adds_beside_an_unread_sum_are_not_lost(compiled):
