@@ -74,8 +74,8 @@ def _factors(node: Node) -> tuple[Node, ...]:
             return tuple(choices)
         case Apply(dtype, op, operands) if op in _SCALING and dtype.is_float:
             return operands
-        case Cast(dtype, operand) | Round(dtype, operand) if dtype.is_float:
-            return (operand,)
+        case Cast(dtype, operand) | Round(_, operand, dtype) if dtype.is_float:
+            return (operand,) if dtype.itemsize > 1 else ()  # float8 jumps as an integer does
         case Component(_, fold):
             return (fold,)
     return ()

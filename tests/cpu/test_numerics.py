@@ -18,6 +18,11 @@ def add_to_only_row(row, at, x):
     row.unsqueeze(0).index_add_(0, at, x)
 
 
+def to_float8(x):
+    scale = x.abs().amax(1, keepdim=True) / 448
+    return tuple(y.to(torch.float8_e4m3fn) for y in (x / scale, x.float() / scale.float() * 0.75))
+
+
 def floored_in_a_result(x, by, at):
     quotients = (x / by).index_fill(1, at, 0.0)
     return quotients, quotients.floor()
@@ -53,6 +58,7 @@ def package(request):
         ),
         "end_of_a_long_resize": op(end_of_a_long_resize, {"x": "float32[N]"}),
         "unpacked": op(unpacked, {"x": "bfloat16[M, N]", "packed": "float32[M, 1]"}),
+        "to_float8": op(to_float8, {"x": "bfloat16[M, N]"}),
         "odds": op(lambda x: 1 / (1 - x / x.sum(1, keepdim=True)), matrix),
         "transposed_argmax": op(lambda x: x.t().argmax(), matrix),
         "add_to_only_row": op(
@@ -123,6 +129,12 @@ def test_a_division_that_is_rounded_after_a_write_stays_exact(package):
     by, whole = torch.arange(1.0, 200)[:, None], torch.arange(50.0).repeat(199, 1)
     assert torch.equal(package.floored_in_a_result(by * whole, by, torch.tensor([0]))[1], whole)
     assert torch.equal(package.floored_in_an_argument(whole.clone(), by * whole, by), whole)
+
+
+def test_a_cast_to_float8_gives_eagers_codes(package):
+    x = torch.randn(300, 1024, generator=torch.Generator().manual_seed(0)).bfloat16()
+    for found, expected in zip(package.to_float8(x), to_float8(x), strict=True):
+        assert torch.equal(found.view(torch.uint8), expected.view(torch.uint8))
 
 
 def test_a_divisor_that_cancels_is_zero(package):
