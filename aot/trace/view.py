@@ -38,7 +38,7 @@ class Storage:
 class IndexMap:
     # From a view's position to that in what it views.
     source: Callable[[Position], Sequence[IndexLike]]
-    # The way back, and whether there is one. None if the view repeats elements or depends on data.
+    # The way back, and whether there is one. None if the view depends on data.
     inverse: Callable[[Position], tuple[Sequence[IndexLike], Expr]] | None
 
 
@@ -122,10 +122,19 @@ class View:
         base, axes = self.storage.tensor, make_axes("i", domain)
         if any(axis.extent is ZERO for axis in axes):
             return
+        self._refuse_repeats()
         position, value, mask = at(positions(axes))
         position, mask = self._access(position, mask)
         write = (axes, position, cast(value, base.dtype), mask, combine)
         self.storage.tensor = Scattered(base.dtype, base.shape, base, *write)
+
+    def _refuse_repeats(self) -> None:
+        """A map that repeats elements refuses when it is asked for the way back."""
+        position = positions(make_axes("i", self.shape))
+        for index_map in self.maps:
+            position = tuple(map(as_index, index_map.source(position)))
+            if index_map.inverse:
+                index_map.inverse(position)
 
     def _access(self, index: Sequence[IndexLike], mask: Expr) -> tuple[Position, Expr]:
         """The position in the storage, and the mask, which keeps the check of a dropped index."""

@@ -64,6 +64,17 @@ def test_a_write_into_overlapping_windows_is_refused():
     assert "windows that overlap" in refusal(overlap_add, {"frames": "float32[M, 4]"}).cause
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, at: x[at].unfold(0, 3, 1).add_(1),
+        lambda x, at: x.unfold(1, 3, 1).index_add_(0, at[None], x.unfold(1, 3, 1)[:1] * 2),
+    ],
+)
+def test_an_indexed_write_into_overlapping_windows_is_refused(function):
+    assert "windows that overlap" in refusal(function, {"x": f"{MATRIX}!", "at": "int64[]"}).cause
+
+
 def test_a_write_into_an_expanded_tensor_is_refused():
     def masked(x):
         return x[0].clone().expand_as(x).masked_fill_(x > 0, 0)
