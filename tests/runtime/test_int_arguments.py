@@ -35,6 +35,9 @@ VALUES = {
     "masked_fill": lambda x, n: x.masked_fill(x > 1, n),
     "full": lambda x, n: torch.full_like(x, n),
     "pad": lambda x, n: F.pad(x.long(), (1, 0), value=n),
+    "where": lambda x, n: torch.where(x > 1, x, n),
+    "threshold": lambda x, n: F.threshold(x, n, 7),
+    "power": lambda x, n: x**n,
     "operand": lambda x, n: x + n,
 }
 
