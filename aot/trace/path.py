@@ -49,6 +49,11 @@ class Path:
     def knows(self, condition: Expr) -> bool:
         return follows(condition, self._facts)
 
+    def may_hold(self, *conditions: Expr) -> bool:
+        """Whether a search finds sizes on this path, and values of any new symbols, that do."""
+        near = {symbol.name: 0 for symbol in symbols_of(*conditions)} | self.sizes
+        return solve([*self._facts, *conditions], near) is not None
+
     def holds(self, condition: Expr) -> bool:
         """Whether the condition holds on this path. The other answer is a path of its own."""
         if self.knows(condition) or self.knows(negated(condition)):

@@ -27,6 +27,7 @@ from aot.trace.dtypes import from_torch, to_torch
 from aot.trace.externs import call_extern, shape_function
 from aot.trace.limits import scalar_limits
 from aot.trace.numbers import SYMBOLIC, Numbers
+from aot.trace.overlap import may_read_overwritten
 from aot.trace.refusal import EagerError, current_line, refuse, watched
 from aot.trace.rounding import Roundings
 from aot.trace.rules.build import broadcast
@@ -386,7 +387,14 @@ class Tracer(TorchDispatchMode):
             is_other = isinstance(x, Traced) and x.traced.maps != target.traced.maps
             return is_other and x.traced.storage is target.traced.storage
 
-        if target.example.is_meta or not any(map(overlaps, tree_leaves((args, kwargs)))):
+        others = [x.traced for x in tree_leaves((args, kwargs)) if overlaps(x)]
+        is_copy = op is torch.ops.aten.copy_.default
+        if is_copy or torch.Tag.pointwise in op.tags:
+            # Eager may read a tensor of no dimensions just once.
+            spread = (broadcast(self.path, x, target.traced.shape) for x in others if x.rank)
+            if any(may_read_overwritten(self.path, target.traced, x, is_copy) for x in spread):
+                return True
+        if target.example.is_meta or not others:
             return False
         memory = target.example.new_empty(0).set_(target.example.untyped_storage())
         values = torch.randint(100, memory.shape, generator=torch.Generator().manual_seed(0))

@@ -236,6 +236,38 @@ def test_an_op_may_not_read_what_it_has_overwritten():
     checked(lambda x: x[:, ::2].add_(x[:, 1::2]), {"x": "float32[M, 2*N]!"})
 
 
+PLACES = {"x": "float32[M, N]!", "n": "int", "at": "int64[]"}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n, at: x[:, 40:].add_(x[:, :-40]),
+        lambda x, n, at: x[:, 100:].copy_(x[:, :-100]),
+        lambda x, n, at: torch.mul(x[:, :-40], 2, out=x[:, 40:]),
+        lambda x, n, at: x[:, 1:].sub_(x[:, 40:41]),
+        lambda x, n, at: x[:, n : n + 2].copy_(x[:, :2]),
+        lambda x, n, at: x[1:, 1:].sub_(x[at, 1:]),
+    ],
+)
+def test_an_op_may_not_do_so_at_other_sizes_or_indices(function):
+    assert "overwritten" in refusal(function, PLACES).cause
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n, at: x[:, :-40].add_(x[:, 40:]),
+        lambda x, n, at: x[:, n].add_(x[:, at]),
+        lambda x, n, at: x[:, 40:].copy_(x[:, 40:41]),
+        lambda x, n, at: x[:, 1:].div_(x[:, :1]),
+    ],
+)
+def test_an_op_may_read_what_it_has_yet_to_change(function):
+    arguments = {"x": torch.randn(3, 100), "n": 2, "at": torch.tensor(2)}
+    agrees(trace(function, PLACES), function, **arguments)
+
+
 def test_a_sum_is_taken_in_the_dtype_of_out():
     checked(lambda x: torch.sum(x * 9, 0, out=x.new_empty((), dtype=int)), {"x": "float32[N]"})
 
