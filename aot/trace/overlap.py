@@ -1,39 +1,59 @@
-"""Whether an in-place op reads what it has overwritten, at sizes other than the example's."""
+"""Whether an in-place op may read what it has overwritten, at any sizes and indices."""
+
+from collections.abc import Collection
 
 from aot.ir.expr import FALSE, Expr, all_of, at_least, same_index
-from aot.ir.index import ZERO, Index, Indirect, Size, as_index, axes_of, ravel
-from aot.ir.node import Node, find, replace, substitute
+from aot.ir.index import ZERO, Axis, Indirect, Size, as_index, axes_of, ravel
+from aot.ir.node import find, replace
 from aot.ir.tensor import make_axes, positions
 from aot.trace.conditions import negated
 from aot.trace.path import Path
-from aot.trace.view import View
+from aot.trace.view import Position, View
+
+
+def is_same_view(a: View, b: View) -> bool:
+    """Of one storage."""
+    index = positions(make_axes("i", a.shape))
+    return a.shape == b.shape and a.locate(index) == b.locate(index)
+
+
+def may_share_elements(path: Path, a: View, b: View) -> bool:
+    (one, in_a), (other, in_b) = _any_point(a, "one"), _any_point(b, "other")
+    return _may_hold(path, in_a, in_b, *map(same_index, a.locate(one), b.locate(other)))
 
 
 def may_read_overwritten(path: Path, target: View, operand: View, is_copy: bool) -> bool:
     """For an elementwise op, which eager runs in memory's order, on views of one shape."""
-    axes = make_axes("i", target.shape)
-    written, read = (view.locate(positions(axes)) for view in (target, operand))
-    differing = [pair for pair in zip(written, read, strict=True) if pair[0] is not pair[1]]
-    if not differing:
-        return False
-    # Two points of the loop, and any index from data, are for the search to choose.
-    moving = axes_of(*(place for pair in differing for place in pair))
-    earlier, later = (
-        {axis: as_index(Size(f"{axis.name} {when}")) if axis in moving else ZERO for axis in axes}
-        for when in ("earlier", "later")
+    index, shape = positions(make_axes("i", target.shape)), target.storage.tensor.shape
+    pairs = zip(target.locate(index), operand.locate(index), strict=True)
+    # Along the other axes the two views stay in step.
+    moving = axes_of(*(place for pair in pairs if pair[0] is not pair[1] for place in pair))
+    (earlier, has_earlier), (later, has_later) = (
+        _any_point(target, name, moving) for name in ("earlier", "later")
     )
-    loaded = {x: Size(f"loaded {at}") for at, x in enumerate(find(Indirect, *written, *read))}
-
-    def offset(position: tuple[Index, ...], point: dict[Node, Index]) -> Index:
-        return substitute(replace(ravel(position, target.storage.tensor.shape), loaded), point)
-
-    first = offset(written, earlier)
-    conditions: list[Expr] = [
-        same_index(first, offset(read, later)),
-        at_least(offset(written, later), first + 1),
-        *(at_least(axis.extent - 1, point[axis]) for point in (earlier, later) for axis in axes),
-        *(at_least(x.limit - 1, place) for x, place in loaded.items()),
-    ]
+    written, written_later, read, read_later = (
+        ravel(view.locate(point), shape) for view in (target, operand) for point in (earlier, later)
+    )
+    conditions = [same_index(written, read_later), at_least(written_later, written + 1)]
     if is_copy:  # of an element onto itself changes nothing
-        conditions.append(negated(same_index(first, offset(read, earlier))))
-    return all_of(*conditions) is not FALSE and path.may_hold(*conditions)
+        conditions.append(negated(same_index(written, read)))
+    return _may_hold(path, has_earlier, has_later, *conditions)
+
+
+def _any_point(
+    view: View, name: str, moving: Collection[Axis] | None = None
+) -> tuple[Position, Expr]:
+    """A position for the search to choose, and whether the view has it."""
+    point = tuple(
+        as_index(Size(f"{name} {axis.name}")) if moving is None or axis in moving else ZERO
+        for axis in make_axes("i", view.shape)
+    )
+    return point, all_of(*(at_least(n - 1, at) for n, at in zip(view.shape, point, strict=True)))
+
+
+def _may_hold(path: Path, *conditions: Expr) -> bool:
+    """An index from data may be any that is in range."""
+    condition = all_of(*conditions)
+    loaded = {x: Size(f"loaded {at}") for at, x in enumerate(find(Indirect, condition))}
+    condition &= all_of(*(at_least(x.limit - 1, place) for x, place in loaded.items()))
+    return condition is not FALSE and path.may_hold(replace(condition, loaded))

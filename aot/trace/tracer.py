@@ -27,7 +27,7 @@ from aot.trace.dtypes import from_torch, to_torch
 from aot.trace.externs import call_extern, shape_function
 from aot.trace.limits import scalar_limits
 from aot.trace.numbers import SYMBOLIC, Numbers
-from aot.trace.overlap import may_read_overwritten
+from aot.trace.overlap import is_same_view, may_read_overwritten, may_share_elements
 from aot.trace.refusal import EagerError, current_line, refuse, watched
 from aot.trace.rounding import Roundings
 from aot.trace.rules.build import broadcast
@@ -78,6 +78,20 @@ def _leaked() -> AuthorError:
         "this tensor was made during an earlier trace, and has no data",
         "Do not keep tensors from call to call: make tables when the module is imported.",
     )
+
+
+def _reads_overwritten(op: OpOverload) -> AuthorError:
+    return refuse(
+        f"{op._opname} may read elements that it has already overwritten, "
+        "so eager's result depends on the order of its loops",
+        "Read from a clone, as in x[1:] += x[:-1].clone().",
+    )
+
+
+def _views_into(target: View, operands: Sequence[Any]) -> list[View]:
+    """Those of its storage, but for any of no dimensions, which eager may read just once."""
+    views = (x.traced for x in operands if isinstance(x, Traced))
+    return [x for x in views if x.storage is target.storage and x.rank]
 
 
 class Tracer(TorchDispatchMode):
@@ -349,6 +363,10 @@ class Tracer(TorchDispatchMode):
         found = schema.find_rule(op)
         twin = schema.functional_twin(op)
         if found and found.writes and schema.is_in_place(op):
+            view = written[0].traced
+            sources = _views_into(view, [*args[1:], *kwargs.values()])
+            if any(may_share_elements(self.path, view, x) for x in sources):
+                raise _reads_overwritten(op)
             self._apply(found, op, args, kwargs, self._run_eagerly(op, args, kwargs))
         elif schema.custom_name(op) in self.externs:
             raise refuse(
@@ -369,11 +387,7 @@ class Tracer(TorchDispatchMode):
                     f"{op._opname} resizes a tensor", "Use the form that returns a new one."
                 )
             if self._reads_its_own_writes(op, args, kwargs, written[0]):
-                raise refuse(
-                    f"{op._opname} reads elements that it has already overwritten, "
-                    "so eager's result depends on the order of its loops",
-                    "Read from a clone, as in x[1:] += x[:-1].clone().",
-                )
+                raise _reads_overwritten(op)
             for target, result in zip(written, results, strict=True):
                 self.assign(target.traced, result.traced)
         return written[0] if len(written) == 1 else tuple(written)
@@ -381,20 +395,22 @@ class Tracer(TorchDispatchMode):
     def _reads_its_own_writes(
         self, op: OpOverload, args: Sequence[Any], kwargs: Any, target: Traced
     ) -> bool:
-        """Whether eager's result changes when the operands that overlap the target are cloned."""
+        """Whether eager's result may change if the operands that overlap the target are cloned."""
 
         def overlaps(x: Any) -> bool:
             is_other = isinstance(x, Traced) and x.traced.maps != target.traced.maps
             return is_other and x.traced.storage is target.traced.storage
 
-        others = [x.traced for x in tree_leaves((args, kwargs)) if overlaps(x)]
+        view, leaves = target.traced, tree_leaves((args, kwargs))
+        others = [x for x in _views_into(view, leaves) if not is_same_view(x, view)]
         is_copy = op is torch.ops.aten.copy_.default
         if is_copy or torch.Tag.pointwise in op.tags:
-            # Eager may read a tensor of no dimensions just once.
-            spread = (broadcast(self.path, x, target.traced.shape) for x in others if x.rank)
-            if any(may_read_overwritten(self.path, target.traced, x, is_copy) for x in spread):
+            spread = (broadcast(self.path, x, view.shape) for x in others)
+            if any(may_read_overwritten(self.path, view, x, is_copy) for x in spread):
                 return True
-        if target.example.is_meta or not others:
+        elif any(may_share_elements(self.path, view, x) for x in others):
+            return True
+        if target.example.is_meta or not any(map(overlaps, leaves)):
             return False
         memory = target.example.new_empty(0).set_(target.example.untyped_storage())
         values = torch.randint(100, memory.shape, generator=torch.Generator().manual_seed(0))

@@ -248,6 +248,8 @@ PLACES = {"x": "float32[M, N]!", "n": "int", "at": "int64[]"}
         lambda x, n, at: x[:, 1:].sub_(x[:, 40:41]),
         lambda x, n, at: x[:, n : n + 2].copy_(x[:, :2]),
         lambda x, n, at: x[1:, 1:].sub_(x[at, 1:]),
+        lambda x, n, at: x.index_add_(1, torch.stack([at, at + 1]), x[:, :2]),
+        lambda x, n, at: torch.cumsum(x[:, :-40], 1, out=x[:, 40:]),
     ],
 )
 def test_an_op_may_not_do_so_at_other_sizes_or_indices(function):
@@ -261,6 +263,8 @@ def test_an_op_may_not_do_so_at_other_sizes_or_indices(function):
         lambda x, n, at: x[:, n].add_(x[:, at]),
         lambda x, n, at: x[:, 40:].copy_(x[:, 40:41]),
         lambda x, n, at: x[:, 1:].div_(x[:, :1]),
+        lambda x, n, at: x[:, 2:].index_add_(1, torch.stack([at, at + 1]), x[:, :2]),
+        lambda x, n, at: torch.cumsum(x[:, 1:], 1, out=x[:, 1:]),
     ],
 )
 def test_an_op_may_read_what_it_has_yet_to_change(function):
