@@ -26,9 +26,12 @@ class _Slot:
     shape: torch.Size
     dtype: torch.dtype
 
-    def drawn(self, generator: torch.Generator) -> torch.Tensor:
-        """Values that serve as indices and as probabilities too."""
+    def drawn(self, generator: torch.Generator, among: Sequence[float]) -> torch.Tensor:
+        """By default, values that serve as indices and as probabilities too."""
         values = torch.rand(self.shape, generator=generator)
+        if among and self.dtype is not torch.bool:
+            choices = torch.tensor(among, dtype=torch.float64)
+            return choices[(values * len(among)).long()].to(self.dtype)
         return (values if self.dtype.is_floating_point else values.round()).to(self.dtype)
 
 
@@ -84,9 +87,19 @@ def first_difference(
 
 
 def _agree(traced: _Call, given: _Call, convert: Conversion) -> bool:
+    # Where the calls' numbers differ, as in `clamp(max=9 * len(x))`, only values near them tell.
+    pairs = zip(tree_leaves(traced.arguments), tree_leaves(given.arguments), strict=False)
+    numbers = [pair for pair in pairs if all(isinstance(x, int | float) for x in pair)]
+    differing = [x for a, b in numbers if a != b for x in (a, b)]
+    return _agree_on(traced, given, convert, ()) and (
+        not differing or _agree_on(traced, given, convert, differing)
+    )
+
+
+def _agree_on(traced: _Call, given: _Call, convert: Conversion, among: Sequence[float]) -> bool:
     generator = torch.Generator().manual_seed(0)
     try:
-        tensors = [slot.drawn(generator) for slot in given.slots]
+        tensors = [slot.drawn(generator, among) for slot in given.slots]
         converted = [convert(x, slot.shape) for x, slot in zip(tensors, traced.slots, strict=True)]
         expected, found = traced.outputs(converted), given.outputs(tensors)
         found = [convert(x, other.shape) for x, other in zip(found, expected, strict=True)]

@@ -86,6 +86,13 @@ def test_a_dependence_on_rank_that_no_sample_shows_is_refused_at_its_line(functi
     assert error.origin.file == __file__
 
 
+@pytest.mark.parametrize(
+    "function", [lambda x: x.clamp(max=100 * x.shape[0]), lambda x: x > 10 * x.dim()]
+)
+def test_a_bound_that_depends_on_the_rank_is_refused(function):
+    assert "gives other results" in refusal(function, {"x": "float32[..., D]"}).cause
+
+
 def sum_dimension_by_dimension(x):
     while x.dim() > 1:
         x = x.sum(0)
