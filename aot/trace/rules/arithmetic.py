@@ -111,7 +111,7 @@ pointwise("fmax", exact=True)(lambda a, b: select(is_nan(a), b, select(is_nan(b)
 pointwise("fmin", exact=True)(
     lambda a, b: select(is_nan(a), b, select(is_nan(b), a, smaller(a, b)))
 )
-pointwise("copysign", exact=True)(functools.partial(apply, Op.COPYSIGN))
+pointwise("copysign", exact=True, discrete=True)(functools.partial(apply, Op.COPYSIGN))
 pointwise("deg2rad")(lambda x: x * (math.pi / 180))
 pointwise("rad2deg")(lambda x: x * (180 / math.pi))
 pointwise("frac", exact=True, discrete=True)(lambda x: x - apply(Op.TRUNC, x))
