@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from aot.ir.expr import Round
 from aot.reference.interpreted import interpreted
@@ -46,3 +47,21 @@ def test_roundings_that_show_are_eagers(function, inputs):
 def test_moving_values_rounds_nothing():
     traced = trace(lambda a, b: torch.cat((a.abs().flip(0), torch.where(a > b, a, -b))), ARGS)
     assert not nodes(Round, traced)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("aligns", [False, True])
+def test_a_grid_picks_eagers_nearest_pixel(dtype, padding, aligns):
+    def function(x, grid):
+        return F.grid_sample(x, grid * 3, "nearest", padding, aligns)
+
+    kernel = interpreted(
+        trace(function, {"x": f"{dtype}[B, C, H, W]", "grid": f"{dtype}[B, P, Q, 2]"})
+    )
+    for height, width in ((1, 2), (7, 10), (11, 100)):
+        x = torch.randn(2, 2, height, width).to(getattr(torch, dtype))
+        # Every pixel's centre and edges, and as far again on each side.
+        lines = (torch.linspace(-1, 1, 6 * (n - aligns) + 1) for n in (width, height))
+        grid = torch.stack(torch.meshgrid(*lines, indexing="xy"), -1).expand(2, -1, -1, -1)
+        assert torch.equal(kernel(x=x, grid=grid.to(x.dtype)), function(x, grid.to(x.dtype)))

@@ -34,6 +34,8 @@ from aot.trace.view import Position, View, generate, spliced
 
 # The most that the sides of a small image add up to.
 _SMALL_IMAGE = 128
+# As `F.grid_sample` numbers them.
+_NEAREST_MODE, _ZERO_PADDING, _REFLECTION_PADDING = 1, 0, 2
 
 
 @dataclass(frozen=True)
@@ -212,3 +214,41 @@ rule("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsamp
     _smooth
 )
 rule("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")(_smooth)
+
+
+@rule("grid_sampler_2d")
+def _grid_sample(
+    step: Step, x: View, grid: View, mode: int, padding: int, aligns_corners: bool
+) -> View:
+    """Torch's decomposition finds the nearest pixel by other arithmetic, which turns ties."""
+    if mode != _NEAREST_MODE:
+        return NotImplemented  # type: ignore[no-any-return]
+    step.path.require_equal([grid.shape[0], grid.shape[3]], [x.shape[0], 2])
+    step.path.require(*(at_least(extent, 1) for extent in x.shape[2:]))
+    step.roundings.decide_on([grid])
+
+    def rounded(value: Scalar) -> Expr:
+        return convert(value, step.dtype)
+
+    def pixel(coordinate: Expr, extent: Index) -> tuple[Index, Expr]:
+        span, low = (rounded(extent - 1), 0.0) if aligns_corners else (rounded(extent), -0.5)
+        place = rounded(rounded(rounded(coordinate + 1) * rounded(span / 2)) + low)
+        if padding == _REFLECTION_PADDING:
+            far, period = abs(rounded(place - low)), rounded(span * 2)
+            rest = rounded(far - rounded(apply(Op.TRUNC, rounded(far / period)) * period))
+            place = rounded(apply(Op.MIN, rest, rounded(period - rest)) + low)
+        if padding != _ZERO_PADDING:
+            place = apply(Op.MIN, select(place > 0, place, 0), rounded(extent - 1))
+        place = apply(Op.RINT, place)
+        whole = cast(select(abs(place) < 2.0**62, place, -1), DType.int64)
+        inside = (whole >= 0) & (whole < index_value(extent))
+        return as_index(Indirect(select(inside, whole, 0), extent)), inside
+
+    def at(index: Position) -> Expr:
+        image, channel, *point = index
+        row, has_row = pixel(grid.load((image, *point, 1)), x.shape[2])
+        column, has_column = pixel(grid.load((image, *point, 0)), x.shape[3])
+        inside = has_row & has_column
+        return select(inside, x.load((image, channel, row, column), inside), 0)
+
+    return generate((*x.shape[:2], *grid.shape[1:3]), at).typed(step.dtype)
