@@ -296,3 +296,12 @@ def test_a_reshape_to_the_same_extents_is_a_view(shape):
         return x.t().reshape(x.shape).add_(1) * 2
 
     agrees(trace(function, {"x": "float32[M, N]!"}), function, x=torch.randn(shape))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int32"])
+def test_fill_diagonal(dtype):
+    def function(x):
+        x.t().fill_diagonal_(3)
+        return (x * 2).fill_diagonal_(-7).sum(1)
+
+    checked(function, {"x": f"{dtype}[M, N]!"})

@@ -207,6 +207,14 @@ for _name, _scatter in [
     )
 
 
+@rule("fill_diagonal", writes=True)
+def _fill_diagonal(step: Step, x: View, value: Scalar, wraps: bool) -> None:
+    if wraps or x.rank != 2:
+        raise NotImplementedError
+    target = diagonal(step, x, 0, 0, 1)
+    step.write(target, generate(target.shape, lambda _: convert(value, x.dtype)).typed(x.dtype))
+
+
 @rule("diag_embed")
 def _diag_embed(step: Step, x: View, offset: int, first: int, second: int) -> View:
     first, second = wrap_dim(first, x.rank + 1), wrap_dim(second, x.rank + 1)
