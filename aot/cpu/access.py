@@ -68,7 +68,10 @@ class Memory:
         if stride and is_shuffled(stride.constant):
             return f"load_strided_where<{kind}, {stride.constant}>({address}, {lanes})"
         offsets = self._body.per_lane(load.index[0], copy)
-        return f"gather_where<{kind}>({self._pointers[load.tensor]}, {lanes}, {offsets})"
+        axis = self._body.axis
+        is_ends = axis and axis in load.mask.free and _is_mostly_contiguous(load.index[0], axis)
+        gather = "gather_few" if is_ends else "gather_where"
+        return f"{gather}<{kind}>({self._pointers[load.tensor]}, {lanes}, {offsets})"
 
     def prefetch(self, loads: Sequence[Load]) -> None:
         body = self._body

@@ -229,12 +229,23 @@ AOT_INLINE V gather_run(const Lane<V>* from, Offset offset) {
 
 template <class V, class M, class Offset>
 AOT_INLINE V gather_where(const Lane<V>* from, M mask, Offset offset) {
-  if (!any(mask)) return V{};
   Lane<V> lanes[kLanes<V>] = {};
   for (int lane = 0; lane < kLanes<V>; ++lane) {
     if (mask[lane]) lanes[lane] = from[offset(lane)];
   }
   return load<V>(lanes);
+}
+
+// The same, for a mask that is mostly off, as at the ends of a mirrored row.
+template <class V, class M, class Offset>
+AOT_INLINE V gather_few(const Lane<V>* from, M mask, Offset offset) {
+  V x{};
+  if (!any(mask)) return x;
+  for (uint64_t bits = lane_bits(mask); bits; bits &= bits - 1) {
+    const int lane = __builtin_ctzll(bits);
+    x = select(iota<V>() == splat<V>(lane), splat<V>(from[offset(lane)]), x);
+  }
+  return x;
 }
 
 // Moves each lane of a to where its element lies in the block that begins at element Start.

@@ -37,6 +37,21 @@ AOT_INLINE bool any(M mask) {
 #endif
 }
 
+// One bit for each lane that is on.
+template <class M>
+AOT_INLINE uint64_t lane_bits(M mask) {
+  uint64_t bits = 0;
+#ifdef __clang__
+  typedef bool Flags __attribute__((ext_vector_type(kLanes<M>)));
+  const Flags flags = __builtin_convertvector(mask < 0, Flags);
+  __builtin_memcpy(&bits, &flags, (kLanes<M> + 7) / 8);
+  return bits & ((uint64_t(1) << kLanes<M>)-1);
+#else
+  for (int lane = 0; lane < kLanes<M>; ++lane) bits |= uint64_t(mask[lane] & 1) << lane;
+  return bits;
+#endif
+}
+
 #if defined(__clang__)
 #define AOT_UNARY(name, builtin, instruction)  \
   template <class V>                           \

@@ -8,7 +8,8 @@ from aot.ir.kernel import Kernel
 from aot.ir.node import Node, find, replace, rewrite, walk
 
 # What every size is taken to be, in guessing where the middle is. A bad guess only costs time.
-_LARGE = 1024
+# It is small, so that ends of more than a vector or two stay with the gather that suits them.
+_TYPICAL_SIZE = 32
 
 
 def straighten_loads(kernel: Kernel, vector: Axis) -> Kernel:
@@ -60,7 +61,7 @@ def _holds_in_middle(condition: Expr, vector: Axis) -> bool:
     sizes = [x for x in variables if isinstance(x, Size)]
     if not bounds or find(Indirect, condition) or variables != {vector, *windows, *sizes}:
         return False
-    values = {x.name: _LARGE for x in sizes} | {x.name: 0 for x in windows}
+    values = {x.name: _TYPICAL_SIZE for x in sizes} | {x.name: 0 for x in windows}
     quarter = evaluate(vector.extent, values) // 4
     ends = (values | {vector.name: n * quarter} for n in (1, 3))
     return all(evaluate(bound.index, end) >= 0 for end in ends for bound in bounds)
