@@ -1,28 +1,64 @@
 """Whether an in-place op may read what it has overwritten, at any sizes and indices."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+import torch
+from torch._ops import OpOverload
+
+from aot.errors import AuthorError
 from aot.ir.expr import FALSE, Expr, all_of, at_least, same_index
 from aot.ir.index import ZERO, Axis, Indirect, Size, as_index, axes_of, ravel
 from aot.ir.node import find, replace
 from aot.ir.tensor import make_axes, positions
 from aot.trace.conditions import negated
 from aot.trace.path import Path
+from aot.trace.refusal import refuse
+from aot.trace.rules.build import broadcast
 from aot.trace.view import Position, View
 
 
-def is_same_view(a: View, b: View) -> bool:
+def check_indexed_write(path: Path, op: OpOverload, target: View, sources: Sequence[View]) -> None:
+    if any(_may_share_elements(path, target, x) for x in _views_into(target, sources)):
+        raise refusal(op)
+
+
+def check_whole_write(path: Path, op: OpOverload, target: View, operands: Sequence[View]) -> None:
+    others = [x for x in _views_into(target, operands) if not _is_same_view(x, target)]
+    is_copy = op is torch.ops.aten.copy_.default
+    if is_copy or torch.Tag.pointwise in op.tags:
+        spread = (broadcast(path, x, target.shape) for x in others)
+        may_read = any(_may_read_overwritten(path, target, x, is_copy) for x in spread)
+    else:
+        may_read = any(_may_share_elements(path, target, x) for x in others)
+    if may_read:
+        raise refusal(op)
+
+
+def refusal(op: OpOverload) -> AuthorError:
+    return refuse(
+        f"{op._opname} may read elements that it has already overwritten, "
+        "so eager's result depends on the order of its loops",
+        "Read from a clone, as in x[1:] += x[:-1].clone().",
+    )
+
+
+def _views_into(target: View, views: Sequence[View]) -> list[View]:
+    """Those of its storage, but for any of no dimensions, which eager may read just once."""
+    return [x for x in views if x.storage is target.storage and x.rank]
+
+
+def _is_same_view(a: View, b: View) -> bool:
     """Of one storage."""
     index = positions(make_axes("i", a.shape))
     return a.shape == b.shape and a.locate(index) == b.locate(index)
 
 
-def may_share_elements(path: Path, a: View, b: View) -> bool:
+def _may_share_elements(path: Path, a: View, b: View) -> bool:
     (one, in_a), (other, in_b) = _any_point(a, "one"), _any_point(b, "other")
     return _may_hold(path, in_a, in_b, *map(same_index, a.locate(one), b.locate(other)))
 
 
-def may_read_overwritten(path: Path, target: View, operand: View, is_copy: bool) -> bool:
+def _may_read_overwritten(path: Path, target: View, operand: View, is_copy: bool) -> bool:
     """For an elementwise op, which eager runs in memory's order, on views of one shape."""
     index, shape = positions(make_axes("i", target.shape)), target.storage.tensor.shape
     pairs = zip(target.locate(index), operand.locate(index), strict=True)

@@ -21,13 +21,12 @@ from aot.ir.expr import Tensor
 from aot.ir.index import Index, as_index, row_major_strides
 from aot.ir.node import postorder
 from aot.ir.tensor import Buffer, Role, inputs_of
-from aot.trace import autocast, schema
+from aot.trace import autocast, overlap, schema
 from aot.trace.aliasing import COPY_IF_NEEDED, Aliasing
 from aot.trace.dtypes import from_torch, to_torch
 from aot.trace.externs import call_extern, shape_function
 from aot.trace.limits import scalar_limits
 from aot.trace.numbers import SYMBOLIC, Numbers
-from aot.trace.overlap import is_same_view, may_read_overwritten, may_share_elements
 from aot.trace.refusal import EagerError, current_line, refuse, watched
 from aot.trace.rounding import Roundings
 from aot.trace.rules.build import broadcast
@@ -80,18 +79,8 @@ def _leaked() -> AuthorError:
     )
 
 
-def _reads_overwritten(op: OpOverload) -> AuthorError:
-    return refuse(
-        f"{op._opname} may read elements that it has already overwritten, "
-        "so eager's result depends on the order of its loops",
-        "Read from a clone, as in x[1:] += x[:-1].clone().",
-    )
-
-
-def _views_into(target: View, operands: Sequence[Any]) -> list[View]:
-    """Those of its storage, but for any of no dimensions, which eager may read just once."""
-    views = (x.traced for x in operands if isinstance(x, Traced))
-    return [x for x in views if x.storage is target.storage and x.rank]
+def _views_among(*values: Any) -> list[View]:
+    return [x.traced for x in values if isinstance(x, Traced)]
 
 
 class Tracer(TorchDispatchMode):
@@ -235,7 +224,7 @@ class Tracer(TorchDispatchMode):
         refuse_early(op, self.externs)
         if self.has_autograd:
             self.recorded_at.setdefault(torch._C._autograd._get_sequence_nr() - 1, current_line())
-        self.note_reads([x.traced for x in tree_leaves((args, kwargs)) if isinstance(x, Traced)])
+        self.note_reads(_views_among(*tree_leaves((args, kwargs))))
         if op is torch.ops.aten.view.default and (self._inside_torch or self.has_autograd):
             result = self._evaluate(torch.ops.aten.reshape.default, args, kwargs)
             if self.has_autograd and result.traced.storage is not args[0].traced.storage:
@@ -254,7 +243,7 @@ class Tracer(TorchDispatchMode):
             self.selections.check_rows(
                 schema.plain_name(op), torch.Tag.pointwise in op.tags, inputs, results
             )
-        self.note_origin([x.traced for x in tree_leaves(result) if isinstance(x, Traced)])
+        self.note_origin(_views_among(*tree_leaves(result)))
         return result
 
     def _plain_sizes(self, tensor: Traced) -> list[int]:
@@ -363,10 +352,8 @@ class Tracer(TorchDispatchMode):
         found = schema.find_rule(op)
         twin = schema.functional_twin(op)
         if found and found.writes and schema.is_in_place(op):
-            view = written[0].traced
-            sources = _views_into(view, [*args[1:], *kwargs.values()])
-            if any(may_share_elements(self.path, view, x) for x in sources):
-                raise _reads_overwritten(op)
+            sources = _views_among(*args[1:], *kwargs.values())
+            overlap.check_indexed_write(self.path, op, written[0].traced, sources)
             self._apply(found, op, args, kwargs, self._run_eagerly(op, args, kwargs))
         elif schema.custom_name(op) in self.externs:
             raise refuse(
@@ -386,8 +373,10 @@ class Tracer(TorchDispatchMode):
                 raise refuse(
                     f"{op._opname} resizes a tensor", "Use the form that returns a new one."
                 )
+            operands = _views_among(*tree_leaves((args, kwargs)))
+            overlap.check_whole_write(self.path, op, written[0].traced, operands)
             if self._reads_its_own_writes(op, args, kwargs, written[0]):
-                raise _reads_overwritten(op)
+                raise overlap.refusal(op)
             for target, result in zip(written, results, strict=True):
                 self.assign(target.traced, result.traced)
         return written[0] if len(written) == 1 else tuple(written)
@@ -395,22 +384,13 @@ class Tracer(TorchDispatchMode):
     def _reads_its_own_writes(
         self, op: OpOverload, args: Sequence[Any], kwargs: Any, target: Traced
     ) -> bool:
-        """Whether eager's result may change if the operands that overlap the target are cloned."""
+        """Whether eager's result changes when the operands that overlap the target are cloned."""
 
         def overlaps(x: Any) -> bool:
             is_other = isinstance(x, Traced) and x.traced.maps != target.traced.maps
             return is_other and x.traced.storage is target.traced.storage
 
-        view, leaves = target.traced, tree_leaves((args, kwargs))
-        others = [x for x in _views_into(view, leaves) if not is_same_view(x, view)]
-        is_copy = op is torch.ops.aten.copy_.default
-        if is_copy or torch.Tag.pointwise in op.tags:
-            spread = (broadcast(self.path, x, view.shape) for x in others)
-            if any(may_read_overwritten(self.path, view, x, is_copy) for x in spread):
-                return True
-        elif any(may_share_elements(self.path, view, x) for x in others):
-            return True
-        if target.example.is_meta or not any(map(overlaps, leaves)):
+        if target.example.is_meta or not any(map(overlaps, tree_leaves((args, kwargs)))):
             return False
         memory = target.example.new_empty(0).set_(target.example.untyped_storage())
         values = torch.randint(100, memory.shape, generator=torch.Generator().manual_seed(0))

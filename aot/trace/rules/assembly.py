@@ -212,7 +212,7 @@ def _fill_diagonal(step: Step, x: View, value: Scalar, wraps: bool) -> None:
     if wraps or x.rank != 2:
         raise NotImplementedError
     target = diagonal(step, x, 0, 0, 1)
-    step.write(target, generate(target.shape, lambda _: convert(value, x.dtype)).typed(x.dtype))
+    step.write(target, full(step, target.shape, value))
 
 
 @rule("diag_embed")
