@@ -1,22 +1,7 @@
-"""How each ATen op becomes IR. Importing this fills the table."""
+"""How each ATen op becomes IR. Importing this fills the table from every module below it."""
 
-from aot.trace.rules import (  # noqa: F401
-    activations,
-    arithmetic,
-    assembly,
-    creation,
-    gradients,
-    grid_sample,
-    indexing,
-    losses,
-    moments,
-    norms,
-    products,
-    reductions,
-    resampling,
-    running,
-    special,
-    transposes,
-    views,
-    windows,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.walk_packages(__path__, prefix=f"{__name__}."):
+    importlib.import_module(_module.name)

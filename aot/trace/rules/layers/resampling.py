@@ -29,8 +29,8 @@ from aot.ir.index import Index, IndexLike, Indirect, as_index, ceil_divide, tota
 from aot.ir.ops import Op
 from aot.trace.dtypes import Scalar, convert
 from aot.trace.refusal import refuse
-from aot.trace.rules.arithmetic import clamp, larger, multiply_add
 from aot.trace.rules.build import fold_with, require_filled
+from aot.trace.rules.pointwise.arithmetic import clamp, larger, multiply_add
 from aot.trace.rules.table import Step, rule
 from aot.trace.sizes.conditions import negated
 from aot.trace.sizes.numbers import scaled_down

@@ -20,8 +20,6 @@ from aot.ir.expr import (
 from aot.ir.index import IndexLike
 from aot.ir.ops import Op
 from aot.trace.dtypes import Scalar, convert
-from aot.trace.rules.activations import log_sigmoid
-from aot.trace.rules.arithmetic import larger
 from aot.trace.rules.build import (
     Operand,
     at_least_1d,
@@ -32,10 +30,12 @@ from aot.trace.rules.build import (
     with_unit_dims,
     without_unit_dims,
 )
-from aot.trace.rules.reductions import log_softmax, mapped, mean_over
-from aot.trace.rules.special import log, log1p
+from aot.trace.rules.movement.views import reshape
+from aot.trace.rules.pointwise.activations import log_sigmoid
+from aot.trace.rules.pointwise.arithmetic import larger
+from aot.trace.rules.pointwise.special import log, log1p
+from aot.trace.rules.rows.reductions import log_softmax, mapped, mean_over
 from aot.trace.rules.table import Step, rule
-from aot.trace.rules.views import reshape
 from aot.trace.tensors.view import Position, View, generate, inserted, spliced
 
 NONE, MEAN, SUM = range(3)

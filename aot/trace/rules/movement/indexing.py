@@ -8,7 +8,6 @@ from aot.ir.index import ZERO, Index, Indirect, as_index, product, unravel
 from aot.ir.ops import Op
 from aot.ir.reduce import elementary
 from aot.trace.dtypes import Scalar, convert
-from aot.trace.rules.arithmetic import floor_divide, times, where
 from aot.trace.rules.build import (
     Operand,
     at_least_1d,
@@ -22,9 +21,10 @@ from aot.trace.rules.build import (
     without_unit_dims,
     wrap_dim,
 )
-from aot.trace.rules.reductions import vector_norm
+from aot.trace.rules.movement.views import flatten, reshape
+from aot.trace.rules.pointwise.arithmetic import floor_divide, times, where
+from aot.trace.rules.rows.reductions import vector_norm
 from aot.trace.rules.table import Step, rule
-from aot.trace.rules.views import flatten, reshape
 from aot.trace.sizes.conditions import any_of
 from aot.trace.tensors.view import Position, Shape, View, generate, spliced
 

@@ -8,8 +8,8 @@ from aot.ir.expr import Expr, Fault, at_least, checked, index_value, same_index,
 from aot.ir.index import Index, IndexLike, as_index, ceil_divide
 from aot.trace.dtypes import Scalar, convert
 from aot.trace.refusal import refuse
-from aot.trace.rules.arithmetic import multiply_add
 from aot.trace.rules.build import Operand, element, is_of_sizes
+from aot.trace.rules.pointwise.arithmetic import multiply_add
 from aot.trace.rules.table import Step, rule
 from aot.trace.tensors.view import Position, View, generate
 

@@ -9,8 +9,6 @@ from aot.ir.expr import Expr, at_least, cast, const, fma, index_value, select
 from aot.ir.index import IndexLike, product, unravel
 from aot.ir.ops import Op
 from aot.ir.reduce import Values, elementary
-from aot.trace.rules.activations import log_sigmoid
-from aot.trace.rules.arithmetic import larger
 from aot.trace.rules.build import (
     Operand,
     broadcast,
@@ -21,9 +19,8 @@ from aot.trace.rules.build import (
     index_if_inside,
     reduce_dims,
 )
-from aot.trace.rules.creation import full
-from aot.trace.rules.losses import MEAN, Labels
-from aot.trace.rules.norms import (
+from aot.trace.rules.layers.losses import MEAN, Labels
+from aot.trace.rules.layers.norms import (
     affine,
     by_groups,
     channel_statistics,
@@ -31,10 +28,13 @@ from aot.trace.rules.norms import (
     standardized,
     trailing,
 )
-from aot.trace.rules.reductions import mapped
-from aot.trace.rules.special import exp
+from aot.trace.rules.movement.views import reshape
+from aot.trace.rules.pointwise.activations import log_sigmoid
+from aot.trace.rules.pointwise.arithmetic import larger
+from aot.trace.rules.pointwise.creation import full
+from aot.trace.rules.pointwise.special import exp
+from aot.trace.rules.rows.reductions import mapped
 from aot.trace.rules.table import Step, rule
-from aot.trace.rules.views import reshape
 from aot.trace.tensors.view import Position, View, generate, spliced
 
 Gradients = Sequence[View | None]

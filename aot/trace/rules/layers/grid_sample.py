@@ -7,9 +7,9 @@ from aot.ir.expr import Expr, apply, at_least, cast, select
 from aot.ir.index import Index
 from aot.ir.ops import Op
 from aot.trace.dtypes import Scalar, convert
-from aot.trace.rules.arithmetic import multiply_add
 from aot.trace.rules.build import index_if_inside
-from aot.trace.rules.resampling import tap_weights, weighted_sum
+from aot.trace.rules.layers.resampling import tap_weights, weighted_sum
+from aot.trace.rules.pointwise.arithmetic import multiply_add
 from aot.trace.rules.table import Step, rule
 from aot.trace.tensors.view import Position, View, generate
 

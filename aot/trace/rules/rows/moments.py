@@ -8,7 +8,6 @@ from aot.ir.index import ZERO
 from aot.ir.ops import Op
 from aot.ir.reduce import elementary
 from aot.trace.dtypes import Scalar, convert
-from aot.trace.rules.arithmetic import is_finite, larger
 from aot.trace.rules.build import (
     Dims,
     broadcast,
@@ -19,7 +18,8 @@ from aot.trace.rules.build import (
     without_unit_dims,
     wrap_dims,
 )
-from aot.trace.rules.special import sqrt
+from aot.trace.rules.pointwise.arithmetic import is_finite, larger
+from aot.trace.rules.pointwise.special import sqrt
 from aot.trace.rules.table import Step, rule
 from aot.trace.tensors.view import Position, View, generate
 

@@ -21,7 +21,6 @@ from aot.ir.index import (
 from aot.ir.ops import Op
 from aot.ir.reduce import Values, combiner
 from aot.trace.refusal import EagerError, current_line
-from aot.trace.rules.arithmetic import is_nan
 from aot.trace.rules.build import (
     elementwise,
     fold,
@@ -31,9 +30,10 @@ from aot.trace.rules.build import (
     with_unit_dims,
     without_unit_dims,
 )
-from aot.trace.rules.reductions import mean_over
+from aot.trace.rules.movement.views import reshape
+from aot.trace.rules.pointwise.arithmetic import is_nan
+from aot.trace.rules.rows.reductions import mean_over
 from aot.trace.rules.table import Step, rule
-from aot.trace.rules.views import reshape
 from aot.trace.tensors.view import Position, Shape, View, generate
 
 Setting = Sequence[IndexLike] | int

@@ -10,7 +10,6 @@ from aot.ir.index import ONE, Index, maximum, product
 from aot.ir.ops import Op
 from aot.trace.dtypes import Scalar, convert
 from aot.trace.refusal import refuse
-from aot.trace.rules.arithmetic import plus, times
 from aot.trace.rules.build import (
     broadcast,
     broadcast_shapes,
@@ -21,9 +20,10 @@ from aot.trace.rules.build import (
     with_unit_dims,
     wrap_dim,
 )
-from aot.trace.rules.reductions import mapped
+from aot.trace.rules.movement.views import transpose
+from aot.trace.rules.pointwise.arithmetic import plus, times
+from aot.trace.rules.rows.reductions import mapped
 from aot.trace.rules.table import Step, rule
-from aot.trace.rules.views import transpose
 from aot.trace.tensors.view import Position, View, generate, spliced
 
 # A tensor, and a name for each of its dimensions. Dimensions of one name broadcast.

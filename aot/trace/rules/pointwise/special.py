@@ -6,8 +6,8 @@ import math
 from aot.ir.dtypes import DType
 from aot.ir.expr import Expr, apply, select
 from aot.ir.ops import MATH_FUNCTIONS, Op
-from aot.trace.rules.arithmetic import clamp, is_infinite, is_nan, larger
 from aot.trace.rules.build import elementwise, pointwise
+from aot.trace.rules.pointwise.arithmetic import clamp, is_infinite, is_nan, larger
 from aot.trace.rules.table import Step, rule
 from aot.trace.tensors.view import View
 

@@ -10,11 +10,11 @@ from aot.ir.index import ZERO, IndexLike, product
 from aot.ir.ops import Op
 from aot.trace.dtypes import Scalar, convert, to_torch
 from aot.trace.rules.build import count_of, elementwise
-from aot.trace.rules.creation import full
-from aot.trace.rules.moments import moments, moments_in_float64
-from aot.trace.rules.reductions import mapped, mean_over
+from aot.trace.rules.movement.views import flatten, reshape
+from aot.trace.rules.pointwise.creation import full
+from aot.trace.rules.rows.moments import moments, moments_in_float64
+from aot.trace.rules.rows.reductions import mapped, mean_over
 from aot.trace.rules.table import Step, rule
-from aot.trace.rules.views import flatten, reshape
 from aot.trace.tensors.view import View, spliced
 
 

@@ -11,7 +11,6 @@ from aot.ir.ops import Op
 from aot.ir.reduce import Values, arg_extremum, combiner, elementary
 from aot.trace.dtypes import Scalar
 from aot.trace.refusal import refuse
-from aot.trace.rules.arithmetic import constant_power, is_infinite, is_nan
 from aot.trace.rules.build import (
     Dims,
     count_of,
@@ -25,9 +24,10 @@ from aot.trace.rules.build import (
     wrap_dim,
     wrap_dims,
 )
-from aot.trace.rules.special import exp, log
+from aot.trace.rules.movement.views import diagonal
+from aot.trace.rules.pointwise.arithmetic import constant_power, is_infinite, is_nan
+from aot.trace.rules.pointwise.special import exp, log
 from aot.trace.rules.table import Step, rule
-from aot.trace.rules.views import diagonal
 from aot.trace.tensors.view import Position, View, generate
 
 

@@ -16,9 +16,9 @@ from aot.trace.rules.build import (
     with_unit_dims,
     wrap_dim,
 )
-from aot.trace.rules.creation import full
+from aot.trace.rules.movement.views import diagonal, flatten, reshape, selected, sliced, transpose
+from aot.trace.rules.pointwise.creation import full
 from aot.trace.rules.table import Step, rule
-from aot.trace.rules.views import diagonal, flatten, reshape, selected, sliced, transpose
 from aot.trace.sizes.conditions import any_of
 from aot.trace.tensors.view import Position, View, generate, inserted, spliced
 

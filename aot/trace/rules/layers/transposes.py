@@ -12,11 +12,12 @@ from aot.ir.node import Node, postorder, substitute, walk
 from aot.ir.ops import Op
 from aot.ir.reduce import Component
 from aot.ir.tensor import Buffer, Computed, Role, inputs_of, positions
-from aot.trace.rules import assembly, resampling, windows  # noqa: F401
 from aot.trace.rules.build import reduce_dims
-from aot.trace.rules.creation import full
+from aot.trace.rules.layers import resampling, windows  # noqa: F401
+from aot.trace.rules.movement import assembly  # noqa: F401
+from aot.trace.rules.movement.views import reshape
+from aot.trace.rules.pointwise.creation import full
 from aot.trace.rules.table import RULES, Step, rule
-from aot.trace.rules.views import reshape
 from aot.trace.sizes.conditions import conjuncts
 from aot.trace.tensors.view import Position, View, generate
 

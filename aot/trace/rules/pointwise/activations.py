@@ -5,11 +5,11 @@ import math
 from aot.ir.expr import Expr, apply, fma, select
 from aot.ir.index import ONE
 from aot.ir.ops import Op
-from aot.trace.rules.arithmetic import clamp, larger, smaller
 from aot.trace.rules.build import Operand, elementwise, pointwise, wrap_dim
-from aot.trace.rules.special import exp, log1p, sigmoid
+from aot.trace.rules.movement.views import reshape, window
+from aot.trace.rules.pointwise.arithmetic import clamp, larger, smaller
+from aot.trace.rules.pointwise.special import exp, log1p, sigmoid
 from aot.trace.rules.table import Step, rule
-from aot.trace.rules.views import reshape, window
 from aot.trace.tensors.view import View
 
 pointwise("relu", exact=True)(lambda x: larger(x, 0))

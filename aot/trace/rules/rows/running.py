@@ -9,7 +9,6 @@ from aot.ir.index import ceil_divide, is_short
 from aot.ir.ops import Op
 from aot.ir.reduce import Scan, SerialProduct, Values, combiner, elementary
 from aot.ir.scaled import MULTIPLYING, as_scaled, most_factors, unscaled
-from aot.trace.rules.arithmetic import larger
 from aot.trace.rules.build import (
     Dims,
     count_of,
@@ -21,7 +20,8 @@ from aot.trace.rules.build import (
     wrap_dim,
     wrap_dims,
 )
-from aot.trace.rules.special import exp, log1p
+from aot.trace.rules.pointwise.arithmetic import larger
+from aot.trace.rules.pointwise.special import exp, log1p
 from aot.trace.rules.table import Step, rule
 from aot.trace.tensors.view import Position, View, generate, spliced
 

@@ -1,0 +1,1 @@
+"""Rules for ops that move elements and compute nothing."""

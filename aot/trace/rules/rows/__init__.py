@@ -1,0 +1,1 @@
+"""Rules for ops that combine or order the elements along a dimension."""
