@@ -88,8 +88,9 @@ def _package(
 ) -> Build:
     with progress.stage("Compiling GPU kernels") as advance:
         gpu = assemble.generate_gpu(project, ops, options, advance)
-    host = generate_host(project, assemble.compiled_ops(ops, tiers, gpu))
-    code = assemble.library_code(ops, gpu, host)
+    derived = assemble.derivations(ops, gpu, tiers["baseline"])
+    host = generate_host(project, assemble.compiled_ops(ops, tiers, gpu), derived.by_recipe)
+    code = assemble.library_code(ops, gpu, derived, host)
     with progress.stage("Compiling C++") as advance:
         # First, so that its sources are read along with the Python files that it must match.
         extension = link_extension(compiler, options.flags) if options.python else None

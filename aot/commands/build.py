@@ -91,8 +91,8 @@ def _write(project: Project, built: Build, arguments: argparse.Namespace) -> Pat
         case "package":
             publish(built.folder, place := folder.joinpath(*project.module.split(".")))
             return place
-    (library,) = (built.folder / LIBRARY_FOLDER).iterdir()
-    for file in (*(built.folder / INCLUDE_FOLDER).rglob("*.h"), library):
+    (library,) = (built.folder / LIBRARY_FOLDER).glob("*.so")
+    for file in (*(built.folder / INCLUDE_FOLDER).rglob("*.h"), *library.parent.iterdir()):
         publish(file, folder / file.relative_to(built.folder))
     publish(built.folder / NOTICES_FILE, folder / "share" / "doc" / project.name / NOTICES_FILE)
     return folder / LIBRARY_FOLDER / library.name

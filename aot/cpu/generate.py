@@ -54,7 +54,8 @@ def generate(plan: Plan, tier: Tier, externs: Mapping[str, Extern]) -> Unit:
     frame.write_workspace(declarations)
     kernels = [f"uint32_t {name}{body}" for body, name in functions.items()]
     header = "cpu/extern.h" if any(isinstance(x, ExternalCall) for x in steps) else "cpu/kernel.h"
-    return make_unit(tier.name, header, "\n".join([declarations.text(), *kernels, run.text()]))
+    body = "\n".join([declarations.text(), *kernels, run.text()])
+    return make_unit(tier.name, header, body, frame.constants)
 
 
 def make_nest(kernel: Kernel, axes: Axes, tier: Tier, thorough: bool) -> Nest:

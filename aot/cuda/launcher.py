@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from aot.cuda.arguments import HOST_FORMATS, Argument, Flag, Integer, Multiplier, Offset, Shift
 from aot.cuda.compile import PTX
@@ -60,8 +61,8 @@ def launcher(
         out.line("return 0;")
     names = dict.fromkeys(symbol(x, y) for routes in steps for x in routes for y in x.launches)
     declarations = "".join(f"extern const aot::cuda::Kernel {name};\n" for name in names)
-    unit = make_unit("cuda", "runtime/cuda_launch.h", out.text())
-    return Unit(unit.symbol, f'#include "runtime/cuda_launch.h"\n{declarations}{unit.source}')
+    unit = make_unit("cuda", "runtime/cuda_launch.h", out.text(), code.layout.constants)
+    return replace(unit, source=f'#include "runtime/cuda_launch.h"\n{declarations}{unit.source}')
 
 
 class _Launcher:

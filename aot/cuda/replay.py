@@ -13,6 +13,8 @@ from aot.ir.kernel import Plan
 from aot.ir.layout import stride_symbols
 from aot.ir.node import find, substitute
 from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, Role
+from aot.ir.weights import Weight
+from aot.reference.interpret import constant_value
 
 # Starts a launch, given its grid and its arguments' values.
 Start = Callable[[Launch, Sequence[int], Sequence[Any]], None]
@@ -26,7 +28,7 @@ class Call:
         plan: Plan,
         sizes: Mapping[str, int],
         arguments: Mapping[str, Any],
-        captured: Mapping[Buffer, bytes],
+        captured: Mapping[Buffer, Weight],
         device: str,
     ) -> None:
         self._device = device
@@ -39,8 +41,8 @@ class Call:
             array = self._empty(buffer, self.sizes)
             if buffer.role is Role.ARGUMENT:
                 array = arguments[buffer.name].expand(array.shape)
-            elif data := captured.get(buffer):
-                array.view(-1).copy_(torch.frombuffer(bytearray(data), dtype=array.dtype))
+            elif buffer.role is Role.CONSTANT:
+                array.copy_(constant_value(buffer, captured))
             self.arrays[buffer] = array
             self.sizes |= _strides(buffer, array)
 

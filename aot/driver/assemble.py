@@ -10,10 +10,11 @@ from aot.driver.failures import FailedOpsError
 from aot.driver.lower import LoweredOp
 from aot.driver.options import Options
 from aot.driver.progress import Advance
+from aot.driver.recipes import recipe_units
 from aot.driver.workers import for_each_op
 from aot.emit.cxx import Unit
 from aot.host.model import CompiledOp, CompiledVariant, Host
-from aot.ir.expr import same_index
+from aot.ir.expr import Tensor, same_index
 from aot.ir.launch import GPU_TARGET
 from aot.link.library import GPU_LAUNCHERS, Code
 from aot.manifest.model import TUNING_FILE, Project
@@ -35,6 +36,15 @@ class Gpu:
     def units(self, op: str) -> list[Unit]:
         pairs = ((unit, spare and spare.unit) for unit, spare in self.launchers(op))
         return [unit for pair in pairs for unit in pair if unit]
+
+
+@dataclass(frozen=True)
+class Derivations:
+    """The code that computes derived constants."""
+
+    tier: str
+    by_recipe: Mapping[Tensor, Unit]
+    by_op: Mapping[str, Sequence[Unit]]
 
 
 def gpu_requests(name: str, op: LoweredOp, architectures: Sequence[str] = ()) -> list[Request]:
@@ -78,11 +88,11 @@ def compiled_ops(ops: Ops, tiers: Mapping[str, str], gpu: Gpu) -> list[CompiledO
     ) -> CompiledOp:
         variants = []
         for variant in op.variants:
-            cpu = {place: variant.units[tier].symbol for place, tier in tiers.items()}
+            cpu = {place: variant.units[tier] for place, tier in tiers.items()}
             launcher, spare = next(launchers)
-            built = CompiledVariant(variant.plan, cpu, _symbol(launcher), variant.cuda_plan)
+            built = CompiledVariant(variant.plan, cpu, launcher, variant.cuda_plan)
             if spare:
-                other = replace(built, cuda=_symbol(spare.unit), cuda_plan=variant.spare_plan)
+                other = replace(built, cuda=spare.unit, cuda_plan=variant.spare_plan)
                 built = replace(built, spare=other, capabilities=spare.others)
             variants.append(built)
         gradient = compiled(op.gradient, launchers) if op.gradient else None
@@ -91,15 +101,21 @@ def compiled_ops(ops: Ops, tiers: Mapping[str, str], gpu: Gpu) -> list[CompiledO
     return [compiled(op, iter(gpu.launchers(name))) for name, op in ops.items()]
 
 
-def _symbol(unit: Unit | None) -> str | None:
-    return unit.symbol if unit else None
+def derivations(ops: Ops, gpu: Gpu, tier: str) -> Derivations:
+    by_recipe: dict[Tensor, Unit] = {}
+    by_op = {}
+    for name, op in ops.items():
+        on_cpu = [unit for _, _, variant in op.labelled(name) for unit in variant.units.values()]
+        by_op[name] = recipe_units([*on_cpu, *gpu.units(name)], tier, by_recipe)
+    return Derivations(tier, by_recipe, by_op)
 
 
-def library_code(ops: Ops, gpu: Gpu, host: Host) -> Code:
+def library_code(ops: Ops, gpu: Gpu, derived: Derivations, host: Host) -> Code:
     units: dict[str, dict[str, list[Unit]]] = {}
     for name, op in ops.items():
         units[name] = {GPU_LAUNCHERS: gpu.units(name)}
         for _, _, variant in op.labelled(name):
             for tier, unit in variant.units.items():
                 units[name].setdefault(tier, []).append(unit)
+        units[name][derived.tier] += derived.by_op[name]
     return Code(units, {**host.sources, "gpu_images.cpp": gpu.code.images})

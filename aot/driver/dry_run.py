@@ -26,7 +26,7 @@ def late_failures(project: Project, ops: assemble.Ops, options: Options) -> dict
     def rehearse(name: str) -> None:
         alone, traced = {name: ops[name]}, ops[name].traced
         no_gpu = assemble.generate_gpu(replace(project, cuda=()), alone, options, unreported)
-        generate_host(project, assemble.compiled_ops(alone, {}, no_gpu))
+        generate_host(project, assemble.compiled_ops(alone, {}, no_gpu), {})
         if isinstance(traced.declaration.samples, str):
             for variant in traced.variants:
                 _draw_samples(traced, variant)

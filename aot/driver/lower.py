@@ -105,7 +105,9 @@ def _lower_variant(
         spare = plain.cuda_plan or plain.plan
         return LoweredVariant(plain.plan, make_plan(variant.cuda_program), plain.units, spare)
     symbols = {name: extern.symbol for name, extern in project.externs.items()}
-    key = digest(compiler_digest(), programs_digest(variant), repr(symbols), *tiers)
+    # Code does not depend on the values of weights.
+    program = graph_digest(_in_order(variant.program) | {"constants": None})
+    key = digest(compiler_digest(), program, repr(symbols), *tiers)
     if stored := cache.get(key):
         lowered: LoweredVariant = load_graph(stored)
         return lowered

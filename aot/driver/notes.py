@@ -33,8 +33,8 @@ def notes_on(name: str, op: TracedOp) -> Iterator[str]:
 
 
 def captured_bytes(op: TracedOp) -> int:
-    distinct = {data for variant in op.variants for data in variant.program.constants.values()}
-    return sum(map(len, distinct))
+    distinct = {x for variant in op.variants for x in variant.program.constants.values()}
+    return sum(len(weight.data) for weight in distinct)
 
 
 def _is_large_product(tensor: Computed, op: TracedOp) -> bool:

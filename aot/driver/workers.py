@@ -4,11 +4,12 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import torch
 
@@ -57,17 +58,20 @@ def _forked(task: Callable[[str], Any], ops: Sequence[str], jobs: int) -> Iterat
     """Unlike a standard pool, this tells which op crashed its process, and carries on."""
     waiting = list(reversed(ops))
     processes: dict[Connection, BaseProcess] = {}
+    # Weights come back through a file, which is mapped, and so take none of this process's memory.
+    spools: dict[Connection, IO[bytes]] = {}
     busy: dict[Connection, str] = {}
     try:
         while waiting or busy:
             while waiting and len(busy) < jobs:
-                pipe = next(iter(processes.keys() - busy.keys()), None) or _start(task, processes)
+                if (pipe := next(iter(processes.keys() - busy.keys()), None)) is None:
+                    pipe, processes[pipe], spools[pipe] = _start(task)
                 busy[pipe] = waiting.pop()
                 pipe.send(busy[pipe])
             ready = multiprocessing.connection.wait(list(busy))
             pipe = next(pipe for pipe in busy if pipe in ready)
             try:
-                outcome = load_graph(pipe.recv_bytes())
+                outcome = load_graph(pipe.recv_bytes(), spools[pipe])
             except (EOFError, ConnectionError):
                 outcome = _crash(processes.pop(pipe))
             yield busy.pop(pipe), outcome
@@ -75,24 +79,27 @@ def _forked(task: Callable[[str], Any], ops: Sequence[str], jobs: int) -> Iterat
         for process in processes.values():
             process.kill()
             process.join()
+        for spool in spools.values():
+            spool.close()
 
 
-def _start(task: Callable[[str], Any], processes: dict[Connection, BaseProcess]) -> Connection:
+def _start(task: Callable[[str], Any]) -> tuple[Connection, BaseProcess, IO[bytes]]:
     ours, theirs = multiprocessing.Pipe()
+    spool = tempfile.TemporaryFile()  # noqa: SIM115
     context = multiprocessing.get_context("fork")
-    processes[ours] = context.Process(target=_serve, args=(task, theirs, os.getpid()))
-    processes[ours].start()
+    process = context.Process(target=_serve, args=(task, theirs, spool, os.getpid()))
+    process.start()
     theirs.close()
-    return ours
+    return ours, process, spool
 
 
-def _serve(task: Callable[[str], Any], pipe: Connection, parent: int) -> None:
+def _serve(task: Callable[[str], Any], pipe: Connection, spool: IO[bytes], parent: int) -> None:
     end_with_parent(parent)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)  # OpenMP's threads did not survive the fork
     try:
         while True:
-            outcome = _attempt(lambda op: dump_graph(task(op)), pipe.recv())
+            outcome = _attempt(lambda op: dump_graph(task(op), spool), pipe.recv())
             pipe.send_bytes(outcome if isinstance(outcome, bytes) else dump_graph(outcome))
     except (EOFError, ConnectionError):
         pass

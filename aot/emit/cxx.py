@@ -12,7 +12,7 @@ from aot.ir.layout import stride_symbols
 from aot.ir.node import find
 from aot.ir.ops import Op
 from aot.ir.printer import polynomial_text
-from aot.ir.tensor import Buffer, Interface
+from aot.ir.tensor import Buffer, Interface, Role
 
 WORKSPACE_ALIGNMENT = 256
 _LONGEST_REPEATED = 300
@@ -27,9 +27,11 @@ class Unit:
 
     symbol: str
     source: str
+    # What it reads as `frame.constants`.
+    constants: tuple[Buffer, ...] = ()
 
 
-def make_unit(prefix: str, header: str, body: str) -> Unit:
+def make_unit(prefix: str, header: str, body: str, constants: Iterable[Buffer]) -> Unit:
     """Wrap a body that defines the functions `workspace_bytes` and `run`."""
     symbol = f"aot_{prefix}_{hashlib.sha256(body.encode()).hexdigest()[:16]}"
     scope = f"{symbol}_code"
@@ -39,6 +41,7 @@ def make_unit(prefix: str, header: str, body: str) -> Unit:
         f"namespace aot {{\nnamespace {{\nnamespace {scope} {{\n\n{body}\n}}\n}}\n}}\n\n"
         f"extern const aot::Code {symbol} = {{\n"
         f"    aot::{scope}::workspace_bytes, aot::{scope}::run}};\n",
+        tuple(constants),
     )
 
 
@@ -101,7 +104,9 @@ class FrameLayout:
             symbol: f"frame.integers[{at}]" for at, symbol in enumerate(interface.integers)
         }
         self._pointers: dict[Buffer, str] = {}
-        for at, array in enumerate(interface.arrays):
+        # Those that the code has asked for, which it may also have derived itself.
+        self.constants: dict[Buffer, int] = {}
+        for at, array in enumerate(x for x in interface.arrays if x.role is not Role.CONSTANT):
             self._pointers[array] = f"frame.arrays[{at}].data"
             for dim, stride in enumerate(stride_symbols(array)):
                 self._symbols[stride] = f"frame.arrays[{at}].strides[{dim}]"
@@ -121,6 +126,8 @@ class FrameLayout:
 
     def pointer(self, buffer: Buffer) -> str:
         """A `void*`."""
+        if buffer.role is Role.CONSTANT:
+            return f"frame.constants[{self.constants.setdefault(buffer, len(self.constants))}]"
         return self._pointers[buffer]
 
     def write_workspace(self, out: Writer) -> None:

@@ -11,6 +11,7 @@ from aot.fuse.precision import relaxed
 from aot.fuse.regroup import regrouped
 from aot.fuse.selections import with_known_selections
 from aot.fuse.stages import unfused_steps
+from aot.fuse.weights import with_weights_folded
 from aot.ir.check import check_kernel
 from aot.ir.index import ZERO
 from aot.ir.kernel import ExternalCall, Kernel, Plan, Step
@@ -23,8 +24,12 @@ _SHORT_ROW = 8
 
 def make_plan(program: Program, serial: bool = False) -> Plan:
     """Only a `serial` plan, for a target that runs a row in order, holds serial products."""
+    return plan_of_relaxed(with_weights_folded(relaxed(program if serial else regrouped(program))))
+
+
+def plan_of_relaxed(program: Program) -> Plan:
     interface = program.interface
-    unfused = unfused_steps(relaxed(program if serial else regrouped(program)))
+    unfused = unfused_steps(program)
     merged = merge_kernels([step for step in unfused if not _is_empty(step)])
     steps: list[Step] = []
     for step in merged:

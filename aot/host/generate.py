@@ -1,31 +1,28 @@
 """The host stage: from compiled ops to the files that make them callable."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from aot.emit.cxx import Unit
 from aot.host import c_api, python_api
+from aot.host.constants import Constants
 from aot.host.model import CompiledOp, Host
 from aot.host.numpy_style import numpy_style_module
 from aot.host.signature import Signature, signatures
-from aot.host.statics import Statics, string
-from aot.host.tables import OpTable, constant_symbol
+from aot.host.statics import Statics, braces
+from aot.host.tables import OpTable
 from aot.host.torch_api import torch_module
+from aot.ir.expr import Tensor
 from aot.manifest.model import Project
 from aot.manifest.targets import CPU_TIERS
 from aot.runtime import sources as runtime
 
 
-def generate(project: Project, ops: Sequence[CompiledOp]) -> Host:
+def generate(project: Project, ops: Sequence[CompiledOp], recipes: Mapping[Tensor, Unit]) -> Host:
     described = list(signatures(ops))
-    constants = _constants(described)
-    sources = {
-        "tables.cpp": _tables(described, list(constants))
-        + c_api.definitions(project.name, described)
-    }
-    if constants:
-        sources["constants.cpp"] = "".join(
-            f"alignas(64) extern const char {symbol}[] = {string(data)};\n"
-            for symbol, data in constants.items()
-        )
+    statics = Statics()
+    constants = Constants(f"lib{project.name}{runtime.DATA_SUFFIX}", recipes, statics)
+    tables = _tables(described, recipes.values(), constants, statics)
+    sources = {"tables.cpp": tables + c_api.definitions(project.name, described)}
     headers = {f"aot/{path.name}": path.read_text() for path in runtime.PUBLIC_HEADERS} | {
         f"{project.name}.h": c_api.header(project.name, described)
     }
@@ -40,35 +37,27 @@ def generate(project: Project, ops: Sequence[CompiledOp]) -> Host:
     if any(signature.has_numpy_style for signature in described):
         python["_numpy_style.py"] = numpy_style_module(described)
         python |= {path.name: path.read_text() for path in runtime.NUMPY_STYLE_FILES}
-    return Host(sources, headers, python)
+    return Host(sources, headers, python, constants.data_file())
 
 
-def _constants(described: Sequence[Signature]) -> dict[str, bytes]:
-    return {
-        constant_symbol(data): data
-        for signature in described
-        for variant in signature.traced.variants
-        for program in filter(None, (variant.program, variant.cuda_program))
-        for data in program.constants.values()
-    }
-
-
-def _tables(described: Sequence[Signature], constants: Sequence[str]) -> str:
+def _tables(
+    described: Sequence[Signature], recipes: Iterable[Unit], constants: Constants, statics: Statics
+) -> str:
     variants = [variant for signature in described for variant in signature.compiled.variants]
     variants += [variant.spare for variant in variants if variant.spare]
-    codes = [code for variant in variants for code in (*variant.cpu.values(), variant.cuda) if code]
+    units = [unit for variant in variants for unit in (*variant.cpu.values(), variant.cuda) if unit]
+    codes = [unit.symbol for unit in (*units, *recipes)]
     built = [all(tier in variant.cpu for variant in variants) for tier in CPU_TIERS]
     has_gpu = any(variant.cuda for variant in variants)
-    statics = Statics()
-    ops = statics.list("const Op*", [OpTable(op, statics).pointer() for op in described])
+    ops = statics.list("const Op*", [OpTable(op, statics, constants).pointer() for op in described])
     tiers = sum(is_built << target for target, is_built in enumerate(built))
+    package = braces(ops, tiers, "&cuda_gpu" if has_gpu else None, constants.table())
     headers = ["call.h", "error.h", "exact.h", *["gpu_table.h"] * has_gpu]
     return (
         "".join(f'#include "runtime/{header}"\n' for header in headers)
         + "".join(f"\nextern const aot::Code {code};" for code in dict.fromkeys(codes))
-        + "".join(f"\nextern const char {constant}[];" for constant in constants)
         + f"\n\nnamespace aot {{\nnamespace {{\n\n{statics.text()}\n}}\n\n"
-        + f"const Package package = {{{ops}, {tiers}, {'&cuda_gpu' if has_gpu else 'nullptr'}}};\n"
+        + f"const Package package = {package};\n"
         + "\n}\n\n"
     )
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from aot.emit.cxx import Unit
+from aot.host.constants import DataFile
 from aot.ir.kernel import Plan
 from aot.trace.model import TracedOp
 
@@ -12,10 +14,10 @@ from aot.trace.model import TracedOp
 @dataclass(frozen=True)
 class CompiledVariant:
     plan: Plan
-    # The `Unit.symbol` for each CPU tier that was built; baseline always is.
-    cpu: Mapping[str, str]
-    # The CUDA unit's symbol, or None where there is no GPU code.
-    cuda: str | None = None
+    # For each CPU tier that was built; baseline always is.
+    cpu: Mapping[str, Unit]
+    # None where there is no GPU code.
+    cuda: Unit | None = None
     # The plan of the variant's `cuda_program`, if it has one.
     cuda_plan: Plan | None = None
     # If only targets of these capabilities have the author's kernels: what the other GPUs run.
@@ -41,3 +43,5 @@ class Host:
     headers: Mapping[str, str]
     # Python files and stubs, for the module's folder.
     python: Mapping[str, str]
+    # None if the ops capture no tensor.
+    data: DataFile | None

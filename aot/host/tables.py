@@ -1,22 +1,23 @@
 """An op's tables, as runtime/table.h lays them out."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 
 from aot.emit import cxx
 from aot.errors import AuthorError
+from aot.host.constants import Constants
 from aot.host.model import CompiledVariant
 from aot.host.refusals import bad_indices, needs
 from aot.host.signature import Kind, Parameter, Shape, Signature, dimension_text
 from aot.host.statics import Statics, braces, string
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Expr, at_least, same_index
-from aot.ir.index import Index, Size, Symbol, as_index, evaluate, product, row_major_strides, total
+from aot.ir.index import Index, Size, Symbol, product, total
 from aot.ir.kernel import ExternalCall, Plan
 from aot.ir.launch import CPU_TARGET, GPU_PROPERTIES, GPU_TARGET
 from aot.ir.node import Node
 from aot.ir.printer import index_text
 from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, Role
+from aot.ir.weights import Weight
 from aot.manifest.forms import LEADING_EXTENTS, LEADING_RANK, broadcast_dimensions, given_extent
 from aot.manifest.model import Dimension
 from aot.manifest.targets import CPU_TIERS
@@ -30,12 +31,9 @@ MAX_FRAME_RANK = 12
 _OF_THE_GPU = -2  # in the place of a Reading's operand
 
 
-def constant_symbol(data: bytes) -> str:
-    return f"aot_constant_{hashlib.sha256(data).hexdigest()[:16]}"
-
-
 class OpTable:
-    def __init__(self, signature: Signature, statics: Statics) -> None:
+    def __init__(self, signature: Signature, statics: Statics, constants: Constants) -> None:
+        self._constants = constants
         self._signature = signature
         self._statics = statics
         self._slots: dict[str, int] = {}
@@ -71,7 +69,7 @@ class OpTable:
             statics.list("Reading", readings),
             statics.list("Requirement", requirements),
             statics.list("Variant", variants),
-            max(len(plan.interface.arrays) for plan in plans),
+            max(sum(x.role is not Role.CONSTANT for x in plan.interface.arrays) for plan in plans),
         )
 
     def _readings(self) -> list[str]:
@@ -227,16 +225,17 @@ class OpTable:
         variant: Variant,
         compiled: CompiledVariant,
         gpus: Expr,
-        gpu_constants: Mapping[Buffer, bytes],
+        gpu_constants: Mapping[Buffer, Weight],
     ) -> str:
         applies, ranges = variant.applies, (*variant.checked_integers, *variant.checked_on_gpu)
         if gpus is not TRUE:
             applies &= any_of(at_least(CPU_TARGET, GPU_TARGET), gpus)
         arrays = self._signature.operands(variant)
-        cpu = gpu = self._binding(compiled.plan, arrays, variant.program.constants)
+        cpu = gpu = self._binding(compiled.plan, arrays)
         if compiled.cuda_plan:
-            gpu = self._binding(compiled.cuda_plan, arrays, gpu_constants)
-        symbols = [*map(compiled.cpu.get, CPU_TIERS), compiled.cuda]
+            gpu = self._binding(compiled.cuda_plan, arrays)
+        units = [(compiled.cpu.get(tier), variant.program.constants) for tier in CPU_TIERS]
+        units.append((compiled.cuda, gpu_constants))
         return braces(
             self._statics.array("uint8_t", self._key(variant) or ["0"]),
             self._statics.array("const Shape*", (a and self._shape(a) for a in arrays)),
@@ -245,12 +244,10 @@ class OpTable:
             self._statics.list("Requirement", map(self._range, ranges)),
             cpu,
             gpu,
-            braces(*(symbol and f"&{symbol}" for symbol in symbols)),
+            braces(*(self._constants.executable(x, data) if x else "{}" for x, data in units)),
         )
 
-    def _binding(
-        self, plan: Plan, arrays: list[Buffer | None], constants: Mapping[Buffer, bytes]
-    ) -> str:
+    def _binding(self, plan: Plan, arrays: list[Buffer | None]) -> str:
         statics, interface = self._statics, plan.interface
         named = {parameter.name: at for at, parameter in enumerate(self._signature.parameters)}
         results = (at for at, array in enumerate(arrays) if array and array.role is Role.RESULT)
@@ -260,7 +257,6 @@ class OpTable:
             if array.role is not Role.CONSTANT
         }
         slots = (braces(at, plan.dense_ranks.get(array, 0)) for array, at in operands.items())
-        captured = (_constant(a, constants[a]) for a in interface.arrays if a not in operands)
         aliases = sorted((operands[written], operands[other]) for written, other in plan.may_alias)
         temporaries = dict.fromkeys(
             product(array.shape) * array.dtype.itemsize for slot in plan.slots for array in slot
@@ -270,7 +266,6 @@ class OpTable:
             statics.list("uint8_t", map(self._slot, interface.integers)),
             statics.list("uint8_t", (named[real.name] for real in interface.reals)),
             statics.list("ArraySlot", slots),
-            statics.list("Constant", captured),
             statics.list("Alias", (braces(*pair) for pair in aliases)),
             self._formula(total(temporaries)) if temporaries else None,
             any(isinstance(step, ExternalCall) for step in plan.steps),
@@ -279,8 +274,3 @@ class OpTable:
 
 def _by_name(nodes: Iterable[Node]) -> list[Symbol]:
     return sorted((node for node in nodes if isinstance(node, Symbol)), key=lambda s: s.name)
-
-
-def _constant(array: Buffer, data: bytes) -> str:
-    strides = (evaluate(as_index(stride), {}) for stride in row_major_strides(array.shape))
-    return braces(constant_symbol(data), len(data), braces(None, braces(*strides)))

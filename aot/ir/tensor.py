@@ -14,6 +14,7 @@ from aot.ir.index import ONE, ZERO, Axis, Index, IndexLike, Size, Symbol, as_ind
 from aot.ir.launch import TritonLaunch
 from aot.ir.node import Node, find, postorder
 from aot.ir.ops import Op
+from aot.ir.weights import Weight
 
 # A signature's `...` is traced as one dimension of this size. In memory it is up to three, of
 # the sizes below, so that a permuted or sliced view needs no copy.
@@ -128,7 +129,7 @@ class Interface:
     # Sizes and `int` arguments. With a `...`, it includes LEADING and LEADING_PARTS.
     integers: tuple[Symbol, ...]
     reals: tuple[Parameter, ...]
-    # The arguments that are present, then the results, then the captured constants.
+    # The arguments that are present, then the results, then the constants.
     arrays: tuple[Buffer, ...]
 
 
@@ -137,8 +138,8 @@ class Program:
     interface: Interface
     # The final value of each result and written argument, cast to its dtype when it is stored.
     outputs: Mapping[Buffer, Tensor]
-    # The row-major bytes of each captured constant.
-    constants: Mapping[Buffer, bytes] = field(default_factory=dict)
+    # The data of each captured constant.
+    constants: Mapping[Buffer, Weight] = field(default_factory=dict)
     # Pairs (written, argument) where the function reads the second after it writes the first.
     reads_after_writes: frozenset[tuple[Buffer, Buffer]] = field(default=frozenset(), kw_only=True)
     origins: Mapping[Tensor, Origin] = field(default_factory=dict, compare=False)

@@ -25,6 +25,9 @@ def write_folder(
     write_text(folder / NOTICES_FILE, notices)
     (folder / LIBRARY_FOLDER).mkdir()
     shutil.copyfile(library, folder / LIBRARY_FOLDER / library.name)
+    if host.data:
+        with (folder / LIBRARY_FOLDER / host.data.name).open("wb") as file:
+            file.writelines(host.data.parts)
     if extension:
         _write_files(folder, host.python)
         shutil.copyfile(extension, folder / EXTENSION_FILE)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from aot.ir import expr
+from aot.ir.derived import Derived, recipe_program
 from aot.ir.dtypes import DType
 from aot.ir.expr import Fault, Tensor
 from aot.ir.index import Axis, Index, Indirect, Minimum, Quotient, Variable, evaluate
@@ -15,6 +16,7 @@ from aot.ir.node import Node, postorder
 from aot.ir.ops import Op
 from aot.ir.reduce import Combiner, Component, Fold, Scan, SerialProduct
 from aot.ir.tensor import Buffer, Computed, Program, Role, Scattered
+from aot.ir.weights import Weight
 from aot.trace.dtypes import to_torch
 
 # Narrow floats are held as float32.
@@ -38,9 +40,23 @@ def interpret(
                 arguments[buffer.name].expand(machine.shape(buffer))
             )
         elif buffer.role is Role.CONSTANT:
-            raw = torch.tensor(list(program.constants[buffer]), dtype=torch.uint8)
-            data = raw.view(to_torch(buffer.dtype)) if len(raw) else raw.to(to_torch(buffer.dtype))
-            machine.tensors[buffer] = _from_torch(data.reshape(machine.shape(buffer)))
+            machine.tensors[buffer] = _from_torch(constant_value(buffer, program.constants))
+    return _outputs(program, machine)
+
+
+def constant_value(buffer: Buffer, weights: Mapping[Buffer, Weight]) -> torch.Tensor:
+    machine = _Machine({}, {})
+    if isinstance(buffer, Derived):
+        for stand_in, source in buffer.operands.items():
+            machine.tensors[stand_in] = _from_torch(constant_value(source, weights))
+        (value,) = _outputs(recipe_program(buffer), machine).values()
+        return value
+    value = torch.empty(machine.shape(buffer), dtype=to_torch(buffer.dtype))
+    value.view(-1).view(torch.uint8).numpy()[:] = weights[buffer].data
+    return value
+
+
+def _outputs(program: Program, machine: "_Machine") -> dict[Buffer, torch.Tensor]:
     with np.errstate(all="ignore"):
         for tensor in program.tensors():
             if tensor not in machine.tensors:

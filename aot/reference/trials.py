@@ -18,8 +18,8 @@ from aot.manifest.forms import Form, leading_sizes
 from aot.manifest.model import ArrayType
 from aot.manifest.signature import named_integers
 from aot.reference.forms import form_symbols, gradients_of, in_form
+from aot.reference.interpret import constant_value
 from aot.reference.schedules import Schedule, sizes_reaching
-from aot.trace.dtypes import to_torch
 from aot.trace.hard_values import KINDS, MODERATE, hard_values, moderate_limit
 from aot.trace.model import TracedOp, Variant
 from aot.trace.samples import (
@@ -329,10 +329,9 @@ class Trials:
         combined = [result for fold in self._folds for result in fold.combiner.results]
         values = [x.value for x in find(Const, *self._tensors, *combined)]
         values += example_reals(self._traced.declaration, self._traced.defaults).values()
-        for buffer, data in self.variant.program.constants.items():
-            if 0 < len(data) <= _MOST_CAPTURED_LANDMARKS * buffer.dtype.itemsize:
-                captured = torch.frombuffer(bytearray(data), dtype=to_torch(buffer.dtype))
-                values += captured.tolist()
+        for buffer, weight in (weights := self.variant.program.constants).items():
+            if len(weight.data) <= _MOST_CAPTURED_LANDMARKS * buffer.dtype.itemsize:
+                values += constant_value(buffer, weights).flatten().tolist()
         return sorted({x for x in values if abs(x) < 1e30})
 
 

@@ -87,7 +87,7 @@ struct Call {
 
   const Variant* variant;
   const Binding* binding;
-  const Code* code;
+  const Executable* executable;
   int leading_rank;
   int64_t leading_shape[AOT_MAX_RANK];
   int64_t integers[kMaxIntegers];

@@ -22,12 +22,6 @@ constexpr int kCooperativeLaunch = 2, kDependentLaunch = 6;
 constexpr int kFirstSpecific = 90;
 constexpr Grid kMaxGrid = {INT32_MAX, 65535, 65535};
 
-struct Constant {
-  const Constant* next;
-  const void* host;
-  void* device;
-};
-
 struct Function {
   void* handle;
   unsigned shared_bytes;
@@ -42,7 +36,6 @@ struct Loaded {
   int capability;
   int target;
   bool fell_back;  // some kernel runs its PTX in the place of a cubin
-  const Constant* constants;
   Function* functions;
 };
 
@@ -147,7 +140,7 @@ Loaded* add_loaded(unsigned long long id, int device, bool is_primary) {
   if (!memory) return nullptr;
   auto* loaded = static_cast<Loaded*>(memory);
   auto* functions = reinterpret_cast<Function*>(loaded + 1);
-  *loaded = {all_loaded, id, device, capability, target, false, nullptr, functions};
+  *loaded = {all_loaded, id, device, capability, target, false, functions};
   publish(all_loaded, loaded);
   return loaded;
 }
@@ -211,24 +204,6 @@ const Function* function_of(const Kernel& kernel) {
   }
   publish(slot.handle, handle);
   return &slot;
-}
-
-void* find_constant(const void* host) {
-  for (const Constant* entry = acquire(current->constants); entry; entry = entry->next) {
-    if (entry->host == host) return entry->device;
-  }
-  return nullptr;
-}
-
-// On a stream of its own: the caller's may be capturing, and any other may use the copy next.
-bool upload(void* device, const void* host, size_t bytes) {
-  const Driver& d = driver();
-  void* stream;
-  if (!check(d.stream_create(&stream, kNonBlockingStream), "create a stream")) return false;
-  const bool ok = check(d.upload(device, host, bytes, stream), "upload a captured tensor") &&
-                  check(d.stream_synchronize(stream), "upload a captured tensor");
-  d.stream_destroy(stream);
-  return ok;
 }
 
 int read_property(int ordinal, int attribute) {
@@ -321,19 +296,26 @@ bool runs_cubin_of(const Kernel& kernel) {
          (function_of(kernel) || !acquire(lacks_cubin));
 }
 
-void* constant(const void* host, size_t bytes) {
-  if (!bytes) return const_cast<void*>(host);  // nothing reads it
-  if (void* device = find_constant(host)) return device;
+uint64_t context_id() { return current->id; }
+
+char* allocate_memory(size_t bytes) {
   const Loading lock;
-  if (void* device = find_constant(host)) return device;
-  void* device;
-  if (!check(driver().allocate(&device, bytes), "allocate a captured tensor")) return nullptr;
-  void* memory = upload(device, host, bytes) ? allocate(sizeof(Constant)) : nullptr;
-  if (!memory) return driver().release(device), nullptr;
-  auto* entry = static_cast<Constant*>(memory);
-  *entry = {current->constants, host, device};
-  publish<const Constant*>(current->constants, entry);
-  return device;
+  void* memory;
+  const bool ok = check(driver().allocate(&memory, bytes), "allocate the weights");
+  return ok ? static_cast<char*>(memory) : nullptr;
+}
+
+// On a stream of its own: the caller's may be capturing, and any other may use the copy next.
+bool upload(char* target, const char* source, size_t bytes) {
+  if (!bytes) return true;
+  const Loading lock;
+  const Driver& d = driver();
+  void* stream;
+  if (!check(d.stream_create(&stream, kNonBlockingStream), "create a stream")) return false;
+  const bool ok = check(d.upload(target, source, bytes, stream), "upload a weight") &&
+                  check(d.stream_synchronize(stream), "upload a weight");
+  d.stream_destroy(stream);
+  return ok;
 }
 
 bool synchronize(void* stream) {

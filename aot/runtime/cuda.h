@@ -13,7 +13,7 @@ enum class Failure { kDevice, kOutOfMemory };
 void report_failure(Failure failure, const char* message);
 
 // Makes a context of the device current: the thread's own if it has one there, else the primary
-// one. It puts back what it found. `Code::run`, `constant`, `copy` and `load_all` need one.
+// one. It puts back what it found. Whatever loads, allocates or launches needs one.
 class Context {
  public:
   explicit Context(int device);
@@ -29,8 +29,12 @@ class Context {
   bool pushed_ = false;
 };
 
-// The device's copy of a captured constant, which is made once for each context.
-void* constant(const void* host, size_t bytes);
+// Of the current context. Unlike its address, this is never reused.
+uint64_t context_id();
+
+// Memory for constants. These work while a graph is being captured, and are done when they return.
+char* allocate_memory(size_t bytes);
+bool upload(char* target, const char* source, size_t bytes);
 
 // Queues a copy between two layouts of one shape. Strides are in bytes and of any sign, and
 // neither pointer need be aligned. The rank is at most kMaxCopyRank.

@@ -34,6 +34,7 @@ struct Frame {
   char* workspace;
   void* stream;
   int device;
+  void* const* constants;  // contiguous, in the order in which the code asked for them
 };
 
 // One variant of an op, for one CPU tier or for CUDA. Any size may be 0.

@@ -18,9 +18,11 @@ struct Copy {
 
 // A function that returns false or null has set the thread's error.
 struct Gpu {
-  // Runs the body in a context of the device, which `constant`, `copy` and `load_all` need.
+  // Runs the body in a context of the device, which the next five need.
   aot_status (*within)(int device, aot_status (*body)(void*), void* data);
-  void* (*constant)(const void* host, size_t bytes);
+  uint64_t (*context)();
+  char* (*allocate)(size_t bytes);
+  bool (*upload)(char* target, const char* source, size_t bytes);
   bool (*copy)(const Copy&, void* stream);
   bool (*load_all)();
   aot_status (*synchronize)(int device, void* stream);

@@ -16,7 +16,9 @@ const Gpu cuda_gpu = {
       const cuda::Context context(device);
       return context.ok() ? body(data) : last_status();
     },
-    cuda::constant,
+    cuda::context_id,
+    cuda::allocate_memory,
+    cuda::upload,
     [](const Copy& copy, void* stream) {
       static_assert(AOT_MAX_RANK <= cuda::kMaxCopyRank);
       return cuda::copy(copy.target, copy.target_strides, copy.source, copy.source_strides,

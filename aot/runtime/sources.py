@@ -37,4 +37,6 @@ LINK_FLAGS = ("-shared", "-Wl,-z,nodelete", "-pthread", "-ldl", "-lm")
 # Places in the module's folder.
 EXTENSION_FILE = "_native.abi3.so"
 LIBRARY_FOLDER = "lib"
+# The data file lies beside the library, with this in the place of `.so`.
+DATA_SUFFIX = ".weights"
 INCLUDE_FOLDER = "include"

@@ -96,10 +96,28 @@ struct ArraySlot {
   int dense_rank;
 };
 
+// A captured tensor, or one that code derives from other constants.
 struct Constant {
-  const void* data;
   size_t bytes;
-  Array layout;
+  int64_t offset;  // in the data file, or -1
+  // Runs on the CPU. Its one array is the result, and its constants are the inputs.
+  const Code* code;
+  List<int> inputs;
+};
+
+struct Constants {
+  List<Constant> items;
+  int executable_count;
+  const char* file_name;  // of the data file, or null
+  const char* file_header;
+};
+
+// Code, with the constants that it reads.
+struct Executable {
+  const Code* code;
+  List<int> constants;  // positions among the package's
+  int number;           // of that list
+  int64_t constant_bytes;
 };
 
 struct Alias {
@@ -112,7 +130,6 @@ struct Binding {
   List<uint8_t> integers;  // positions among the call's integers
   List<uint8_t> reals;     // operands
   List<ArraySlot> arrays;
-  List<Constant> constants;
   List<Alias> aliases;
   Formula temporary_bytes;  // null if there are none; only to catch an overflow
   bool calls_externs;
@@ -149,7 +166,7 @@ struct Variant {
   List<Requirement> ranges;    // of the integers that the function computes
   const Binding* cpu;
   const Binding* gpu;
-  const Code* code[kTargetCount];
+  Executable executables[kTargetCount];
 };
 
 // An integer that tells a call's form: an extent as it was given, or the rank of the `...`.
@@ -179,6 +196,7 @@ struct Package {
   List<const Op*> ops;
   uint32_t tiers;  // the CPU targets that were built, as bits
   const Gpu* gpu;  // null without GPU code
+  Constants constants;
 };
 
 extern const Package package;

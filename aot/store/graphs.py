@@ -1,20 +1,37 @@
 """Pickles and hashes values that hold IR, whose chains are too long for plain recursion."""
 
 import io
+import mmap
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import IO, Any
 
 from aot.ir.node import Node, postorder
+from aot.ir.weights import Weight
 from aot.store.cache import digest
 
 
-def dump_graph(value: object) -> bytes:
-    return pickle.dumps((_nodes_inputs_first(value), value))
+def dump_graph(value: object, spool: IO[bytes] | None = None) -> bytes:
+    """With a `spool`, the data of weights is appended to that file, and not held in memory."""
+    buffers: list[pickle.PickleBuffer] = []
+    graph = pickle.dumps(
+        (_nodes_inputs_first(value), value), 5, buffer_callback=buffers.append if spool else None
+    )
+    spans = []
+    if spool:
+        for buffer in buffers:
+            spans.append(slice(spool.tell(), spool.tell() + spool.write(buffer)))
+        spool.write(b"\0")  # an empty file cannot be mapped
+        spool.flush()
+    return pickle.dumps((graph, spans))
 
 
-def load_graph(data: bytes) -> Any:
-    return pickle.loads(data)[1]
+def load_graph(data: bytes, spool: IO[bytes] | None = None) -> Any:
+    graph, spans = pickle.loads(data)
+    mapped = memoryview(b"")
+    if spool and spans:
+        mapped = memoryview(mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ))
+    return pickle.loads(graph, buffers=[mapped[span] for span in spans])[1]
 
 
 def graph_digest(value: object) -> str:
@@ -24,7 +41,7 @@ def graph_digest(value: object) -> str:
     def stand_in(item: object) -> object:
         if isinstance(item, Node):
             return numbers[item]
-        return _in_order(item) if isinstance(item, set | frozenset) else None
+        return _plain(item)
 
     table = [(type(node).__name__, node.fields) for node in numbers]
     return digest(_pickled((table, value), stand_in))
@@ -37,10 +54,16 @@ def _nodes_inputs_first(value: object) -> list[Node]:
         if isinstance(item, Node):
             roots.append(item)
             return 0
-        return _in_order(item) if isinstance(item, set | frozenset) else None
+        return _plain(item)
 
     _pickled(value, note)
     return postorder(roots, lambda node: _nodes_in(node.fields))
+
+
+def _plain(item: object) -> object:
+    if isinstance(item, Weight):
+        return item.digest, item.names
+    return _in_order(item) if isinstance(item, set | frozenset) else None
 
 
 def _in_order(members: Iterable[object]) -> list[object]:

@@ -8,6 +8,7 @@ from aot.ir.index import Index
 from aot.ir.tensor import LEADING, Buffer, Program, Role
 from aot.manifest.model import ArrayType, OpDeclaration, ScalarType
 from aot.trace.functions import Function
+from aot.trace.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Case:
     absent: frozenset[str]
     # An example of each run-time float.
     reals: Mapping[str, float]
+    weights: Weights
     # If there are any, the run gives these arguments' gradients in place of the results.
     differentiated: tuple[str, ...] = ()
     # The arguments that require a gradient, if they are not just those.

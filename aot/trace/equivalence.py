@@ -4,7 +4,6 @@ In it, copies are inlined, a tensor has only the axes that its values depend on,
 dimensions that a `...` stands for is one axis. Nodes are interned, so the rest is `is`.
 """
 
-import hashlib
 from collections.abc import Collection, Iterator, Sequence
 
 from aot.ir.expr import TRUE, Cast, Const, Expr, Load, Tensor, cast
@@ -103,7 +102,7 @@ class NormalForm:
                 dims = [dim for dim in range(len(shape)) if (name, dim) not in self._repeated]
                 offset = ravel([old[own[dim]] for dim in dims], [shape[dim] for dim in dims])
                 if role is Role.CONSTANT:
-                    name = hashlib.sha256(self._constants[tensor]).hexdigest()
+                    name = self._constants[tensor].identity
                 return Load(dtype, _Normal(dtype, (), (role, name)), (offset,), TRUE)
             case Computed():
                 body = self._body(tensor)

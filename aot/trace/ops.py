@@ -16,6 +16,7 @@ from aot.trace.launcher import with_launcher
 from aot.trace.laws import check_laws
 from aot.trace.model import TracedOp
 from aot.trace.samples import example_reals
+from aot.trace.weights import Weights
 
 
 def trace_op(
@@ -23,11 +24,13 @@ def trace_op(
     function: Function,
     externs: Collection[str] = (),
     gpus: Sequence[str] = (),
+    weights: Weights | None = None,
 ) -> TracedOp:
     """`externs` has the names of the custom ops that are bound to C++, and `gpus` the targets."""
     parameters = parameters_of(declaration, function)
     defaults = {name: x for name, x in parameters.items() if x is not inspect.Parameter.empty}
-    cases = list(_cases(declaration, function, externs, example_reals(declaration, defaults)))
+    reals = example_reals(declaration, defaults)
+    cases = list(_cases(declaration, function, externs, reals, weights or Weights()))
     explored = [(case, explore(case)) for case in cases]
     branches = [branch for _, found in explored for branch in found]
     check_repeatable(cases[0], branches[0])
@@ -57,6 +60,7 @@ def _cases(
     function: Function,
     externs: Collection[str],
     reals: Mapping[str, float],
+    weights: Weights,
 ) -> Iterator[Case]:
     options = {name: values for name, values in declaration.constants.items() if len(values) > 1}
     for name, declared in declaration.args.items():
@@ -70,7 +74,7 @@ def _cases(
     picks = [dict(zip(options, x, strict=True)) for x in itertools.product(*options.values())]
     for dtypes, omitted, choices in itertools.product(declaration.dtypes, omissions, picks):
         absent = omitted | {name for name in declaration.args if choices.get(name, True) is None}
-        yield Case(declaration, function, externs, dtypes, choices, absent, reals)
+        yield Case(declaration, function, externs, dtypes, choices, absent, reals, weights)
 
 
 def _check_same_results(declaration: OpDeclaration, branches: Sequence[Branch]) -> None:

@@ -134,7 +134,7 @@ def _answered(case: Case, path: Path, queries: Queries) -> Outcome:
 
     def tracer_on(path: Path, is_distorted: bool) -> Tracer:
         numbers = Numbers(path, Integers(shapes), is_distorted)
-        return Tracer(numbers, case.externs, "meta" if is_huge else "cpu")
+        return Tracer(numbers, case.externs, case.weights, "meta" if is_huge else "cpu")
 
     outcome = _run(case, tracer := tracer_on(path, False), queries)
     if tracer.numbers.first_loan:

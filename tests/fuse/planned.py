@@ -27,7 +27,7 @@ def planned(traced):
 def _run(plan, program, arguments, sizes):
     machine = interpret._Machine(sizes, arguments)
     given = [x for x in plan.interface.arrays if x.role is not Role.RESULT]
-    inputs = Program(program.interface, {x: x for x in given}, program.constants)
+    inputs = Program(plan.interface, {x: x for x in given}, program.constants)
     for buffer, value in interpret.interpret(inputs, arguments, sizes).items():
         machine.tensors[buffer] = interpret._from_torch(value)
 

@@ -51,7 +51,9 @@ def test_a_result_knows_where_its_leading_dimensions_go(function, leading):
 def test_a_module_brings_its_weights():
     layers = torch.nn.Linear(5, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(), torch.nn.GELU()
     traced = checked(torch.nn.Sequential(*layers).eval(), {"input": "float32[N, 5]"})
-    assert sum(map(len, traced.variants[0].program.constants.values())) == 4 * (20 + 5 * 4)
+    assert sum(len(x.data) for x in traced.variants[0].program.constants.values()) == 4 * (
+        20 + 5 * 4
+    )
 
 
 def test_a_captured_tensor_may_be_viewed_and_read():

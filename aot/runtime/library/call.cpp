@@ -1,6 +1,7 @@
 // A call from end to end: `prepare` refuses whatever is wrong, so that `run` only has to work.
 #include <stdlib.h>
 
+#include "runtime/library/constants.h"
 #include "runtime/library/floating_point.h"
 #include "runtime/library/steps.h"
 #include "runtime/library/threads.h"
@@ -46,8 +47,8 @@ aot_status choose_code(Call& call) {
   const int target = call.device == kCpu ? cpu_target() : kCuda;
   if (target < 0) return last_status();
   call.binding = target == kCuda ? call.variant->gpu : call.variant->cpu;
-  call.code = call.variant->code[target];
-  if (call.code) return AOT_OK;
+  call.executable = &call.variant->executables[target];
+  if (call.executable->code) return AOT_OK;
   return fail(AOT_RUNTIME_ERROR, "has no GPU kernel, since %s; or move the arrays to the CPU",
               call.binding->calls_externs
                   ? "it calls C++ that runs on the CPU: give it a cuda_function"
@@ -55,7 +56,8 @@ aot_status choose_code(Call& call) {
 }
 
 Frame frame_of(const Call& call) {
-  return {call.frame_integers, call.frame_reals, call.arrays, nullptr, nullptr, call.device};
+  return {call.frame_integers, call.frame_reals, call.arrays, nullptr, nullptr,
+          call.device,         nullptr};
 }
 
 // Few elements, and no long loop over sizes that no array shows.
@@ -67,7 +69,7 @@ bool is_tiny(const Call& call) {
   for (const ArraySlot& slot : binding.arrays) {
     elements += minimum(call.operands[slot.operand].elements, kElements);
   }
-  for (const Constant& constant : binding.constants) elements += constant.bytes / sizeof(float);
+  elements += call.executable->constant_bytes / sizeof(float);
   for (int at = 0; at < call.op->integer_names.count && points < kPoints; ++at) {
     if (at > kLeading && at <= kLeading + kLeadingParts) continue;
     points *= maximum(1, minimum(call.integers[at], kPoints));
@@ -89,10 +91,7 @@ aot_status size_workspace(Call& call) {
   for (int at = 0; at < binding.reals.count; ++at) {
     call.frame_reals[at] = call.operands[binding.reals[at]].real;
   }
-  for (int at = 0; at < binding.constants.count; ++at) {
-    call.arrays[binding.arrays.count + at] = binding.constants[at].layout;
-  }
-  const size_t bytes = call.packed_bytes + call.code->workspace_bytes(frame_of(call));
+  const size_t bytes = call.packed_bytes + call.executable->code->workspace_bytes(frame_of(call));
   // With room to align it, so that the caller need not.
   call.workspace_bytes = bytes ? bytes + kWorkspaceAlignment : 0;
   call.tiny = is_tiny(call);
@@ -135,14 +134,10 @@ struct Launch {
 aot_status launch(void* data) {
   const auto& [call, workspace, stream] = *static_cast<Launch*>(data);
   const Binding& binding = *call.binding;
-  for (int at = 0; at < binding.constants.count; ++at) {
-    const Constant& constant = binding.constants[at];
-    void* memory = const_cast<void*>(constant.data);
-    if (call.device != kCpu && constant.bytes) {
-      memory = package.gpu->constant(constant.data, constant.bytes);
-      if (!memory) return last_status();
-    }
-    call.arrays[binding.arrays.count + at].data = memory;
+  Frame frame = frame_of(call);
+  if (call.executable->constants.count) {
+    frame.constants = constants_for(*call.executable, nullptr, call.device);
+    if (!frame.constants) return last_status();
   }
   for (int at = 0; at < binding.arrays.count; ++at) {
     const int operand = binding.arrays[at].operand;
@@ -152,10 +147,9 @@ aot_status launch(void* data) {
     if (array.packed_at < 0 || operand >= call.op->parameter_count) continue;
     if (!copy_array(array, memory, true, stream)) return last_status();
   }
-  Frame frame = frame_of(call);
   frame.workspace = workspace + call.packed_bytes;
   frame.stream = stream;
-  if (const uint32_t faults = call.code->run(frame)) return explain(faults);
+  if (const uint32_t faults = call.executable->code->run(frame)) return explain(faults);
   for (const ArraySlot& slot : binding.arrays) {
     const Operand& array = call.operands[slot.operand];
     if (array.packed_at < 0 || !call.op->operands[slot.operand].written) continue;
@@ -169,24 +163,22 @@ aot_status run_with(Call& call, void* workspace, void* stream, Team team) {
   const uintptr_t aligned = (address + kWorkspaceAlignment - 1) & -kWorkspaceAlignment;
   Launch data = {call, reinterpret_cast<char*>(aligned), stream};
   const DefaultFloatingPoint floating_point;
-  if (call.device != kCpu) return package.gpu->within(call.device, launch, &data);
   use_team(call.tiny ? kNoThreads : team);
-  return launch(&data);
+  return call.device == kCpu ? launch(&data) : package.gpu->within(call.device, launch, &data);
 }
 
 aot_status named(const Call& call, aot_status status) {
   return status ? fail(status, "%s: %s", call.op->name, last_error()) : AOT_OK;
 }
 
-aot_status load_everything(void*) {
+aot_status load_everything(void* device) {
   if (!package.gpu->load_all()) return last_status();
   for (const Op* op : package.ops) {
     for (const Variant& variant : op->variants) {
-      if (!variant.code[kCuda]) continue;
-      for (const Constant& constant : variant.gpu->constants) {
-        if (constant.bytes && !package.gpu->constant(constant.data, constant.bytes)) {
-          return last_status();
-        }
+      const Executable& executable = variant.executables[kCuda];
+      if (executable.constants.count &&
+          !constants_for(executable, nullptr, *static_cast<int*>(device))) {
+        return last_status();
       }
     }
   }
@@ -230,7 +222,9 @@ int load(int device) {
                 "the package has no GPU code; rebuild it with --cuda sm_80,sm_90");
   }
   if (device < 0) return fail(AOT_VALUE_ERROR, "%d is not the number of a CUDA device", device);
-  return package.gpu->within(device, load_everything, nullptr);
+  const DefaultFloatingPoint floating_point;
+  use_team({});
+  return package.gpu->within(device, load_everything, &device);
 }
 
 const Library library = {&package,       prepare,         run,         read_tensor,  last_error,

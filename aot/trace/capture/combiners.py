@@ -113,7 +113,7 @@ def _inline(
 def _value_of(tracer: Tracer, tensor: Tensor, values: dict[Tensor, Expr]) -> Expr:
     is_single = all(extent is ONE for extent in tensor.shape)
     if is_single and isinstance(tensor, Buffer) and tensor in tracer.constants:
-        data = bytearray(tracer.constants[tensor])
+        data = bytearray(tracer.constants[tensor].data)
         with _disable_current_modes():
             return const(torch.frombuffer(data, dtype=to_torch(tensor.dtype)).item(), tensor.dtype)
     if not (is_single and isinstance(tensor, Computed)) or any(

@@ -22,6 +22,7 @@ from aot.ir.expr import Tensor
 from aot.ir.index import as_index, row_major_strides
 from aot.ir.node import postorder
 from aot.ir.tensor import Buffer, Role, inputs_of
+from aot.ir.weights import Weight
 from aot.trace import schema
 from aot.trace.capture import autocast, unsupported
 from aot.trace.capture.externs import call_extern, shape_function
@@ -37,6 +38,7 @@ from aot.trace.sizes.numbers import SYMBOLIC, Numbers
 from aot.trace.tensors.masks import Selections
 from aot.trace.tensors.rounding import Roundings
 from aot.trace.tensors.view import View
+from aot.trace.weights import Weights
 
 MAX_OPS = 20_000
 _MOST_KNOWN_ELEMENTS = 1 << 22
@@ -84,7 +86,9 @@ def _views_among(*values: Any) -> list[View]:
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, numbers: Numbers, externs: Collection[str], example_device: str) -> None:
+    def __init__(
+        self, numbers: Numbers, externs: Collection[str], weights: Weights, example_device: str
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.numbers = numbers
         self.path = path = numbers.path
@@ -94,7 +98,8 @@ class Tracer(TorchDispatchMode):
         self.arrays = SharedArrays()
         self.externs = externs
         self.example_device = example_device
-        self.constants: dict[Buffer, bytes] = {}
+        self.weights = weights
+        self.constants: dict[Buffer, Weight] = {}
         self.origins: dict[Tensor, Origin | None] = {}
         # The arguments that the op may write into.
         self.writable: set[Buffer] = set()
@@ -158,7 +163,7 @@ class Tracer(TorchDispatchMode):
         data = value.detach().cpu().resolve_neg().clone(memory_format=torch.contiguous_format)
         shape, name = tuple(map(as_index, data.shape)), f"constant{len(self.constants)}"
         buffer = Buffer(from_torch(data.dtype), shape, name, Role.CONSTANT, None)
-        self.constants[buffer] = data.reshape(-1).view(torch.uint8).numpy().tobytes()
+        self.constants[buffer] = self.weights.of(value)
         constant = self.wrap(View.of(buffer), data.to(self.example_device, copy=True))
         constant.known = data, buffer
         return constant
