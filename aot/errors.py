@@ -1,6 +1,6 @@
 """Mistakes that an author can mend, reported without a traceback."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -9,6 +9,8 @@ class Origin:
 
     file: str
     line: int
+    # The calls that lead from here into a library, outermost first: a place, and its function.
+    calls: tuple[tuple["Origin", str], ...] = field(default=(), compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -25,4 +27,6 @@ class AuthorError(Exception):
 
     def __str__(self) -> str:
         message = f"{self.origin}: {self.cause}" if self.origin else self.cause
-        return f"{message}\n  {self.way_out}" if self.way_out else message
+        calls = self.origin.calls if self.origin else ()
+        lines = [message, *(f"  in {function}, at {place}" for place, function in calls)]
+        return "\n  ".join([*lines, self.way_out] if self.way_out else lines)

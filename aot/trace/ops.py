@@ -4,6 +4,9 @@ import inspect
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from unittest import mock
+
+import torch
 
 from aot.errors import AuthorError
 from aot.manifest.model import OpDeclaration, ScalarType
@@ -15,6 +18,7 @@ from aot.trace.gradient import with_gradient
 from aot.trace.launcher import with_launcher
 from aot.trace.laws import check_laws
 from aot.trace.model import TracedOp
+from aot.trace.refusal import ValueReadError
 from aot.trace.samples import example_reals
 from aot.trace.weights import Weights
 
@@ -27,6 +31,17 @@ def trace_op(
     weights: Weights | None = None,
 ) -> TracedOp:
     """`externs` has the names of the custom ops that are bound to C++, and `gpus` the targets."""
+    try:
+        return _traced(declaration, function, externs, gpus)
+    except ValueReadError:
+        # Libraries look at values to take shortcuts, unless they are told that this is a trace.
+        with mock.patch.object(torch.compiler, "_is_compiling_flag", True):
+            return _traced(declaration, function, externs, gpus)
+
+
+def _traced(
+    declaration: OpDeclaration, function: Function, externs: Collection[str], gpus: Sequence[str]
+) -> TracedOp:
     parameters = parameters_of(declaration, function)
     defaults = {name: x for name, x in parameters.items() if x is not inspect.Parameter.empty}
     reals = example_reals(declaration, defaults)

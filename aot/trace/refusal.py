@@ -19,12 +19,17 @@ _NOT_THE_AUTHORS = (_TORCH, str(Path(__file__).parents[1]) + "/", "<frozen")
 _NUMBERS_OWN = (torch.__file__, f"{_TORCH}fx/experimental/sym_node.py")
 # The author's code runs inside these; whoever calls them is someone else.
 _ENTRIES = ("call_authors_function", "_gradients")
+_CALLS_MODULES = "nn/modules/module.py"
 _PYTHON = sysconfig.get_path("stdlib") + "/"
 _raised: ContextVar[list[AuthorError] | None] = ContextVar("raised", default=None)
 
 
 class EagerError(AuthorError):
     """The function raises at these sizes, compiled or not."""
+
+
+class ValueReadError(AuthorError):
+    """The function takes a tensor's value into Python."""
 
 
 def is_authors(frame: FrameType) -> bool:
@@ -45,23 +50,39 @@ def is_in_project(file: str) -> bool:
     return file.endswith(".py") and not is_installed
 
 
-def _first_of_author(frames: Iterable[tuple[FrameType, int]]) -> Origin | None:
+def _line_of_author(frames: Iterable[tuple[FrameType, int]]) -> Origin | None:
+    """Frames come innermost first. An installed function's own line is that of its outermost."""
+    calls: list[tuple[FrameType, int]] = []
     for frame, line in frames:
         file = frame.f_code.co_filename
         if frame.f_code.co_name in _ENTRIES and file.startswith(_NOT_THE_AUTHORS):
             break
-        if is_authors(frame):
-            return Origin(file, line)
-    return None
+        if is_authors(frame) or (is_torch_nn(frame) and not file.endswith(_CALLS_MODULES)):
+            calls.append((frame, line))
+            if is_authors(frame) and "-packages/" not in file:
+                break
+    while calls and not is_authors(calls[-1][0]):
+        calls.pop()
+    if not calls:
+        return None
+    (frame, line), *inside = reversed(calls)
+    # Decorators' wrappers would double the chain, and say nothing.
+    named = [x for x in inside[:-1] if "<locals>" not in x[0].f_code.co_qualname] + inside[-1:]
+    return Origin(frame.f_code.co_filename, line, tuple(_call(*x) for x in named))
+
+
+def _call(frame: FrameType, line: int) -> tuple[Origin, str]:
+    code = frame.f_code
+    return Origin(code.co_filename.rpartition("-packages/")[2], line), code.co_qualname
 
 
 def current_line() -> Origin | None:
-    """The innermost line of the author's that is running."""
-    return _first_of_author(traceback.walk_stack(sys._getframe()))
+    """The innermost line of the author's that is running, with the calls that it has made."""
+    return _line_of_author(traceback.walk_stack(sys._getframe()))
 
 
 def failing_line(error: BaseException) -> Origin | None:
-    return _first_of_author(reversed(list(traceback.walk_tb(error.__traceback__))))
+    return _line_of_author(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
 def is_asked_by_torch() -> bool:

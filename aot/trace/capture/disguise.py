@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 
+from aot.trace.capture import layers
 from aot.trace.capture.shapes import WatchedShape
 from aot.trace.capture.tracer import Traced
 from aot.trace.refusal import is_authors, is_in_project, is_torch_nn
@@ -26,7 +27,8 @@ Substitutes = Mapping[tuple[Any, str], Any]
 
 @contextlib.contextmanager
 def disguised(substitutes: Substitutes) -> Iterator[None]:
-    substitutes = {**substitutes, **{(math, x): _symbolic(getattr(math, x)) for x in MATH}}
+    substitutes = {**substitutes, **layers.SUBSTITUTES}
+    substitutes |= {(math, x): _symbolic(getattr(math, x)) for x in MATH}
     by_identity = {id(getattr(*place)): new for place, new in substitutes.items()}
     with contextlib.ExitStack() as stack:
         for place, new in (*substitutes.items(), *_CORRECTIONS.items()):

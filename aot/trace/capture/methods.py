@@ -30,6 +30,7 @@ from aot.trace.capture.composites import (
     number_as_tensor,
 )
 from aot.trace.capture.dataflow import Dataflow
+from aot.trace.capture.layers import LAYERS
 from aot.trace.capture.queries import Queries
 from aot.trace.capture.shapes import WatchedShape, hides_rank, unwatched
 from aot.trace.capture.subscripts import assigned_as_copy, with_places_selected
@@ -190,6 +191,11 @@ class Methods(TorchFunctionMode):
             self.saw_combiner = True
             with self:
                 return _FOLDS[function](self.tracer, *args)
+        if function in LAYERS:
+            with self:
+                return LAYERS[function](*args, **kwargs)
+        if function is torch._assert_async:
+            return self.tracer.check_at_call(args[0])
         if not self.tracer.has_autograd and _needs_autograd(function, args, kwargs):
             raise NeedsAutograd
         if function in _DIFFERENTIATING:

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from aot.errors import AuthorError, Origin
 from aot.ir.dtypes import DType
-from aot.ir.expr import Tensor
+from aot.ir.expr import Tensor, cast
 from aot.ir.index import as_index, row_major_strides
 from aot.ir.node import postorder
 from aot.ir.tensor import Buffer, Role, inputs_of
@@ -40,7 +40,7 @@ from aot.trace.tensors.rounding import Roundings
 from aot.trace.tensors.view import View
 from aot.trace.weights import Weights
 
-MAX_OPS = 20_000
+MAX_OPS = 200_000
 _MOST_KNOWN_ELEMENTS = 1 << 22
 
 
@@ -274,6 +274,12 @@ class Tracer(TorchDispatchMode):
         except AuthorError as error:
             self.postponed = self.postponed or error
             return list(tensor.example.shape)
+
+    def check_at_call(self, truth: torch.Tensor) -> None:
+        """The call fails unless this tensor's one element is true."""
+        view = self.adopt(truth.reshape(())).traced
+        self.note_reads([view])
+        self.numbers.value_checks.append(cast(view.load(()), DType.bool))
 
     def note_reads(self, views: Collection[View]) -> None:
         self.arrays.check_reads(view.storage for view in views)

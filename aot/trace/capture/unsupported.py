@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from aot.errors import AuthorError
 from aot.trace import schema
-from aot.trace.refusal import EagerError, refuse
+from aot.trace.refusal import EagerError, ValueReadError, current_line, refuse, watched
 
 _OUTSIDE = "Call it outside the op, and pass its result in"
 _EXTERN = (
@@ -48,7 +48,7 @@ def reads_a_value(name: str) -> AuthorError:
     if name in REWRITES:
         way_out = f"Write {REWRITES[name]}, which is a tensor, and branch with torch.where."
     cause = f"{name} reads a tensor's value into Python, which is not known at build time"
-    return refuse(cause, way_out)
+    return watched(ValueReadError(cause, way_out, current_line()))
 
 
 def assigns_data() -> AuthorError:

@@ -1,0 +1,133 @@
+"""Layers of torch.nn whose own code cannot be traced, in terms of ops that can."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules import transformer
+
+from aot.trace.refusal import refuse
+
+_encode = nn.TransformerEncoder.forward
+
+
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    torch._check(input1.shape[:-1] == input2.shape[:-1], lambda: "the batch dimensions differ")
+    torch._check(input1.shape[-1] == weight.shape[1], lambda: "input1 does not fit the weight")
+    rows = F.linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    result = (rows * input1.unsqueeze(-2)).sum(-1)
+    return result if bias is None else result + bias
+
+
+def _embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    *,
+    offsets: Tensor | None,
+    max_norm: float | None,
+    norm_type: float,
+    scale_grad_by_freq: bool,
+    mode: str,
+    sparse: bool,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None,
+) -> Tensor:
+    if mode not in ("sum", "mean", "max") or (per_sample_weights is not None and mode != "sum"):
+        raise ValueError("mode has to be one of sum, mean or max, and sum with per_sample_weights")
+    if input.ndim != (2 if offsets is None else 1) or (offsets is not None and offsets.ndim != 1):
+        raise ValueError("input has to be 2D, or 1D with 1D offsets")
+    if scale_grad_by_freq and torch.is_grad_enabled() and weight.requires_grad:
+        raise refuse("scale_grad_by_freq has no compiled gradient", "Leave it out.")
+    rows = F.embedding(input, weight, None, max_norm, norm_type)
+    if per_sample_weights is not None:
+        torch._check(input.shape == per_sample_weights.shape, lambda: "a weight for each index")
+        rows = rows * per_sample_weights.unsqueeze(-1)
+    counted = torch.ones_like(input)
+    if padding_idx is not None:
+        counted = (input != padding_idx % weight.shape[0]).to(input.dtype)
+        rows = rows.where(counted.unsqueeze(-1) > 0, -torch.inf if mode == "max" else 0)
+    if offsets is None:
+        torch._check(input.shape[1] > 0, lambda: "the bags have no length")
+        total, counts = rows.max(1).values if mode == "max" else rows.sum(1), counted.sum(1)
+    else:
+        total, counts = _by_offsets(rows, counted, offsets, include_last_offset, mode == "max")
+    if mode == "mean":
+        return total / counts.clamp(min=1).unsqueeze(-1)
+    return total.where(counts.unsqueeze(-1) > 0, 0) if mode == "max" else total
+
+
+def _by_offsets(
+    rows: Tensor, counted: Tensor, offsets: Tensor, has_end: bool, takes_max: bool
+) -> tuple[Tensor, Tensor]:
+    """Each bag's sum or maximum, and how many rows it has."""
+    length, bag_count = rows.shape[0], offsets.shape[0]
+    torch._check(bag_count > 0, lambda: "there are no offsets")
+    is_in_order = (offsets[0] == 0) & (offsets[1:] >= offsets[:-1]).all()
+    torch._assert_async(is_in_order & (offsets[-1] == length) if has_end else is_in_order)
+    starts = offsets.new_zeros(length + 1).index_add(0, offsets, torch.ones_like(offsets))
+    bags = starts[:length].cumsum(0) - 1
+    shape = bag_count - has_end, rows.shape[1]
+    if takes_max:
+        places = bags.unsqueeze(-1).expand_as(rows)
+        total = rows.new_full(shape, -torch.inf).scatter_reduce(0, places, rows, "amax")
+    else:
+        total = rows.new_zeros(shape).index_add(0, bags, rows)
+    return total, counted.new_zeros(shape[0]).index_add(0, bags, counted)
+
+
+def _encoder(
+    encoder: nn.TransformerEncoder,
+    src: Tensor,
+    mask: Tensor | None = None,
+    src_key_padding_mask: Tensor | None = None,
+    is_causal: bool | None = None,
+) -> Tensor:
+    """At inference eager leaves out padding that is all at the ends, and puts zeros there."""
+    padding, is_dropped = src_key_padding_mask, None
+    if padding is not None and _may_drop_padding(encoder, src, mask):
+        is_dropped = torch.arange(src.shape[1]) >= padding.logical_not().sum(1, keepdim=True)
+        if getattr(encoder, "mask_check", True):
+            is_dropped = is_dropped & (is_dropped == padding.bool()).all()
+        else:
+            padding = is_dropped
+    was_fast = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        result: Tensor = _encode(encoder, src, mask, padding, is_causal)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_fast)
+    if is_dropped is None:
+        return result
+    blank = result.new_zeros(1, 1, result.shape[-1])
+    return (encoder.norm(blank) if encoder.norm else blank).where(is_dropped.unsqueeze(-1), result)
+
+
+def _may_drop_padding(encoder: nn.TransformerEncoder, src: Tensor, mask: Tensor | None) -> bool:
+    first = encoder.layers[0]
+    is_learning = torch.is_grad_enabled() and any(
+        x.requires_grad for x in (src, *first.parameters())
+    )
+    return (
+        torch.backends.mha.get_fastpath_enabled()
+        and getattr(encoder, "use_nested_tensor", False)
+        and not (first.training or is_learning or torch.is_autocast_enabled())
+        and src.ndim == 3
+        and mask is None
+    )
+
+
+def _is_said_causal(mask: Tensor | None, is_causal: bool | None = None, size: Any = None) -> bool:
+    """Torch would compare the mask's values with a causal one's, only to go faster."""
+    return is_causal is True
+
+
+LAYERS: dict[object, Callable[..., Any]] = {F.bilinear: _bilinear, F.embedding_bag: _embedding_bag}
+
+# These never reach a torch function mode.
+SUBSTITUTES: dict[tuple[Any, str], Any] = {
+    (nn.TransformerEncoder, "forward"): _encoder,
+    (transformer, "_detect_is_causal_mask"): _is_said_causal,
+}

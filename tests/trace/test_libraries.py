@@ -1,0 +1,110 @@
+"""Models and layers that an author takes from a library, unchanged."""
+
+import importlib
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from aot.reference.interpreted import interpreted
+from tests.trace.tracing import agrees, checked, refusal, trace
+
+LIBRARY = """
+import torch
+
+def attend(x, mask):
+    if not torch.compiler.is_compiling() and mask.all():
+        return x
+    return x * mask
+
+def outer(x):
+    return inner(x) + 1
+
+def inner(x):
+    return x * x.max().item()
+"""
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    (folder / "installed_layers.py").write_text(LIBRARY)
+    monkeypatch.syspath_prepend(folder)
+    yield importlib.import_module("installed_layers")
+    del sys.modules["installed_layers"]
+
+
+def test_a_shortcut_that_reads_values_is_left_out(library):
+    checked(lambda x, mask: library.attend(x, mask), {"x": "float32[N]", "mask": "bool[N]"})
+    assert not torch.compiler.is_compiling()
+
+
+def test_a_function_that_reads_no_values_is_told_what_eager_is():
+    checked(lambda x: x + torch.compiler.is_compiling(), {"x": "float32[N]"})
+
+
+def test_a_refusal_shows_the_calls_from_the_authors_line(library):
+    def function(x):
+        return library.outer(x)
+
+    error = refusal(function, {"x": "float32[N]"})
+    assert (error.origin.file, error.origin.line) == (
+        __file__,
+        function.__code__.co_firstlineno + 1,
+    )
+    assert [line.strip() for line in str(error).splitlines()[1:3]] == [
+        "in outer, at installed_layers.py:10",
+        "in inner, at installed_layers.py:13",
+    ]
+
+
+@pytest.mark.parametrize("checks_mask", [True, False])
+def test_an_encoder_with_a_padding_mask(checks_mask):
+    layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 1, nn.LayerNorm(8), mask_check=checks_mask).eval()
+    nn.init.normal_(encoder.norm.bias)
+
+    def encode(x, padding):
+        return encoder(x, src_key_padding_mask=padding)
+
+    traced = trace(encode, {"x": "float32[B, S, 8]", "padding": "bool[B, S]"})
+    for rows in ([[0, 0, 1], [0, 0, 0]], [[0, 1, 0], [0, 0, 1]], [[1, 1, 1], [0, 0, 0]]):
+        with torch.no_grad():
+            agrees(traced, encode, x=torch.randn(2, 3, 8), padding=torch.tensor(rows).bool())
+
+
+def test_a_decoder_with_a_mask_from_the_caller():
+    decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(8, 2, 12), 1).eval()
+
+    def decode(x, mask):
+        return decoder(x, x, tgt_mask=mask)
+
+    traced = trace(decode, {"x": "float32[S, 2, 8]", "mask": "float32[S, S]"})
+    with torch.no_grad():
+        for mask in (nn.Transformer.generate_square_subsequent_mask(3), torch.randn(3, 3)):
+            agrees(traced, decode, x=torch.randn(3, 2, 8), mask=mask)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize(("padding", "has_end"), [(None, False), (-1, True)])
+def test_embedding_bags(mode, padding, has_end):
+    bag = nn.EmbeddingBag(5, 3, mode=mode, padding_idx=padding, include_last_offset=has_end)
+    checked(lambda words: bag(words), {"words": "int64[B, S]"}, samples={"words": [0, 5]})
+
+    def ragged(words, offsets):
+        return bag(words, offsets, words / 2 if mode == "sum" else None)
+
+    traced = trace(ragged, {"words": "int64[N]", "offsets": "int64[B]"})
+    words = torch.tensor([4, 4, 0, 2, 4, 1])
+    agrees(traced, ragged, words=words, offsets=torch.tensor([0, 2, 2, 5, 6]))
+    for offsets in ([1, 2, 6], [0, 3, 2, 6], [0, 7]):
+        with pytest.raises((ValueError, IndexError)):
+            interpreted(traced)(words=words, offsets=torch.tensor(offsets))
+
+
+def test_a_bilinear_layer_and_its_gradient():
+    layer = nn.Bilinear(3, 4, 5)
+    arguments = {"a": "float32[..., 3]", "b": "float32[..., 4]"}
+    checked(lambda a, b: layer(a, b), arguments, backward=True)
