@@ -12,12 +12,12 @@ from aot.cpu.variants import Variant, variants_of
 from aot.emit.cxx import FrameLayout, Unit, make_unit
 from aot.emit.writer import Writer
 from aot.fuse.cost import total_cost
-from aot.fuse.plan import share_slots
 from aot.ir.expr import FALSE, TRUE, Expr
 from aot.ir.index import Index, points_in
 from aot.ir.kernel import ExternalCall, Kernel, Plan
 from aot.ir.node import walk
 from aot.ir.tensor import Buffer
+from aot.loops.memory import share_slots
 from aot.manifest.model import Extern
 
 

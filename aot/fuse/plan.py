@@ -17,6 +17,7 @@ from aot.ir.index import ZERO
 from aot.ir.kernel import ExternalCall, Kernel, Plan, Step
 from aot.ir.layout import memory_shape
 from aot.ir.tensor import Buffer, Program, Role
+from aot.loops.memory import share_slots
 
 # Constant trailing dimensions of up to this many elements are packed with the one before them.
 _SHORT_ROW = 8
@@ -42,25 +43,6 @@ def plan_of_relaxed(program: Program) -> Plan:
     dense_ranks = {array: _dense_rank(array, steps) for array in interface.arrays}
     may_alias = aliasable_pairs(interface, merged) - program.reads_after_writes
     return Plan(interface, tuple(steps), share_slots(steps), dense_ranks, may_alias)
-
-
-def share_slots(steps: Sequence[Step]) -> tuple[tuple[Buffer, ...], ...]:
-    """Give temporaries that are never live together the same memory, alike ones first."""
-    last_use = {x: at for at, step in enumerate(steps) for x in (*step.reads, *step.writes)}
-    slots: list[list[Buffer]] = []
-    placed: set[Buffer] = set()
-    for now, step in enumerate(steps):
-        for buffer in (*step.reads, *step.writes):
-            if buffer.role is not Role.TEMPORARY or buffer in placed:
-                continue
-            placed.add(buffer)
-            free = [slot for slot in slots if last_use[slot[-1]] < now]
-            free.sort(key=lambda slot: slot[-1].shape != buffer.shape)
-            if free:
-                free[0].append(buffer)
-            else:
-                slots.append([buffer])
-    return tuple(map(tuple, slots))
 
 
 def _is_empty(step: Step) -> bool:

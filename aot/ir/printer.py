@@ -1,6 +1,6 @@
 """The IR as text, for people."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from aot.ir import expr
 from aot.ir.index import Atom, Axis, Index, Indirect, Minimum, Quotient, Variable
@@ -58,47 +58,58 @@ class _Listing:
         self._names: dict[Node, str] = {}
 
     def add(self, node: Node) -> None:
+        name = self._names.__getitem__
         match node:
             case expr.Const(_, value):
                 self._names[node] = repr(value)
-            case expr.Parameter(_, name):
-                self._names[node] = name
+            case expr.Parameter(_, text):
+                self._names[node] = text
             case Component(_, fold, position):
                 self._names[node] = f"{self._names[fold]}.{position}"
             case Index():
-                self._names[node] = index_text(node, self._names.__getitem__)
+                self._names[node] = index_text(node, name)
             case Store(buffer, axes, index, value, mask, combine):
                 loop = f"for {axes_text(axes)}: " if axes else ""
-                assignment = f"{self._element(buffer, index)} {combine or ''}= {self._names[value]}"
-                self.lines.append(loop + assignment + self._condition(mask))
+                assignment = f"{_element(buffer, index, name)} {combine or ''}= {name(value)}"
+                self.lines.append(loop + assignment + _condition(mask, name))
             case expr.Expr() | Fold():
                 self._names[node] = f"%{len(self.lines)}"
                 dtype = f": {node.dtype}" if isinstance(node, expr.Expr) else ""
-                self.lines.append(f"{self._names[node]}{dtype} = {self._definition(node)}")
+                self.lines.append(f"{self._names[node]}{dtype} = {value_text(node, name)}")
 
-    def _definition(self, node: Node) -> str:
-        match node:
-            case expr.Load(_, tensor, index, mask):
-                return self._element(tensor, index) + self._condition(mask)
-            case expr.Apply(_, op, operands, leeway):
-                note = "" if leeway is expr.Leeway.NONE else f" [{leeway.name.lower()}]"
-                return f"{op}({self._list(operands)}){note}"
-            case expr.NonNegative(_, margin):
-                return f"{self._names[margin]} >= 0"
-            case expr.Round(_, operand, precision):
-                return f"round({self._names[operand]}, {precision})"
-            case Fold(axes, operands, combiner):
-                last = combiner.results[0]
-                how = last.op if isinstance(last, expr.Apply) and len(operands) == 1 else "combine"
-                kind = type(node).__name__.lower()
-                return f"{kind} {how}({self._list(operands)}) over {axes_text(axes)}"
-        return f"{type(node).__name__.lower()}({self._list(node.children)})"
 
-    def _element(self, tensor: expr.Tensor, index: tuple[Index, ...]) -> str:
-        return f"{tensor.name if isinstance(tensor, Buffer) else tensor}[{self._list(index)}]"
+def value_text(node: Node, name: Callable[[Node], str]) -> str:
+    """One operation, on its operands' names."""
 
-    def _condition(self, mask: expr.Expr) -> str:
-        return "" if mask is expr.TRUE else f" if {self._names[mask]}"
+    def names(nodes: Sequence[Node]) -> str:
+        return ", ".join(map(name, nodes))
 
-    def _list(self, nodes: tuple[Node, ...]) -> str:
-        return ", ".join(self._names[node] for node in nodes)
+    match node:
+        case expr.Load(_, tensor, index, mask):
+            return _element(tensor, index, name) + _condition(mask, name)
+        case expr.Apply(_, op, operands, leeway):
+            note = "" if leeway is expr.Leeway.NONE else f" [{leeway.name.lower()}]"
+            return f"{op}({names(operands)}){note}"
+        case expr.NonNegative(_, margin):
+            return f"{name(margin)} >= 0"
+        case expr.Round(_, operand, precision):
+            return f"round({name(operand)}, {precision})"
+        case Fold(axes, operands, combiner):
+            last = combiner.results[0]
+            how = last.op if isinstance(last, expr.Apply) and len(operands) == 1 else "combine"
+            return f"{type(node).__name__.lower()} {how}({names(operands)}) over {axes_text(axes)}"
+    plain = (str(x) for x in node.fields if isinstance(x, str | int) or _is_numbers(x))
+    return f"{type(node).__name__.lower()}({', '.join([*map(name, node.children), *plain])})"
+
+
+def _is_numbers(field: object) -> bool:
+    return isinstance(field, tuple) and all(isinstance(x, int) for x in field)
+
+
+def _element(tensor: expr.Tensor, index: Sequence[Index], name: Callable[[Node], str]) -> str:
+    place = ", ".join(map(name, index))
+    return f"{tensor.name if isinstance(tensor, Buffer) else tensor}[{place}]"
+
+
+def _condition(mask: expr.Expr, name: Callable[[Node], str]) -> str:
+    return "" if mask is expr.TRUE else f" if {name(mask)}"

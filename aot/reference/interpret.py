@@ -22,7 +22,7 @@ from aot.trace.dtypes import to_torch
 # Narrow floats are held as float32.
 Array = Any
 
-_EXCEPTIONS = {
+EXCEPTIONS = {
     Fault.INDEX_OUT_OF_RANGE: IndexError,
     Fault.DIVISION_BY_ZERO: ZeroDivisionError,
     Fault.VALUE_OUT_OF_DOMAIN: ValueError,
@@ -123,6 +123,10 @@ _FUNCTIONS: dict[Op, Callable[..., Array]] = {
     Op.FMA: _multiply_add,
     Op.RINT: np.rint,
 }
+
+
+def function_of(op: Op) -> Callable[..., Array]:
+    return _FUNCTIONS.get(op) or _in_float64(str(op))
 
 
 class _Machine:
@@ -233,10 +237,10 @@ class _Machine:
                 return _from_torch(_to_torch(known[operand], operand.dtype).view(to_torch(dtype)))
             case expr.Checked(_, operand, ok, fault):
                 if not known[ok].all():
-                    raise _EXCEPTIONS[fault](fault.name.lower().replace("_", " "))
+                    raise EXCEPTIONS[fault](fault.name.lower().replace("_", " "))
                 return known[operand]
             case expr.Apply(_, op, operands):
-                return (_FUNCTIONS.get(op) or _in_float64(str(op)))(*(known[x] for x in operands))
+                return function_of(op)(*(known[x] for x in operands))
         assert isinstance(node, expr.Load), node
         data = self.tensors[node.tensor]
         mask, *index = np.broadcast_arrays(known[node.mask], *(known[at] for at in node.index))

@@ -1,0 +1,1 @@
+"""The loop IR: what every schedule lowers a kernel to, and every emitter prints."""

@@ -1,0 +1,85 @@
+"""From a kernel's values, which hold anywhere in its domain, to those of one place in a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+from aot.ir.expr import TRUE, Checked, Const, Expr, Load, all_of, checked, load
+from aot.ir.index import Axis, Index, Indirect, Minimum, Quotient
+from aot.ir.node import Node, walk
+from aot.ir.reduce import Fold
+from aot.loops.tiles import Rarely, rarely
+
+N = TypeVar("N", bound=Node)
+
+
+class Placement:
+    """Axes get positions, and other nodes, such as the results of folds, whatever holds them.
+
+    A position may lie outside the domain in some lanes. Its axis then has a guard, which masks all
+    that depends on the axis and could fail.
+    """
+
+    def __init__(
+        self, known: Mapping[Any, Node] | None = None, guards: Mapping[Axis, Expr] | None = None
+    ) -> None:
+        self._placed: dict[Node, Node] = dict(known or {})
+        self._guards = dict(guards or {})
+
+    def within(
+        self, known: Mapping[Any, Node], guards: Mapping[Axis, Expr] | None = None
+    ) -> Placement:
+        return Placement({**self._placed, **known}, {**self._guards, **(guards or {})})
+
+    @property
+    def inside(self) -> Expr:
+        """The lanes that are inside the domain."""
+        return all_of(*self._guards.values())
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._placed
+
+    def __call__(self, root: N) -> N:
+        placed = self._placed
+        for node in walk(root, into=lambda node: () if node in placed else node.children):
+            if node not in placed:
+                assert not isinstance(node, Axis | Fold), f"{node!r} has no place here"
+                placed[node] = self._guarded(node, node.with_children(placed))
+        return cast(N, placed[root])
+
+    def position(self, axis: Axis) -> Index:
+        return self(axis + 0)
+
+    def invariants(self, roots: Sequence[Node]) -> list[Node]:
+        """The largest parts of the roots that have a place already, placed."""
+
+        def inside(node: Node) -> Sequence[Node]:
+            if node in self._placed or isinstance(node, Axis | Fold):
+                return ()
+            return (node.condition, node.usual) if isinstance(node, Rarely) else node.children
+
+        def reached(node: Node) -> Sequence[Node]:
+            is_known = node in known and not isinstance(node, Index | Indirect)
+            return () if is_known else inside(node)
+
+        known: set[Node] = set()
+        for node in walk(*roots, into=lambda x: () if x in self._placed else x.children):
+            is_open = isinstance(node, Axis | Fold) or not known.issuperset(node.children)
+            if node in self._placed or not is_open:
+                known.add(node)
+        found = (x for x in walk(*roots, into=reached) if x in known)
+        values = (self(x) for x in found if isinstance(x, Expr | Quotient | Minimum))
+        return [x for x in dict.fromkeys(values) if not isinstance(x, Const)]
+
+    def _guarded(self, original: Node, node: Node) -> Node:
+        if type(node) is not type(original) or not isinstance(node, Load | Checked | Rarely):
+            return node
+        inside = all_of(*(x for axis, x in self._guards.items() if axis in original.free))
+        if inside is TRUE:
+            return node
+        if isinstance(node, Load):
+            return load(node.tensor, node.index, node.mask & inside)
+        if isinstance(node, Checked):
+            return checked(node.operand, node.ok | ~inside, node.fault)
+        return rarely(node.condition & inside, node.rare, node.usual)
