@@ -38,7 +38,8 @@ def _write_description(out: Writer, signature: Signature, own: str, position: in
         tuple(str(table[x.dtype] if isinstance(x.dtype, str) else x.dtype) for x in arrays.values())
         for table in declaration.dtypes
     )
-    scalars = [p.name for p in signature.parameters if p.kind not in (Kind.ARRAY, Kind.CHOICE)]
+    numbers = (p for p in signature.parameters if p.kind not in (Kind.ARRAY, Kind.CHOICE))
+    scalars = [p.name for p in numbers if not p.is_seed]
     out.line(f"{own}plain{position} = {own}FUNCTIONS[{signature.name!r}]")
     with out.indented(f"{own}general{position} = {own}gufunc.Gufunc(", ")"):
         out.line(f"{signature.name!r},")

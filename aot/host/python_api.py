@@ -23,7 +23,7 @@ def defaults_of(signature: Signature) -> dict[str, str]:
         value = signature.traced.defaults[parameter.name]
         if parameter.kind is Kind.CHOICE:
             defaults[parameter.name] = literal(value)
-        elif value is None and parameter.optional:
+        elif value is None and (parameter.optional or parameter.is_seed):
             defaults[parameter.name] = "None"
         elif parameter.kind is Kind.REAL and isinstance(value, numbers.Real):
             defaults[parameter.name] = literal(float(value))
@@ -48,6 +48,8 @@ def documentation(signature: Signature) -> str:
     def type_text(at: int, parameter: Parameter) -> str:
         if parameter.kind is Kind.CHOICE:
             return " or ".join(map(literal, parameter.choices))
+        if parameter.is_seed:
+            return "int, which fixes the random draws" + ", or None" * signature.picks_a_seed
         declared = declaration.args.get(parameter.name)
         if parameter.kind is Kind.ARRAY:
             text = array_text(at, declared.dtype if isinstance(declared, ArrayType) else None)
@@ -81,7 +83,7 @@ def functions_module(signatures: Sequence[Signature]) -> str:
     out = Writer("    ")
     out.line('"""Each op\'s function, and what autograd needs to know of it."""')
     out.line()
-    out.line("from .runtime import _library")
+    out.line("from ._seeds import seeded\nfrom .runtime import _library")
     out.line()
     with out.indented("FUNCTIONS = {", "}"):
         for position, signature in enumerate(signatures):
@@ -94,6 +96,9 @@ def functions_module(signatures: Sequence[Signature]) -> str:
             with out.indented(f"{signature.name!r}: _library.make_function(", "),"):
                 out.line(f"{position}, {signature.positional_count(defaults)}, {doc!a},")
                 out.line(f"{table(defaults)}, {table(choices)},")
+    out.line("# The ops that draw random numbers.")
+    out.line(f"SEEDED = {literal([x.name for x in signatures if x.picks_a_seed])}")
+    out.line("FUNCTIONS.update({name: seeded(FUNCTIONS[name]) for name in SEEDED})")
     out.line("# The parameters, those that are written, those with gradients, and the cotangents.")
     cotangents = {
         gradient.forward.name: gradient.parameters[len(gradient.forward.parameters) :]
@@ -163,7 +168,7 @@ def _annotation(parameter: Parameter) -> str:
         return "_t.Any"
     if parameter.kind is Kind.ARRAY:
         return "_t.Any"
-    return f"_b.{_SCALARS[parameter.kind]}" + " | None" * parameter.optional
+    return f"_b.{_SCALARS[parameter.kind]}" + " | None" * (parameter.optional or parameter.is_seed)
 
 
 def numpy_style_parameters(signature: Signature, types: Mapping[str, str], equals: str) -> str:
@@ -175,7 +180,7 @@ def numpy_style_parameters(signature: Signature, types: Mapping[str, str], equal
     )
     defaults = defaults_of(signature)
     keywords = ["axis"] * signature.has_axis + ["out"] * bool(signature.result_count)
-    positional = in_python_order(names, defaults)
+    positional = min(in_python_order(names, defaults), len(names) - signature.picks_a_seed)
     defaults |= dict.fromkeys(keywords, "None")
     return _listed([*names, *keywords], positional, types, defaults, equals)
 

@@ -11,7 +11,7 @@ from aot.host.model import CompiledOp
 from aot.ir.index import Symbol, as_index
 from aot.ir.printer import index_text
 from aot.ir.tensor import Buffer, Role
-from aot.manifest.model import ArrayType, Dimension, ScalarType
+from aot.manifest.model import SEED, ArrayType, Dimension, ScalarType
 from aot.trace.model import TracedOp, Variant
 
 
@@ -34,6 +34,8 @@ class Parameter:
     # What an integer's value is called in formulas.
     symbol: Symbol | None = None
     choices: tuple[object, ...] = ()
+    # Python's callers may leave it out, and then get a fresh one.
+    is_seed: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,10 @@ class Signature:
         return not self.forward and self.traced.declaration.style == "numpy"
 
     @property
+    def picks_a_seed(self) -> bool:
+        return not self.forward and self.traced.declaration.is_seeded
+
+    @property
     def has_axis(self) -> bool:
         """Whether a call takes `axis=`, to say where each array has its one named dimension."""
         layouts = self.layouts()
@@ -90,7 +96,9 @@ class Signature:
 
     def positional_count(self, defaults: Collection[str]) -> int:
         """Constants are picked by keyword, as is all from a required parameter after a default."""
-        names = itertools.takewhile(lambda p: p.kind is not Kind.CHOICE, self.parameters)
+        names = itertools.takewhile(
+            lambda p: p.kind is not Kind.CHOICE and not p.is_seed, self.parameters
+        )
         return in_python_order([parameter.name for parameter in names], defaults)
 
     def operands(self, variant: Variant) -> list[Buffer | None]:
@@ -186,6 +194,8 @@ def distinct(names: Sequence[str], reserved: Sequence[str] = ()) -> list[str]:
 
 def _parameters(op: TracedOp) -> tuple[Parameter, ...]:
     def parameter(name: str) -> Parameter:
+        if name == SEED and op.declaration.is_seeded:
+            return Parameter(name, Kind.INTEGER, symbol=Symbol(name), is_seed=True)
         match op.declaration.args.get(name):
             case ArrayType(written=written, optional=optional):
                 return Parameter(name, Kind.ARRAY, optional, written)

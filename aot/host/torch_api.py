@@ -74,7 +74,8 @@ def _schema(signature: Signature) -> str:
     named = zip(signature.parameters, distinct(names, _RESERVED), strict=True)
     for at, (parameter, name) in enumerate(named):
         text = _TYPES.get(parameter.kind) or _choice_type(parameter) or "str"
-        text += f"(a{at}!)" * parameter.written + "?" * parameter.optional + f" {name}"
+        text += f"(a{at}!)" * parameter.written + "?" * (parameter.optional or parameter.is_seed)
+        text += f" {name}"
         if parameter.name in kept:
             value = ast.literal_eval(kept[parameter.name])
             text += f"={json.dumps(value) if isinstance(value, str | tuple) else value}"

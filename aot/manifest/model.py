@@ -11,6 +11,7 @@ from aot.ir.index import Index, Size
 
 # Beside pyproject.toml, from `aot tune`.
 TUNING_FILE = "aot-tuning.json"
+SEED = "seed"
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class OpDeclaration:
     verify: bool = True
     # "numpy" gives the Python function the habits of a generalized ufunc.
     style: str | None = None
+    # Set by the trace of a function that draws random numbers. SEED is then the last of `args`.
+    is_seeded: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,17 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from aot.errors import AuthorError, Origin
-from aot.manifest.model import ArrayType, OpDeclaration, Project
+from aot.manifest.model import SEED, ArrayType, OpDeclaration, Project
 from aot.manifest.ops import frozen
 from aot.manifest.table import suggestion
+from aot.trace.random.eager import EagerStream
+from aot.trace.random.stream import Stream
 from aot.trace.refusal import failing_line
 
 Function = Callable[..., Any]
@@ -77,6 +80,8 @@ def docstring(function: Function) -> str:
 
 def parameters_of(declaration: OpDeclaration, function: Function) -> dict[str, object]:
     """What a caller passes, in order, each with its default or `inspect.Parameter.empty`."""
+    if declaration.is_seeded:
+        return parameters_of(_unseeded(declaration), function) | {SEED: None}
     given = [*declaration.args, *declaration.constants]
     picked = [name for name, values in declaration.constants.items() if len(values) > 1]
     formals = _formals(function)
@@ -95,6 +100,11 @@ def parameters_of(declaration: OpDeclaration, function: Function) -> dict[str, o
     order = [name for name in {**named, **declaration.args} if name in declaration.args] + picked
     defaults = {name: formal.default for name, formal in named.items()}
     return {name: _default(declaration, name, defaults.get(name, _Kind.empty)) for name in order}
+
+
+def _unseeded(declaration: OpDeclaration) -> OpDeclaration:
+    args = {name: x for name, x in declaration.args.items() if name != SEED}
+    return replace(declaration, args=args, is_seeded=False)
 
 
 def _default(declaration: OpDeclaration, name: str, default: object) -> object:
@@ -120,6 +130,9 @@ def authors_arguments(
 ) -> tuple[list[object], dict[str, object]]:
     """The function's arguments, from a built op's: constants that have one value are added."""
     keywords = {name: values[0] for name, values in declaration.constants.items()} | dict(arguments)
+    if declaration.is_seeded:
+        declaration = _unseeded(declaration)
+        keywords.pop(SEED, None)
     formals = _formals(function)
     if formals is None:
         ordered = [keywords.pop(name) for name in declaration.args]
@@ -138,8 +151,10 @@ def call_authors_function(
     declaration: OpDeclaration, function: Function, arguments: Mapping[str, object]
 ) -> Any:
     ordered, keywords = authors_arguments(declaration, function, arguments)
+    seed = arguments.get(SEED) if declaration.is_seeded else None
+    stream = EagerStream(seed) if isinstance(seed, int) else Stream(seed)
     # It may be under torch.jit.script, whose optimizer reads sizes, or under torch.compile.
-    with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+    with stream.in_use(), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
         if "torch._dynamo" not in sys.modules:
             return function(*ordered, **keywords)
         with torch.compiler.set_stance("force_eager"):

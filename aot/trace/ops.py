@@ -9,7 +9,8 @@ from unittest import mock
 import torch
 
 from aot.errors import AuthorError
-from aot.manifest.model import OpDeclaration, ScalarType
+from aot.manifest.model import SEED, OpDeclaration, ScalarType
+from aot.manifest.signature import named_integers
 from aot.trace.case import Case
 from aot.trace.explore import Branch, check_repeatable, explore
 from aot.trace.forms import variants_of
@@ -18,6 +19,7 @@ from aot.trace.gradient import with_gradient
 from aot.trace.launcher import with_launcher
 from aot.trace.laws import check_laws
 from aot.trace.model import TracedOp
+from aot.trace.random.stream import NeedsSeed
 from aot.trace.refusal import ValueReadError
 from aot.trace.samples import example_reals
 from aot.trace.weights import Weights
@@ -33,10 +35,24 @@ def trace_op(
     """`externs` has the names of the custom ops that are bound to C++, and `gpus` the targets."""
     try:
         return _traced(declaration, function, externs, gpus)
+    except NeedsSeed:
+        return trace_op(_seeded(declaration), function, externs, gpus)
     except ValueReadError:
         # Libraries look at values to take shortcuts, unless they are told that this is a trace.
+        if torch.compiler.is_compiling():
+            raise
         with mock.patch.object(torch.compiler, "_is_compiling_flag", True):
-            return _traced(declaration, function, externs, gpus)
+            return trace_op(declaration, function, externs, gpus)
+
+
+def _seeded(declaration: OpDeclaration) -> OpDeclaration:
+    if SEED in (*declaration.args, *declaration.constants, *named_integers(declaration.args)):
+        raise AuthorError(
+            f"the function draws random numbers, so the op needs the name `{SEED}` for itself",
+            "Leave yours out, or rename it.",
+            declaration.origin,
+        )
+    return replace(declaration, args={**declaration.args, SEED: ScalarType(int)}, is_seeded=True)
 
 
 def _traced(

@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 import aot.trace.rules  # noqa: F401
+from aot.trace.random.distributions import draw, is_drawn
 from aot.trace.rules.table import RULES, Rule
 
 # Arguments that only describe the result, which eager has already made.
@@ -32,6 +33,7 @@ _DECOMPOSED = {
     "logspace",
     "mish_backward",
     "mse_loss_backward",
+    "native_dropout_backward",
     "soft_margin_loss",
     "softplus_backward",
     "tril_indices",
@@ -73,6 +75,8 @@ def find_rule(op: OpOverload) -> Rule | None:
 
 def find_decomposition(op: OpOverload) -> Callable[..., Any] | None:
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    if is_drawn(op):
+        return functools.partial(draw, op)
     if op.namespace == "aten" and plain_name(op) in _DECOMPOSED:
         return decomposition_table.get(op)
     if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
@@ -156,6 +160,8 @@ def functional_twin(op: OpOverload) -> OpOverload | None:
         formals = (formal for formal in overload._schema.arguments if not formal.is_out)
         return [(x.name, str(x.type)) for x in formals if x.name not in _DESCRIPTIVE]
 
+    if is_drawn(op) and is_in_place(op):  # whose twins have other defaults, or none
+        return None
     packet = getattr(torch.ops.aten, _functional_name(op), None) if op.namespace == "aten" else None
     twins = [getattr(packet, name) for name in packet.overloads()] if packet else []
     return next((x for x in twins if not x._schema.is_mutable and inputs(x) == inputs(op)), None)

@@ -21,8 +21,9 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
     [
         (lambda x: x.sort().values, "sort sorts"),
         (lambda x: x.topk(2).values, "topk sorts"),
-        (lambda x: x + torch.rand_like(x), "random numbers"),
-        (lambda x: F.dropout(x, 0.5), "random numbers"),
+        (lambda x: torch.poisson(x), "distribution that is not supported"),
+        (lambda x: x + torch.rand(1, generator=torch.Generator()), "torch.Generator"),
+        (lambda x: torch.manual_seed(0) and torch.rand_like(x), "seeds torch's generator"),
         (lambda x: x * x.max().item(), ".item()"),
         (lambda x: x if x.sum() > 0 else -x, "a condition reads"),
         (lambda x: torch.tensor(x.tolist()), "tolist"),

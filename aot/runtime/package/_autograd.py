@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from ._functions import FUNCTIONS, LINEAR, ROLES
+from ._functions import FUNCTIONS, LINEAR, ROLES, SEEDED
+from ._seeds import fresh_seed
 
 # Runs the named op on arguments by name: as the plain function, or through `torch.ops`.
 Run = Callable[[str, Mapping[str, Any]], Any]
@@ -30,6 +31,8 @@ def record_plain_call(op: str, arguments: tuple[Any, ...], out: Any) -> Any:
 def record(op: str, given: Mapping[str, Any], run: Run) -> Any:
     """Refuses a tensor that needs a gradient which the op cannot give."""
     parameters, written, differentiable, _ = ROLES[op]
+    if op in SEEDED and given["seed"] is None:  # the gradient needs the same one
+        given = {**given, "seed": fresh_seed(op, given.values())}
     arguments = [given[name] for name in parameters]
     if (forward := op.removesuffix("_backward")) != op and forward in ROLES:
         return Gradient.apply(forward, run, *arguments)  # type: ignore[no-untyped-call]

@@ -4,3 +4,4 @@ from typing import Any
 FUNCTIONS: dict[str, Callable[..., Any]]
 ROLES: dict[str, tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...], tuple[str, ...]]]
 LINEAR: tuple[str, ...]
+SEEDED: tuple[str, ...]

@@ -9,7 +9,7 @@ import torch
 
 from . import _autograd, _kinds, _tensors
 from ._about import NAME
-from ._functions import FUNCTIONS, ROLES
+from ._functions import FUNCTIONS, ROLES, SEEDED
 
 _kinds.require_torch((2, 5), "for torch.ops and tracing")
 
@@ -112,7 +112,8 @@ def register(
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*arguments)
 
-    _LIBRARY.define(op + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    random = [torch.Tag.nondeterministic_seeded] * (op in SEEDED)
+    _LIBRARY.define(op + schema, tags=(torch.Tag.pt2_compliant_tag, *random))
     operator = _operator(op)
     _LIBRARY.impl(op, real, "CompositeExplicitAutograd")
     _LIBRARY.impl(op, with_gradients, "Autograd")
@@ -144,6 +145,9 @@ def _redirect_in_graphs(
         for name, values in spelled.items():
             position = _kinds.find_choice(op, name, given[name], tuple(values.values()))
             given[name] = list(values)[position]
+        needs_gradients = [_autograd.needs_gradient(value) for value in given.values()]
+        if op in SEEDED and given["seed"] is None and any(needs_gradients):
+            given["seed"] = torch.randint(2**63 - 1, (), device="cpu").item()
         results = operator(*(given[name] for name in parameters))
         if out is None:
             return tuple(results) if isinstance(results, list) else results

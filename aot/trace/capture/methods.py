@@ -37,6 +37,7 @@ from aot.trace.capture.subscripts import assigned_as_copy, with_places_selected
 from aot.trace.capture.tracer import Traced, Tracer
 from aot.trace.capture.unsupported import assigns_data, reads_a_value
 from aot.trace.case import leading_dim
+from aot.trace.random.distributions import dropout
 from aot.trace.refusal import is_asked_by_torch, is_authors, refuse
 from aot.trace.sizes.numbers import SYMBOLIC
 
@@ -209,6 +210,8 @@ class Methods(TorchFunctionMode):
             raise refuse("this names a device, and an op runs on any", "Write x.device.")
         if function in _FROM_NUMBERS and (_has_symbols(given) or _lists_tensors(*given)):
             return _FROM_NUMBERS[function](*args, **kwargs)
+        if function is F.dropout and _has_symbols(given):
+            return dropout(*args, **kwargs)
         if function in _UNPARSED and _has_symbols(given):
             op, ordered, keywords = _UNPARSED[function](*args, **kwargs)
             if not any(isinstance(x, Traced) and x.requires_grad for x in ordered):

@@ -91,10 +91,8 @@ def refuse_early(op: OpOverload, externs: Collection[str]) -> None:
     elif name in _VALUE_TESTS:
         raise reads_a_value(name)
     elif torch.Tag.nondeterministic_seeded in op.tags and not schema.find_decomposition(op):
-        way_out = "Draw them outside the op, and pass them in."
-        if "dropout" in name or "bernoulli" in name:
-            way_out += " For a module with dropout, call .eval()."
-        raise refuse(f"{name} draws random numbers", way_out)
+        cause = f"{name} draws from a distribution that is not supported"
+        raise refuse(cause, "Draw outside the op, and pass the numbers in.")
 
 
 def refusal(op: OpOverload, circumstance: str = "") -> AuthorError:

@@ -9,7 +9,6 @@ from aot.ir.expr import FALSE, TRUE, Expr, apply, at_least, const, index_value, 
 from aot.ir.index import ONE, Index, maximum, product
 from aot.ir.ops import Op
 from aot.trace.dtypes import Scalar, convert
-from aot.trace.refusal import refuse
 from aot.trace.rules.build import (
     broadcast,
     broadcast_shapes,
@@ -172,7 +171,7 @@ def _attention(
     is_grouped: bool,
 ) -> View:
     if dropout != 0:
-        raise refuse("attention with dropout draws random numbers", "Pass dropout_p=0.")
+        return NotImplemented  # type: ignore[no-any-return]
     if is_grouped:
         key, value = (_shared_heads(step, x, query.shape[-3]) for x in (key, value))
     if scale is None:

@@ -1,0 +1,28 @@
+"""Ops of our own, for functions that are written in torch ops and need more than ATen has.
+
+Only their rules give them meaning. Run eagerly, on the tracer's examples, they give just shapes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+NAMESPACE = "_aot"
+_LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
+
+
+def _define(schema: str, example: Callable[..., Any]) -> Callable[..., Any]:
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, example, "CompositeExplicitAutograd")
+    op: Callable[..., Any] = getattr(getattr(torch.ops, NAMESPACE), name).default
+    return op
+
+
+# 64 bits for each element of `like`, from the numbered draw of a seed that has no dimensions.
+random_bits = _define(
+    "random_bits(Tensor like, Tensor seed, int number) -> Tensor",
+    lambda like, *_: like.new_zeros(like.shape, dtype=torch.int64),
+)
+# The values. The call fails if one is used where `ok`, which broadcasts to them, is false.
+checked = _define("checked(Tensor values, Tensor ok) -> Tensor", lambda values, _: values.clone())
