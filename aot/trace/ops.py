@@ -34,15 +34,15 @@ def trace_op(
 ) -> TracedOp:
     """`externs` has the names of the custom ops that are bound to C++, and `gpus` the targets."""
     try:
-        return _traced(declaration, function, externs, gpus)
+        return _traced(declaration, function, externs, gpus, weights)
     except NeedsSeed:
-        return trace_op(_seeded(declaration), function, externs, gpus)
+        return trace_op(_seeded(declaration), function, externs, gpus, weights)
     except ValueReadError:
         # Libraries look at values to take shortcuts, unless they are told that this is a trace.
         if torch.compiler.is_compiling():
             raise
         with mock.patch.object(torch.compiler, "_is_compiling_flag", True):
-            return trace_op(declaration, function, externs, gpus)
+            return trace_op(declaration, function, externs, gpus, weights)
 
 
 def _seeded(declaration: OpDeclaration) -> OpDeclaration:
@@ -56,7 +56,11 @@ def _seeded(declaration: OpDeclaration) -> OpDeclaration:
 
 
 def _traced(
-    declaration: OpDeclaration, function: Function, externs: Collection[str], gpus: Sequence[str]
+    declaration: OpDeclaration,
+    function: Function,
+    externs: Collection[str],
+    gpus: Sequence[str],
+    weights: Weights | None,
 ) -> TracedOp:
     parameters = parameters_of(declaration, function)
     defaults = {name: x for name, x in parameters.items() if x is not inspect.Parameter.empty}
