@@ -18,6 +18,8 @@ from tests.fuzz.programs import shape_of
 
 # Both back ends change their schedules at powers of two, and at these.
 _THRESHOLDS = (12, 768, *(1 << n for n in range(2, 19)))
+# Products have tiles of these sizes, along all of their axes at once.
+_TILES = (4, 6, 8, 14, 16, 32, 64, 256)
 _INTS = (0, 1, 2, 3, -1, -2, 5, -7, 20, 128, -129, 300, 3_000_000, 2**31, -(2**31) - 1, 2**40)
 _FLOATS = (0.0, 1.0, -1.0, 0.5, 0.1, 2.5, -3.75, 1e-3, 1e4)
 
@@ -72,6 +74,7 @@ def random_calls(program, traced, seed, count, most_points):
         is_large, is_hard = at >= count // 2, at % 2 == 1
         # Hard values are judged by many runs of eager.
         most = most_points // 8 if is_hard else most_points
+        most *= 16 if program.has_products else 1
         for _ in range(20):
             numbers = _numbers(program, rng, is_large, has_zeros=at == 2)
             if _most_points(program, loops, numbers) <= most:
@@ -93,6 +96,8 @@ def _numbers(program, rng, is_large, has_zeros):
         if program.offsets and rng.random() < 0.7:
             edge = rng.choice(program.offsets) * rng.choice([1, 1, 2, 3])
         (sizes if place in sizes else leading)[place] = edge + rng.choice([-1, 0, 1, 1, 37])
+    if is_large and program.has_products and rng.random() < 0.8:
+        sizes = {name: rng.choice((0, *_TILES)) + rng.choice([0, 1, 1]) or 1 for name in sizes}
     for name in sizes:
         sizes[name] = max(sizes[name], 2 * (f"{name} > 1" in program.require))
     others = {"k": rng.choice(_INTS[: rng.choice([6, 16])]), "s": rng.choice(_FLOATS)}

@@ -12,6 +12,9 @@ from tests.fuzz import steps
 _PLAIN = ("M, N", "N, M", "K, M, N", "M, N, K", "M, N, 3", "N", "M, 1", "")
 _LEADING = ("..., N", "..., M, N", "..., N, M", "..., 1", "..., N, 3", "M, N", "N", "")
 _BROADCAST = ("M, N", "N, M", "K, M, N", "M, N", "M, N, K", "M|1, N", "M, N|1", "N|1", "M|1, N|1")
+_MATRICES = ("M, N, K", "K, M, N", "K, N, M", "K, M, N", "M, K, N", "M, N", "N, K", "K, N", "N")
+_IMAGES = ("K, 4, M, N", "K, M, N", "K, 4, M, N", "M, K, N", "K, 4, N, M", "M, N")
+_HEADS = ("K, 4, M, N", "K, M, N", "K, 4, N, M", "K, 4, M, N", "K, N, M", "K, 4, K, N", "K, K, N")
 # Only these, the first of each list, tell every size that the others may need.
 _FIRST_SHAPES = 5
 _FLOATS = ("float32",) * 4 + ("bfloat16", "float16", "float64")
@@ -36,6 +39,8 @@ class _Kind:
     has_offsets: bool = False
     # Whether a line may do what the ranks of a `...` tell apart.
     reaches_inside: bool = True
+    # Whether it is of products: all arrays then have one dtype, and sizes lie round the tiles'.
+    has_tiles: bool = False
 
 
 KINDS = {
@@ -51,6 +56,9 @@ KINDS = {
     "roundings": _Kind(steps.ROUNDINGS, dtypes=("bfloat16", "float16", "bfloat16", "float32")),
     "gradients": _Kind(steps.POINTWISE + steps.FOLDS, dtypes=_FLOATS, gradients=1),
     "errors": _Kind(steps.ERRORS),
+    "products": _Kind(steps.PRODUCTS, _MATRICES, _FLOATS, has_tiles=True),
+    "convolutions": _Kind(steps.CONVOLUTIONS, _IMAGES, _FLOATS, gradients=0.3, has_tiles=True),
+    "attention": _Kind(steps.ATTENTION, _HEADS, _FLOATS, has_tiles=True),
 }
 
 
@@ -92,6 +100,10 @@ class Program:
         numbers = map(int, re.findall(r"(?<![\w.])\d+(?![\w.])", "\n".join(self.lines)))
         return sorted({n for n in numbers if 16 < n < 1024})
 
+    @property
+    def has_products(self):
+        return bool(re.search("@|conv|linear|einsum|cdist|_mm|attention", "\n".join(self.lines)))
+
     def writing_into(self, name):
         return replace(self, args=self.args | {name: f"{self.args[name]}!"}, backward=False)
 
@@ -131,7 +143,8 @@ class _Author:
             shapes = kind.shapes if at else kind.shapes[:_FIRST_SHAPES]
             if at == 1 and kind.shapes is _BROADCAST:
                 shapes = shapes[_FIRST_SHAPES:]
-            self._arrays[f"x{at}"] = rng.choice(kind.dtypes), rng.choice(shapes)
+            dtypes = self._arrays["x0"][:1] if at and kind.has_tiles else kind.dtypes
+            self._arrays[f"x{at}"] = rng.choice(dtypes), rng.choice(shapes)
         self._sizes = dict(_GENERIC_SIZES)
         if kind.has_offsets:
             self._sizes |= {"K": 2, "M": self._big + 23, "N": 2 * self._big + 17}
@@ -149,7 +162,9 @@ class _Author:
         rng, lines, wanted = self._rng, [], self._rng.randint(1, 7)
         groups = [self._kind.steps, *(rng.choice([self._kind.steps, x]) for x in _BASIC)]
         for attempt in range(16 * wanted):
-            line = self._line(rng.choice(rng.choice(groups) if attempt > 3 else groups[0]))
+            line = self._line(
+                rng.choice(rng.choice(groups) if self._may_stray(attempt, lines) else groups[0])
+            )
             if values := self._values_of(line):
                 for scope, value in zip(self._scopes, values, strict=True):
                     scope[f"v{len(lines)}"] = value
@@ -159,6 +174,10 @@ class _Author:
         names = self._names()
         returned = dict.fromkeys([*rng.choices(names, k=rng.randrange(3)), names[-1]])
         return self._declared([*lines, f"return {', '.join(returned)},"])
+
+    def _may_stray(self, attempt, lines):
+        """Few lines of products suit any given shapes, so the first takes many tries."""
+        return bool(lines) if self._kind.has_tiles else attempt > 3
 
     def _names(self):
         return [name for name in self._scopes[0] if name not in _SCALARS]

@@ -23,7 +23,18 @@ def places(x, into, dim):
     return whole(x).long() % into.shape[dim]
 
 
-HELPERS = {"torch": torch, "F": F, "math": math} | {x.__name__: x for x in (whole, as_type, places)}
+def filters(x, outputs, inputs, *size):
+    """A weight of fixed shape, from the first elements of any tensor."""
+    count = math.prod((outputs, inputs, *size))
+    return F.pad(x.flatten(), (0, count))[:count].reshape(outputs, inputs, *size)
+
+
+def int8(x):
+    return whole(x * 40).to(torch.int8)
+
+
+HELPERS = {"torch": torch, "F": F, "math": math}
+HELPERS |= {x.__name__: x for x in (whole, as_type, places, filters, int8)}
 
 
 def _steps(text):
@@ -128,4 +139,36 @@ whole({a}) // whole({b}) ; whole({a}) % whole({b}) ; {a}.select({d}, {k}) ; {a}[
 {a}.index_select({d}, whole({b}).long().flatten()) ; {a}.reshape(-1, {size}) ; whole({a}) // {k}
 {a}[..., :4] + {b}[..., :4] ; {a}.unflatten(-1, (-1, 7)) ; {a}.amax({d}) ; {a} + 12 // {k}
 {a} * (1 / ({size} - 2)) ; whole({a}) ** ({k} % 5 - 1) ; F.one_hot(whole({a}).long(), 4)
+""")
+PRODUCTS = _steps("""
+{a} @ {b} ; {a} @ {b}.mT ; {a}.mT @ {b} ; {a}.mT @ {a} ; F.linear({a}, {b}, {b}[:, 0]).relu()
+({a} @ {b}.mT).amax(-1) ; ({a} @ {b}).logsumexp(-1) ; F.silu({a} @ {b}.mT) * ({a} @ {b}.abs().mT)
+F.rms_norm({a}, {a}.shape[-1:], eps=0.1) @ {b}.mT ; ({a} @ {b}.mT).argmin(-1) ; {a}.tril() @ {b}
+torch.einsum("bij,bkj->ik", {a}, {a}) ; torch.einsum("ijb,kjb->bik", {a}, {b}) ; {a}[::2] @ {b}
+({a}[..., None, :] * {b}).sum(-1) ; torch.cdist({a}, {b}, 1) ; torch._int_mm(int8({a}), int8({b}))
+torch.cdist({a}, {b}, 2, "donot_use_mm_for_euclid_dist") ; torch._int_mm(int8({a}), int8({b}).T)
+F.layer_norm({a} @ {b}.mT @ {b} + {a}, {a}.shape[-1:], eps=0.1) ; {a} @ {b}.flip(-1).mT
+{a} @ ((int8({b}) & 15) - 8).to({a}.dtype).mT ; torch.cat(({a}, {a}.abs()), -2) @ {b}
+""")
+CONVOLUTIONS = _steps("""
+F.conv1d({a}, {b}[..., :3], padding={n}) ; F.conv1d({a}, {a}[..., :2], None, {n} + 1, 1, 2).relu()
+F.conv2d({a}[None], {b}[None, :, :3, :2], padding={n}) ; F.conv1d({a}, {b}[..., :1])
+F.conv2d({a}[:, None], filters({b}, 7, 1, 3, 3), None, {n} + 1, 1) ; F.conv1d({a}, {b}, padding=2)
+F.conv2d({a}, filters({b}, 17, 4, 3, 3), padding="same") ; F.conv2d({a}, filters({b}, 4, 4, 1, 1))
+F.conv2d({a}, filters({b}, 4, 1, 3, 5), None, 1, {n}, 1, 4) ; F.conv_transpose1d({a}.mT, {a}[:1].mT)
+F.conv2d({a}, filters({b}, 6, 2, 2, 3), None, (1, 2), ({n}, 1), (2, 1), 2)
+F.conv3d({a}[:, None], filters({b}, 3, 1, 2, 3, 3), None, 1, 1) ; F.max_pool2d({a}.relu(), 3, 2, 1)
+F.conv_transpose2d({a}, filters({b}, 4, 4, 3, 3), None, {n} + 1, 1, {n})
+F.conv_transpose2d({a}, filters({b}, 4, 2, 4, 2), None, 2, (1, 0), 0, 2, (1, {n} + 1))
+F.conv_transpose1d({a}, {a}.transpose(0, 1)[..., :3], None, 2, {n})
+""")
+ATTENTION = _steps("""
+F.scaled_dot_product_attention({a}, {b}, {b}) ; ({a} @ {b}.mT).softmax(-1) @ {b}
+F.scaled_dot_product_attention({a}, {b}, {b}.flip(-1), is_causal=True)
+F.scaled_dot_product_attention({a}, {b}, {b}, {a}[..., :1] > {b}[..., :1].mT)
+F.scaled_dot_product_attention({a}, {b}, {b}, {b}[..., :1].mT, scale=0.5)
+F.scaled_dot_product_attention({a}, {b}[:, :2], {b}[:, 2:], enable_gqa=True)
+F.scaled_dot_product_attention({a}[..., :1, :], {b}, {b}[..., :3])
+({a} @ {b}.mT).tanh().masked_fill({b}[..., :1].mT > {n}, -9).softmax(-1) @ {b}
+({a} @ {a}.mT + torch.full_like({a} @ {a}.mT, -math.inf).triu({n} * 9 + 1)).softmax(-1) @ {a}
 """)
