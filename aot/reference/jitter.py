@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from aot.ir.ops import MATH_FUNCTIONS
 from aot.reference.compare import finite_sizes, widened
 from aot.reference.traps import Untrapped
-from aot.reference.unspecified import scrambled, unspecified_elements
+from aot.reference.unspecified import padding_may_spoil, scrambled, unspecified_elements
 from aot.trace import schema
 
 _ULPS = 4
@@ -106,6 +106,11 @@ class Jittered(Untrapped):
         result = self._moved(name, op, args, kwargs)
         if unspecified is not None:
             result.copy_(self._scrambled(result, unspecified))
+        for each, spoiled in zip(
+            tree_leaves(result), padding_may_spoil(name, op, args), strict=False
+        ):
+            if spoiled is not None and self._run % 2:
+                each.masked_fill_(spoiled, math.nan)
         return result
 
     def _moved(self, name: str, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
@@ -120,6 +125,9 @@ class Jittered(Untrapped):
         if name in _CENTRING and self._run % 2:
             with self:
                 return decomposition_table[op](*args, **kwargs)
+        if name == "scaled_mm":
+            with self:
+                return _scaled_product(self._run % 2 == 0, *schema.all_arguments(op, args, kwargs))
         if name in _SUMS | _MEANS and is_plain:
             return self._sum(name, op, args, kwargs)
         if name in _ARITHMETIC | _FUNCTIONS and is_plain:
@@ -246,6 +254,14 @@ class Rounding(Untrapped):
     def compute(self, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
         self.is_seen |= schema.plain_name(op).strip("_") in _SUMS | _MEANS | _SCALE_FREE
         return op(*args, **kwargs)
+
+
+def _scaled_product(scales_first: bool, a: Any, b: Any, row: Any, column: Any, *rest: Any) -> Any:
+    """Eager scales the operands on a CPU, and the sums on a GPU."""
+    bias, _, dtype, _ = rest
+    wide = a.float(), b.float()
+    sums = (wide[0] * row) @ (wide[1] * column) if scales_first else torch.mm(*wide) * row * column
+    return (sums if bias is None else sums + bias).to(dtype or a.dtype)
 
 
 def _error_floor(

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
 
 from aot.trace import schema
 
@@ -73,6 +74,28 @@ def _writes_to_each_element(
     if name == "index_copy":
         return counts.index_add_(args[1], args[2], ones)
     return torch.ops.aten.index_put_(counts, args[1], ones, True)  # type: ignore[no-any-return]
+
+
+def padding_may_spoil(name: str, op: OpOverload, args: Sequence[Any]) -> list[torch.Tensor | None]:
+    """For each result of a convolution or its gradient: the channels in which a padded zero may
+    meet a factor that is not finite. Eager skips such a term or not, by size and dtype."""
+
+    def reached_from(factor: int, result: int) -> torch.Tensor | None:
+        if args[factor].isfinite().all():
+            return None
+        marks = [torch.ones_like(x, dtype=torch.float64) if torch.is_tensor(x) else x for x in args]
+        marks[factor] = (~args[factor].isfinite()).double()
+        if name == "convolution":
+            marks[2] = None  # the bias
+        found = tree_leaves(op(*marks))[result]
+        return None if found is None else (found > 0).any(tuple(range(2, found.ndim)), True)
+
+    if name == "convolution":
+        return [reached_from(1, 0)]
+    if name == "convolution_backward":
+        is_transposed = args[7]
+        return [reached_from(2, 0), reached_from(1 if is_transposed else 0, 1)]
+    return []
 
 
 def scrambled(

@@ -73,6 +73,13 @@ def _attention(*args: Any, **kwargs: Any) -> Any:
     return result.to(dtype)
 
 
+def _cdist(x1: Any, x2: Any, p: float = 2.0, compute_mode: object = None) -> Any:
+    """Torch's own picks a formula by the sizes, and one of them cancels badly."""
+    batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
+    a, b = (x.expand(*batch, *x.shape[-2:]) for x in (x1, x2))
+    return torch.ops.aten._cdist_forward(a, b, p, 2)
+
+
 def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
     if not isinstance(eps, torch.SymFloat):
         return torch.rms_norm(input, normalized_shape, weight, eps)
@@ -227,6 +234,7 @@ DIFFERENTIABLE_FORMS: dict[object, Callable[..., Any]] = {
     torch.max_pool1d: _max_pool1d,
     F.interpolate: _interpolate,
     F.scaled_dot_product_attention: _attention,
+    torch.cdist: _cdist,
     F.rms_norm: _rms_norm,
     torch.rms_norm: _rms_norm,
     torch.take_along_dim: _take_along_dim,

@@ -5,7 +5,7 @@ import math
 from collections.abc import Hashable, Sequence
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import FALSE, TRUE, Expr, apply, at_least, const, index_value, select
+from aot.ir.expr import FALSE, TRUE, Expr, apply, at_least, cast, const, index_value, select
 from aot.ir.index import ONE, Index, maximum, product
 from aot.ir.ops import Op
 from aot.trace.dtypes import Scalar, convert
@@ -19,8 +19,8 @@ from aot.trace.rules.build import (
     with_unit_dims,
     wrap_dim,
 )
-from aot.trace.rules.movement.views import transpose
-from aot.trace.rules.pointwise.arithmetic import plus, times
+from aot.trace.rules.movement.views import reshape, transpose
+from aot.trace.rules.pointwise.arithmetic import constant_power, plus, times
 from aot.trace.rules.rows.reductions import mapped
 from aot.trace.rules.table import Step, rule
 from aot.trace.tensors.view import Position, View, generate, spliced
@@ -65,6 +65,44 @@ def matmul(step: Step, a: View, b: View) -> View:
     batch = range(2 - max(a.rank, b.rank), 0)
     kept = [*batch, *(name for name in ("row", "column") if name in left + right)]
     return contract(step, [(a, left), (b, right)], kept)
+
+
+@rule("_int_mm")
+def _integer_product(step: Step, a: View, b: View) -> View:
+    return matmul(step, a, b)
+
+
+@rule("_scaled_mm")
+def _scaled_product(
+    step: Step,
+    a: View,
+    b: View,
+    row_scale: View,
+    column_scale: View,
+    bias: View | None,
+    result_scale: View | None,
+    *_: object,
+) -> View:
+    """The scales apply to the sums, so that both operands stay in 8 bits."""
+    if result_scale is not None and step.dtype.itemsize == 1:
+        raise refuse(
+            "eager applies `scale_result` on some devices and not on others",
+            "Ask for a wider `out_dtype`, then scale and cast the result.",
+        )
+    result = matmul(step, a, b)
+    rows, columns = result.shape
+    scales = row_scale, column_scale
+    if all(step.path.is_equal(product(scale.shape), 1) for scale in scales):
+        scales = reshape(row_scale, []), reshape(column_scale, [])
+    else:
+        step.path.require_equal(row_scale.shape + column_scale.shape, [rows, 1, 1, columns])
+    result = elementwise(
+        step, lambda x, row, column: x * row * column, result, *scales, dtypes=[step.working] * 3
+    )
+    if bias is None:
+        return result
+    step.path.require_equal([product(bias.shape)], [columns])
+    return elementwise(step, plus, result, reshape(bias, [columns]), dtypes=[step.working] * 2)
 
 
 @rule("addmm", "addmv", "baddbmm")
@@ -156,6 +194,33 @@ def _cross(step: Step, a: View, b: View, dim: int | None) -> View:
         return a.load(second) * b.load(third) - a.load(third) * b.load(second)
 
     return generate(shape, at)
+
+
+@rule("_cdist_backward")
+def _distance_gradient(
+    step: Step, grad: View, a: View, b: View, order: float, distances: View
+) -> View:
+    """Each point's, summed over the points of `b`. Two that coincide pass none."""
+
+    def term(index: Position, other: Position) -> Expr:
+        *batch, row, component = index
+        gap = a.load(index) - b.load((*batch, *other, component))
+        share, distance = (x.load((*batch, row, *other)) for x in (grad, distances))
+        sign = cast(gap > 0, gap.dtype) - cast(gap < 0, gap.dtype)
+        if order == 1:
+            return share * sign
+        if order == math.inf:
+            is_elsewhere = apply(Op.MIN, apply(Op.CEIL, abs(abs(gap) - distance)), 1)
+            return share * sign * (1 - is_elsewhere)
+        if order == 2:
+            return select(distance.eq(0), 0, gap * (share / distance))
+        power = constant_power(abs(gap), order - 1)
+        slope = sign * power * share / constant_power(distance, order - 1)
+        return select(distance.eq(0) | (gap.eq(0) if order < 1 else FALSE), 0, slope)
+
+    if order == 0:
+        return generate(a.shape, lambda _: const(0, step.working))
+    return fold_with(Op.ADD, step.working, a.shape, b.shape[-2:-1], term)
 
 
 @rule("scaled_dot_product_attention")

@@ -12,10 +12,8 @@ from aot.ir.node import Node, postorder, substitute, walk
 from aot.ir.ops import Op
 from aot.ir.reduce import Component
 from aot.ir.tensor import Buffer, Computed, Role, inputs_of, positions
-from aot.trace.rules.build import reduce_dims
 from aot.trace.rules.layers import resampling, windows  # noqa: F401
 from aot.trace.rules.movement import assembly  # noqa: F401
-from aot.trace.rules.movement.views import reshape
 from aot.trace.rules.pointwise.creation import full
 from aot.trace.rules.table import RULES, Step, rule
 from aot.trace.sizes.conditions import conjuncts
@@ -128,20 +126,3 @@ def _fold(
 ) -> View:
     shape = (*x.shape[:-2], x.shape[-2] // product(size), *extents)
     return transposed(step, x, shape, "im2col", lambda unknown: (unknown, size, *settings))
-
-
-@rule("convolution_backward")
-def _convolution_backward(
-    step: Step, grad: View, x: View, weight: View, _: object, *settings: Any
-) -> list[View]:
-    *rest, _wanted = settings
-
-    def through(varied: View, arguments: Callable[[View], Any]) -> View:
-        return transposed(step, grad, varied.shape, "convolution", arguments)
-
-    per_channel = reduce_dims(Op.ADD, grad, [0, *range(2, grad.rank)])
-    return [
-        through(x, lambda unknown: (unknown, weight, None, *rest)),
-        through(weight, lambda unknown: (x, unknown, None, *rest)),
-        reshape(per_channel, grad.shape[1:2]),
-    ]

@@ -1,11 +1,11 @@
-"""Sliding windows: pooling, convolution and unfolding."""
+"""Sliding windows: pooling and unfolding."""
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Expr, all_of, at_least, const, index_value, same_index, select, within
+from aot.ir.expr import TRUE, Expr, all_of, at_least, const, index_value, select, within
 from aot.ir.index import (
     ONE,
     ZERO,
@@ -20,15 +20,11 @@ from aot.ir.index import (
 )
 from aot.ir.ops import Op
 from aot.ir.reduce import Values, combiner
-from aot.trace.refusal import EagerError, current_line
 from aot.trace.rules.build import (
-    elementwise,
     fold,
     fold_with,
     is_of_sizes,
     require_filled,
-    with_unit_dims,
-    without_unit_dims,
 )
 from aot.trace.rules.movement.views import reshape
 from aot.trace.rules.pointwise.arithmetic import is_nan
@@ -44,7 +40,7 @@ _NOWHERE = const(DType.int64.highest, DType.int64)
 
 
 @dataclass(frozen=True)
-class _Slide:
+class Slide:
     """A window's way along one dimension."""
 
     extent: Index
@@ -69,20 +65,22 @@ class _Slide:
         return window * self.stride - self.before
 
 
-def _each(setting: Setting, rank: int) -> list[Index]:
+def per_dimension(setting: Setting, rank: int) -> list[Index]:
     values = [setting] if isinstance(setting, int) else list(setting)
     return [*map(as_index, values * rank if len(values) == 1 else values)]
 
 
-def _slides(
+def slides_over(
     extents: Shape, size: Setting, stride: Setting, padding: Setting, dilation: Setting = 1
-) -> list[_Slide]:
-    settings = (_each(x, len(extents)) for x in (size, stride or size, padding, padding, dilation))
-    return [_Slide(*fields) for fields in zip(extents, *settings, strict=True)]
+) -> list[Slide]:
+    settings = (
+        per_dimension(x, len(extents)) for x in (size, stride or size, padding, padding, dilation)
+    )
+    return [Slide(*fields) for fields in zip(extents, *settings, strict=True)]
 
 
-def _taps(
-    slides: Sequence[_Slide], windows: Position, taps: Position, may_overhang: bool = False
+def tap_places(
+    slides: Sequence[Slide], windows: Position, taps: Position, may_overhang: bool = False
 ) -> tuple[Position, Expr]:
     """Where a tap of a window falls, and whether that is inside the input."""
     places: list[Index] = []
@@ -100,7 +98,7 @@ def _spatial_rank(step: Step) -> int:
     return next(int(letter) for letter in step.name if letter.isdigit())
 
 
-def _pooled_shape(step: Step, x: View, slides: Sequence[_Slide], ceil_mode: bool) -> Shape:
+def _pooled_shape(step: Step, x: View, slides: Sequence[Slide], ceil_mode: bool) -> Shape:
     require_filled(step, x, len(slides))
     for slide in slides:
         step.path.require(at_least(slide.dilation, 1))
@@ -120,16 +118,16 @@ def _average_pool(
     divisor: int | None = None,
 ) -> View:
     rank = _spatial_rank(step)
-    slides = _slides(x.shape[-rank:], size, stride, padding)
+    slides = slides_over(x.shape[-rank:], size, stride, padding)
     shape = _pooled_shape(step, x, slides, ceil_mode)
     if rank == 3:  # here eager does not count the padding
         step.path.require(*(at_least(slide.extent, slide.size) for slide in slides))
 
     def term(index: Position, taps: Position) -> Expr:
-        places, inside = _taps(slides, index[-rank:], taps, ceil_mode)
+        places, inside = tap_places(slides, index[-rank:], taps, ceil_mode)
         return select(inside, x.load((*index[:-rank], *places), inside), 0)
 
-    def covered(slide: _Slide, window: Index) -> Index:
+    def covered(slide: Slide, window: Index) -> Index:
         if not ceil_mode and (counts_padding or slide.before is ZERO):
             return slide.size
         start = slide.start(window)
@@ -168,9 +166,9 @@ def _max_pool(
     ceil_mode: bool,
 ) -> View | tuple[View, View]:
     rank = _spatial_rank(step)
-    slides = _slides(x.shape[-rank:], size, stride, padding, dilation)
+    slides = slides_over(x.shape[-rank:], size, stride, padding, dilation)
     shape, sizes = _pooled_shape(step, x, slides, ceil_mode), [slide.size for slide in slides]
-    window = functools.partial(_taps, slides, may_overhang=ceil_mode)
+    window = functools.partial(tap_places, slides, may_overhang=ceil_mode)
     largest, places = _largest(step, x, shape, sizes, window)
     if not step.name.endswith("indices"):
         return largest
@@ -255,137 +253,16 @@ def _adaptive_max_pool(step: Step, x: View, counts: Sequence[IndexLike]) -> tupl
     return _largest(step, x, (*x.shape[:-rank], *counts), windows.widest, windows.taps)
 
 
-def _require_nonempty(step: Step, *extents: IndexLike) -> None:
-    """Eager takes some empty ones. Only such a call is refused, and not the whole op."""
-    if any(step.path.example(as_index(extent)) < 1 for extent in extents):
-        raise EagerError(f"{step.name} is given an empty dimension", "", current_line())
-    step.path.require(*(at_least(extent, 1) for extent in extents))
-
-
-@rule("conv1d", "conv2d", "conv3d")
-def _convolve(
-    step: Step,
-    x: View,
-    weight: View,
-    bias: View | None,
-    stride: Setting,
-    padding: Setting | str,
-    dilation: Setting,
-    groups: IndexLike,
-) -> View:
-    if x.rank < weight.rank:
-        batched = _convolve(
-            step, with_unit_dims(x, [0]), weight, bias, stride, padding, dilation, groups
-        )
-        return without_unit_dims(batched, [0])
-    outputs, inputs, *size = weight.shape
-    slides = _slides(
-        x.shape[2:], size, stride, 0 if isinstance(padding, str) else padding, dilation
-    )
-    if padding == "same":
-        reaches = [(slide.size - 1) * slide.dilation for slide in slides]
-        slides = [
-            replace(s, before=n // 2, after=n - n // 2)
-            for s, n in zip(slides, reaches, strict=True)
-        ]
-    step.path.require(at_least(groups, 1))
-    step.path.require_equal([x.shape[1], outputs % groups], [inputs * groups, 0])
-    # With no input channels, eager's result has no channels either.
-    outputs = outputs if inputs is not ZERO else ZERO
-    if inputs is not ZERO:
-        _require_nonempty(step, inputs, outputs, *size)
-        step.path.require(*(at_least(n, 1) | at_least(0, x.shape[0]) for n in x.shape[2:]))
-
-    def term(index: Position, inner: Position) -> Expr:
-        (batch, output, *windows), (channel, *taps) = index, inner
-        places, inside = _taps(slides, tuple(windows), tuple(taps))
-        source = output // (outputs // groups) * inputs + channel
-        value = select(inside, x.load((batch, source, *places), inside), 0)
-        return value * weight.load((output, *inner))
-
-    shape = (x.shape[0], outputs, *(slide.count(step) for slide in slides))
-    sums = fold_with(Op.ADD, step.working, shape, [inputs, *size], term)
-    return sums if outputs is ZERO else _biased(step, sums, bias)
-
-
-def _biased(step: Step, sums: View, bias: View | None) -> View:
-    if bias is None:
-        return sums
-    step.path.require_equal(bias.shape, sums.shape[1:2])
-    return elementwise(
-        step, Expr.__add__, sums, reshape(bias, [*bias.shape, *[1] * (sums.rank - 2)])
-    )
-
-
-@rule("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
-def _convolve_transposed(
-    step: Step,
-    x: View,
-    weight: View,
-    bias: View | None,
-    stride: Setting,
-    padding: Setting,
-    extra: Setting,
-    groups: IndexLike,
-    dilation: Setting,
-) -> View:
-    """Each output gathers from the windows that cover it."""
-    if x.rank < weight.rank:
-        settings = stride, padding, extra, groups, dilation
-        batched = _convolve_transposed(step, with_unit_dims(x, [0]), weight, bias, *settings)
-        return without_unit_dims(batched, [0])
-    channels, outputs, *size = weight.shape
-    slides = _slides(x.shape[2:], size, stride, padding, dilation)
-    extents = [
-        s.start(s.extent - 1) + (s.size - 1) * s.dilation + 1 - s.after + more
-        for s, more in zip(slides, _each(extra, len(size)), strict=True)
-    ]
-    _require_nonempty(step, groups, channels, outputs, *x.shape[2:], *size, *extents)
-    step.path.require_equal([x.shape[1], channels % groups], [channels, 0])
-
-    def term(index: Position, inner: Position) -> Expr:
-        (batch, output, *places), (channel, *taps) = index, inner
-        source, windows, covers = output // outputs * (channels // groups) + channel, [], TRUE
-        for s, place, tap in zip(slides, places, taps, strict=True):
-            start = place + s.before - tap * s.dilation
-            covers &= within(start, 0, s.extent * s.stride) & same_index(start % s.stride, 0)
-            windows.append(start // s.stride)
-        value = x.load((batch, source, *windows), covers)
-        return select(covers, value * weight.load((source, output % outputs, *taps)), 0)
-
-    shape = (x.shape[0], outputs * groups, *extents)
-    sums = fold_with(Op.ADD, step.working, shape, [channels // groups, *size], term)
-    return _biased(step, sums, bias)
-
-
-@rule("convolution")
-def _convolution(
-    step: Step,
-    x: View,
-    weight: View,
-    bias: View | None,
-    stride: Setting,
-    padding: Setting,
-    dilation: Setting,
-    is_transposed: bool,
-    extra: Setting,
-    groups: IndexLike,
-) -> View:
-    if is_transposed:
-        return _convolve_transposed(step, x, weight, bias, stride, padding, extra, groups, dilation)
-    return _convolve(step, x, weight, bias, stride, padding, dilation, groups)
-
-
 @rule("im2col")
 def _unfold(
     step: Step, x: View, size: Setting, dilation: Setting, padding: Setting, stride: Setting
 ) -> View:
     require_filled(step, x, 2)
-    slides = _slides(x.shape[-2:], size, stride, padding, dilation)
+    slides = slides_over(x.shape[-2:], size, stride, padding, dilation)
     sizes, counts = [slide.size for slide in slides], [slide.count(step) for slide in slides]
 
     def at(index: Position) -> Expr:
-        places, inside = _taps(slides, index[-2:], index[-4:-2])
+        places, inside = tap_places(slides, index[-2:], index[-4:-2])
         return select(inside, x.load((*index[:-4], *places), inside), 0)
 
     patches = generate((*x.shape[:-2], *sizes, *counts), at).typed(x.dtype)

@@ -167,7 +167,7 @@ def vector_norm(step: Step, x: View, order: Scalar, dims: Dims, keepdim: bool) -
     if order == 0:
         return over(Op.ADD, lambda value: cast(value.ne(0), value.dtype))
     # Of a single element eager takes the size, and no power that could overflow or vanish.
-    is_single = FALSE if step.name == "cdist" else same_index(count_of(x, along), 1)
+    is_single = FALSE if "cdist" in step.name else same_index(count_of(x, along), 1)
 
     def term(value: Expr) -> Expr:
         if order == 2:
@@ -190,15 +190,19 @@ def _dist(step: Step, a: View, b: View, order: Scalar) -> View:
     return vector_norm(step, elementwise(step, Expr.__sub__, a, b), order, None, False)
 
 
-@rule("cdist")
+@rule("cdist", "_cdist_forward")
 def _cdist(step: Step, a: View, b: View, order: Scalar, _: object) -> View:
     step.path.require_equal(a.shape[-1:], b.shape[-1:])
     pairs = with_unit_dims(a, [a.rank - 1]), with_unit_dims(b, [b.rank - 2])
     gaps = elementwise(step, Expr.__sub__, *pairs)
     # Unlike a norm's, eager's largest gap here skips a NaN, and its count of gaps keeps one.
     if order == math.inf:
-        gaps = mapped(gaps, lambda gap: select(is_nan(gap), 0, gap))
-    elif order == 0:
+        sizes = mapped(gaps, lambda gap: select(is_nan(gap), 0, abs(gap)))
+        largest = _kept(reduce_dims(Op.MAX, sizes, [gaps.rank - 1]), [gaps.rank - 1], False)
+        return mapped(
+            largest, lambda size: select(size > 0, size, 0)
+        )  # for points of no components
+    if order == 0:
         gaps = mapped(gaps, lambda gap: select(is_nan(gap), gap, cast(gap.ne(0), gap.dtype)))
         order = 1
     return vector_norm(step, gaps, order, -1, False)
