@@ -9,6 +9,7 @@ from aot.ir.expr import FALSE, TRUE, Expr, apply, at_least, cast, const, index_v
 from aot.ir.index import ONE, Index, maximum, product
 from aot.ir.ops import Op
 from aot.trace.dtypes import Scalar, convert
+from aot.trace.refusal import refuse
 from aot.trace.rules.build import (
     broadcast,
     broadcast_shapes,
