@@ -10,7 +10,7 @@ from typing import Any
 
 from aot.driver import assemble
 from aot.driver.failures import FailedOpsError, InternalError
-from aot.driver.lower import LoweredOp, load_function, lower, trace
+from aot.driver.lower import LoweredOp, load_function, load_module, lower, trace
 from aot.driver.notes import notes_on
 from aot.driver.options import Options
 from aot.driver.progress import Progress
@@ -50,6 +50,8 @@ def lower_ops(
         # Imported here, the author's modules serve every worker.
         _, failures = for_each_op(partial(load_function, project), list(project.ops), 0, advance)
         names = [name for name in project.ops if name not in failures]
+        if names:
+            load_module(project)
         ops, more_failures = for_each_op(lower_op, names, options.jobs, advance)
     return ops, failures | more_failures
 
@@ -107,7 +109,7 @@ def _package(
             project, ops, folder, record, options, progress, library.fingerprints
         )
     write_record(folder, record)
-    notes = [note for name, op in ops.items() for note in notes_on(name, op.traced)]
+    notes = [note for name, op in ops.items() for note in notes_on(project, name, op.traced)]
     return Build(folder, record, ops, (*notes, *gpu.code.notes), {})
 
 

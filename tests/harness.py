@@ -22,7 +22,7 @@ from aot.driver.progress import Progress
 from aot.driver.verify import import_package
 from aot.errors import AuthorError, Origin
 from aot.manifest.load import parse_op
-from aot.manifest.model import Project
+from aot.manifest.model import Project, WeightsDeclaration
 from aot.manifest.targets import CPU_TIERS
 
 _numbers = itertools.count()
@@ -57,13 +57,16 @@ def op(function, args, **table):
     return {"function": function, "args": args, **table}
 
 
-def build(ops, *, cpu=("baseline",), cuda=(), externs=(), name=None, **options):
+def build(
+    ops, *, cpu=("baseline",), cuda=(), externs=(), name=None, weights=None, embed=True, **options
+):
     """Builds `ops`, a dict of tables by name.
 
     cpu: the tiers. Without "baseline", the first one fills its place too, so ("avx2",) compiles
         one tier only, and ("portable16",) runs the 16-lane loops anywhere. With several, switch by
         `module.runtime.set_cpu`, where "baseline" then names that first one.
     externs: `aot.manifest.model.Extern`s.
+    weights: the nn.Module of [tool.aot.weights], to go with `embed`.
     options: those of `aot.driver.options.Options`, such as keep_going=True, verify=True,
         flags=("-fsanitize=address",), compiler="g++", python=False or jobs=2. The default, jobs=0,
         works in this process. Without keep_going, an op that fails raises FailedOpsError, an
@@ -82,6 +85,8 @@ def build(ops, *, cpu=("baseline",), cuda=(), externs=(), name=None, **options):
             if not options.get("keep_going"):
                 raise
             failures[op_name] = error
+    functions.weights, origin = weights, Origin("pyproject.toml", 1)
+    declared = WeightsDeclaration(f"{functions.__name__}:weights", embed, origin)
     project = Project(
         root=root,
         module=name,
@@ -91,6 +96,7 @@ def build(ops, *, cpu=("baseline",), cuda=(), externs=(), name=None, **options):
         cuda=tuple(cuda),
         ops=declarations,
         externs={extern.name: extern for extern in externs},
+        weights=None if weights is None else declared,
     )
     stand_ins = {} if "baseline" in cpu else {"baseline": cpu[0]}
     settings = Options(**{"verify": False, "jobs": 0, "stand_ins": stand_ins, **options})

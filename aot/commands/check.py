@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         kernels = max(len(variant.plan.steps) for variant in op.variants)
         parts = [counted(len(op.variants), "variant"), counted(kernels, "kernel")]
         print(f"ok  {name:{width}}  {', '.join(parts + ['backward'] * bool(op.gradient))}")
-        notes += notes_on(name, op.traced)
+        notes += notes_on(project, name, op.traced)
     for note in notes:
         print(f"note: {note}", file=sys.stderr)
     if failures:

@@ -52,6 +52,7 @@ def _op_line(name: str, op: Mapping[str, Any]) -> str:
         counted(len(op["variants"]), "variant"),
         op["backward"] and f"gradients of {', '.join(op['backward'])}",
         op["captured_bytes"] and f"embeds {size_text(op['captured_bytes'])}",
+        op.get("loaded_bytes") and f"`load` gives it {size_text(op['loaded_bytes'])}",
         not op["gpu"] and "CPU only",
     ]
     return f"{name}({args})  {'; '.join(str(fact) for fact in facts if fact)}"

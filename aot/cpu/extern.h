@@ -27,7 +27,7 @@ struct Contiguous {
 // Turns a failure of any kind into the thread's last error.
 template <class Call>
 uint32_t call_extern(const char* name, Call call) {
-  const aot_call context = {sizeof(aot_call), nullptr, nullptr, 0};
+  const aot_call context = {sizeof(aot_call), nullptr, nullptr, 0, nullptr};
   clear_error();
   try {
     const int status = call(&context);

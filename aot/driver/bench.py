@@ -11,6 +11,7 @@ import torch
 
 from aot.driver import timing
 from aot.driver.lower import load_function, variant_label
+from aot.driver.verify import ops_of
 from aot.ir.index import evaluate, product
 from aot.ir.tensor import Program, Role, Scattered
 from aot.manifest.model import Project
@@ -42,7 +43,7 @@ def measure_op(
 ) -> Iterator[Measurement]:
     """Each variant that serves the op's first typical size on a CPU, or its last on a GPU."""
     name = op.declaration.name
-    function, kernel = load_function(project, name), getattr(package, name)
+    function, kernel = load_function(project, name), getattr(ops_of(project, package), name)
     wanted = (op.declaration.sizes or ({},))[-1 if device == "cuda" else 0]
     measured = set()
     for variant in op.variants:

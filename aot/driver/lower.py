@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
+
 import aot
 from aot.cpu.generate import generate
 from aot.cpu.tiers import TIERS
@@ -24,9 +26,10 @@ from aot.ir.tensor import Program
 from aot.manifest.model import OpDeclaration, Project
 from aot.store.cache import Cache, digest, digest_of_modules
 from aot.store.graphs import dump_graph, graph_digest, load_graph
-from aot.trace.functions import import_function
+from aot.trace.functions import import_function, import_object
 from aot.trace.model import TracedOp, Variant
 from aot.trace.ops import trace_op
+from aot.trace.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,19 @@ def load_function(project: Project, op: str) -> Any:
             _refuse_hidden_module(project, declaration)
 
 
+def load_module(project: Project) -> torch.nn.Module | None:
+    """The one whose weights `load` replaces."""
+    if not (declared := project.weights):
+        return None
+    make_importable(project)
+    with mock.patch.object(sys, "dont_write_bytecode", True):
+        module = import_object(project, declared.module, declared.origin)
+    if not isinstance(module, torch.nn.Module):
+        way_out = "Name the instance of nn.Module that the functions use."
+        raise AuthorError(f"{declared.module} is not a module of torch's", way_out, declared.origin)
+    return module
+
+
 def _refuse_hidden_module(project: Project, declaration: OpDeclaration) -> None:
     """An author's `signal.py` would lose to Python's, and `src/mylib` to an installed copy."""
     name = declaration.function.partition(":")[0].partition(".")[0]
@@ -88,7 +104,8 @@ def _refuse_hidden_module(project: Project, declaration: OpDeclaration) -> None:
 
 
 def trace(project: Project, op: str) -> TracedOp:
-    return trace_op(project.ops[op], load_function(project, op), project.externs, project.cuda)
+    function, weights = load_function(project, op), Weights(load_module(project))
+    return trace_op(project.ops[op], function, project.externs, project.cuda, weights)
 
 
 def lower(project: Project, op: TracedOp, tiers: Sequence[str], cache: Cache) -> LoweredOp:

@@ -9,16 +9,22 @@ from aot.ir.node import find, substitute
 from aot.ir.ops import Op
 from aot.ir.reduce import Reduce
 from aot.ir.tensor import Computed
+from aot.ir.weights import Weight
+from aot.manifest.model import Project
 from aot.trace.model import TracedOp
 
 # A BLAS wins once it can reuse both factors about this many times, over this long a sum.
 _LARGE_SIDE = 32
 
 
-def notes_on(name: str, op: TracedOp) -> Iterator[str]:
+def notes_on(project: Project, name: str, op: TracedOp) -> Iterator[str]:
     yield from op.notes
-    if size := captured_bytes(op):
-        yield f"{name} embeds {size_text(size)} of captured tensors"
+    weights = weights_of(op)
+    if fixed := sum(len(x.data) for x in weights if not x.names):
+        note = f"{name} embeds {size_text(fixed)} of captured tensors"
+        if project.weights:
+            note += f" that are not in {project.weights.module}'s state_dict, and that `load` keeps"
+        yield note
     for variant in op.variants[:1]:
         tensors = [] if variant.cuda_program else variant.program.tensors()
         for tensor in tensors:
@@ -32,9 +38,8 @@ def notes_on(name: str, op: TracedOp) -> Iterator[str]:
                 return
 
 
-def captured_bytes(op: TracedOp) -> int:
-    distinct = {x for variant in op.variants for x in variant.program.constants.values()}
-    return sum(len(weight.data) for weight in distinct)
+def weights_of(op: TracedOp) -> set[Weight]:
+    return {weight for variant in op.variants for weight in variant.program.constants.values()}
 
 
 def _is_large_product(tensor: Computed, op: TracedOp) -> bool:

@@ -11,7 +11,7 @@ import torch
 from aot import __version__
 from aot.driver.assemble import Gpu, Ops
 from aot.driver.lower import LoweredOp
-from aot.driver.notes import captured_bytes
+from aot.driver.notes import weights_of
 from aot.errors import AuthorError
 from aot.ir.printer import index_text
 from aot.link.folder import RECORD_FILE, RECORD_FORMAT
@@ -37,7 +37,7 @@ def make_record(
             for target in (*project.cuda, "ptx")
             if target in sizes
         },
-        "ops": {name: _op_record(name, op, gpu) for name, op in ops.items()},
+        "ops": {name: _op_record(project, name, op, gpu) for name, op in ops.items()},
         "left_out": [name for name in project.ops if name not in ops],
         # What the check against eager ran. Records of the first release lack it.
         "check": {"targets": [], "skipped": [], "ops": {}},
@@ -48,7 +48,8 @@ def write_record(folder: Path, record: Mapping[str, Any]) -> None:
     (folder / RECORD_FILE).write_text(json.dumps(record, separators=(",", ":")) + "\n")
 
 
-def _op_record(name: str, op: LoweredOp, gpu: Gpu) -> dict[str, Any]:
+def _op_record(project: Project, name: str, op: LoweredOp, gpu: Gpu) -> dict[str, Any]:
+    weights, embeds = weights_of(op.traced), not project.weights or project.weights.embed
     variants = []
     for (label, _, lowered), place in zip(op.labelled(name), gpu.places[name], strict=True):
         kernels = [
@@ -62,7 +63,8 @@ def _op_record(name: str, op: LoweredOp, gpu: Gpu) -> dict[str, Any]:
         "args": _signature(op.traced.declaration.args),
         "backward": op.traced.differentiable,
         "gpu": any(gpu.units(name)),
-        "captured_bytes": captured_bytes(op.traced),
+        "captured_bytes": sum(len(x.data) for x in weights if embeds or not x.names),
+        "loaded_bytes": sum(len(x.data) for x in weights if x.names),
         "variants": variants,
     }
 

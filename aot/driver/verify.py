@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_map_only
 
 from aot.driver.coverage import account, schedules_of
 from aot.driver.failures import FailedOpsError
-from aot.driver.lower import LoweredOp, compiler_digest, load_function, programs_digest
+from aot.driver.lower import LoweredOp, compiler_digest, load_function, load_module, programs_digest
 from aot.driver.options import Options
 from aot.driver.progress import Progress
 from aot.driver.workers import for_each_op
@@ -36,6 +36,7 @@ from aot.store.graphs import graph_digest
 from aot.trace.functions import Function
 from aot.trace.model import TracedOp
 from aot.trace.samples import sample_arguments
+from aot.trace.weights import state_of
 
 T = TypeVar("T")
 
@@ -52,6 +53,13 @@ def import_package(folder: Path, name: str | None = None) -> ModuleType:
         way_out = "If it needs a library that an extern names, add its folder to LD_LIBRARY_PATH."
         raise AuthorError(f"the built package does not load: {error}", way_out) from None
     return module
+
+
+def ops_of(project: Project, package: ModuleType) -> Any:
+    """What has the ops as attributes, on the weights that the author's functions use."""
+    if project.weights and not project.weights.embed:
+        return package.load(state_of(load_module(project)))
+    return package
 
 
 def verify(
@@ -83,6 +91,7 @@ def _verify_on_cpu(
     """The tiers and each op's account. One with a fingerprint gets a glance once it has passed."""
     # Only workers load the package: this process must stay safe to fork, and outlive a crash.
     package = functools.cache(lambda: import_package(folder))
+    built = functools.cache(lambda: ops_of(project, package()))
 
     def usable_tiers(_: str) -> list[str]:
         package().runtime.set_cpu("baseline")  # whatever AOT_CPU says
@@ -104,7 +113,7 @@ def _verify_on_cpu(
     def on_tier(tier: str, name: str, /, *args: object, **keywords: object) -> Any:
         package().runtime.set_cpu(tier)
         package().runtime.set_num_threads(2)  # a worker's torch has one
-        return _with_tensors(getattr(package(), name), *args, **keywords)
+        return _with_tensors(getattr(built(), name), *args, **keywords)
 
     def check(name: str) -> Any:
         kernels = {tier: functools.partial(on_tier, tier, name) for tier in tiers}
@@ -139,7 +148,9 @@ def _verify_on_gpu(
         with _fresh_copy(folder, {"AOT_CPU": "", "AOT_CUDA": forced}) as package:
             image = package.runtime.info()["cuda"].get(torch.cuda.current_device())
             if image in record["cuda"] and image not in images:
-                check = functools.partial(_check_on_gpu, project, ops, package, image)
+                check = functools.partial(
+                    _check_on_gpu, project, ops, ops_of(project, package), image
+                )
                 _check_each(check, names, 0, progress, f"Verifying on {image}")
                 images.append(image)
     return images
@@ -169,9 +180,9 @@ def _agrees_at_a_glance(op: TracedOp, function: Function, kernel: Function) -> b
 
 
 def _check_on_gpu(
-    project: Project, ops: Mapping[str, TracedOp], package: ModuleType, image: str, name: str
+    project: Project, ops: Mapping[str, TracedOp], built: Any, image: str, name: str
 ) -> None:
-    kernel = functools.partial(_with_tensors, getattr(package, name))
+    kernel = functools.partial(_with_tensors, getattr(built, name))
     check_built_op(ops[name], load_function(project, name), {image: kernel}, "cuda")
 
 

@@ -8,6 +8,7 @@ from aot.emit.writer import Writer
 from aot.errors import AuthorError
 from aot.host.python_api import documentation
 from aot.host.signature import Kind, Parameter, Signature, distinct, literal
+from aot.manifest.model import Project
 
 _SCALARS = {Kind.REAL: "double", Kind.INTEGER: "int64_t", Kind.BOOL: "bool"}
 # Keywords of C and C++ that Python allows as names, common macros, and our own types.
@@ -35,6 +36,30 @@ _LIBRARY_FUNCTIONS = (
     ("The CPU tier in use, such as avx2; NULL if AOT_CPU names none.", "const char*", "cpu_tier",
      "void", "aot::cpu_tier()"),
 )  # fmt: skip
+_WEIGHTS_FUNCTIONS = (
+    ("Reads a safetensors file, an index of shards, or a folder with either, for aot_call.weights."
+     "\nThe checkpoint's names have the prefix in front, which may be NULL.", "int", "load_weights",
+     "const char* path, const char* prefix, aot_weights** weights",
+     "aot::checkpoint_loader.load_file(path, prefix, weights)"),
+    ("The same from named arrays in the CPU's memory, which it copies.", "int", "load_arrays",
+     "size_t count, const char* const* names, const DLTensor* arrays, const char* prefix, "
+     "aot_weights** weights", "aot::load_tensors(count, names, arrays, prefix, weights)"),
+    ("Frees a set, or NULL. No call may be using it, nor be queued on a GPU.", "void",
+     "free_weights", "aot_weights* weights", "aot::checkpoint_loader.release(weights)"),
+)  # fmt: skip
+
+# A program that lists the first release's four fields of aot_call must compile without a warning.
+_WITHOUT_WEIGHTS = """\
+#define AOT_CALL_WITHOUT_WEIGHTS 1
+#include "aot/abi.h"
+"""
+_WITH_WEIGHTS = """\
+#include "aot/abi.h"
+
+#ifndef AOT_CALL_HAS_WEIGHTS
+#error "include this header before those of libraries that load no weights"
+#endif
+"""
 
 _PREFACE = """\
 Each op has two functions, which return AOT_OK or an aot_status.
@@ -45,9 +70,9 @@ NULL, and the workspace that the call needs. It reads no array's data.
 The other runs the op, and is reentrant. On the CPU, call may be NULL."""
 
 
-def declarations(prefix: str, signatures: Sequence[Signature], comments: bool = True) -> str:
+def declarations(project: Project, signatures: Sequence[Signature], comments: bool = True) -> str:
     """The enums and prototypes."""
-    out = Writer()
+    out, prefix = Writer(), project.name
 
     def comment(text: str) -> None:
         if comments:
@@ -55,7 +80,7 @@ def declarations(prefix: str, signatures: Sequence[Signature], comments: bool = 
             out.line(_comment(text))
 
     _refuse_shared_names(prefix, signatures)
-    for text, returned, name, parameters, _ in _LIBRARY_FUNCTIONS:
+    for text, returned, name, parameters, _ in _own_functions(project):
         comment(text)
         out.line(f"{returned} {prefix}_{name}({parameters});")
     for signature in signatures:
@@ -73,18 +98,19 @@ def declarations(prefix: str, signatures: Sequence[Signature], comments: bool = 
     return out.text()
 
 
-def header(prefix: str, signatures: Sequence[Signature]) -> str:
-    guard = f"AOT_LIBRARY_{prefix}_H_"
+def header(project: Project, signatures: Sequence[Signature]) -> str:
+    guard = f"AOT_LIBRARY_{project.name}_H_"
     return (
         f"{_comment(_PREFACE)}\n#ifndef {guard}\n#define {guard}\n\n"
-        '#include "aot/abi.h"\n\n#ifdef __cplusplus\nextern "C" {\n#endif\n'
-        f"{declarations(prefix, signatures)}\n#ifdef __cplusplus\n}}\n#endif\n\n#endif\n"
+        f"{_WITH_WEIGHTS if project.weights else _WITHOUT_WEIGHTS}\n"
+        '#ifdef __cplusplus\nextern "C" {\n#endif\n'
+        f"{declarations(project, signatures)}\n#ifdef __cplusplus\n}}\n#endif\n\n#endif\n"
     )
 
 
-def definitions(prefix: str, signatures: Sequence[Signature]) -> str:
-    out = Writer()
-    for _, returned, name, parameters, value in _LIBRARY_FUNCTIONS:
+def definitions(project: Project, signatures: Sequence[Signature]) -> str:
+    out, prefix = Writer(), project.name
+    for _, returned, name, parameters, value in _own_functions(project):
         out.line(f"AOT_EXPORT {returned} {prefix}_{name}({parameters}) {{ return {value}; }}")
     out.line(f"AOT_EXPORT const aot::Library* {prefix}__library() {{ return &aot::library; }}")
     for position, signature in enumerate(signatures):
@@ -106,6 +132,10 @@ def definitions(prefix: str, signatures: Sequence[Signature]) -> str:
                 op = f"*aot::package.ops[{position}]"
                 out.line(f"return aot::{function}({op}, arguments, results, last);")
     return out.text()
+
+
+def _own_functions(project: Project) -> Sequence[tuple[str, str, str, str, str]]:
+    return (*_LIBRARY_FUNCTIONS, *(_WEIGHTS_FUNCTIONS if project.weights else ()))
 
 
 def _types(prefix: str, signature: Signature, enums: bool = True) -> list[str]:

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from aot.emit.cxx import Unit
-from aot.host.statics import Statics, braces, string
+from aot.host.statics import Statics, braces, dtype_text, string
 from aot.ir.derived import Derived, rebound
 from aot.ir.expr import Tensor
 from aot.ir.index import evaluate, product
 from aot.ir.tensor import Buffer
 from aot.ir.weights import Weight
+from aot.manifest.model import Project
+from aot.runtime.sources import DATA_SUFFIX
 
 DATA_FORMAT = 1
 _MAGIC = b"aotwheel weights"
@@ -30,14 +32,16 @@ class DataFile:
 
 
 class Constants:
-    def __init__(self, file_name: str, recipes: Mapping[Tensor, Unit], statics: Statics) -> None:
-        self._file_name = file_name
+    def __init__(self, project: Project, recipes: Mapping[Tensor, Unit], statics: Statics) -> None:
+        self._file_name = f"lib{project.name}{DATA_SUFFIX}"
+        self._declared = project.weights
         self._recipes = recipes
         self._statics = statics
         # The rows of the runtime's table, and their positions. Inputs come before what they make.
         self._rows: dict[str, int] = {}
         self._stored: dict[str, tuple[int, memoryview]] = {}
         self._file_bytes = _HEADER.size
+        self._replaceable: dict[tuple[str, ...], tuple[int, Buffer]] = {}
         self._executables: dict[str, int] = {}
 
     def executable(self, unit: Unit, weights: Mapping[Buffer, Weight]) -> str:
@@ -49,11 +53,19 @@ class Constants:
 
     def table(self) -> str:
         """The runtime's `Constants`, once every executable has been asked for."""
+        names = sorted(
+            (name.encode(), position, precedence)
+            for tied, (position, _) in self._replaceable.items()
+            for precedence, name in enumerate(tied, 1)
+        )
         return braces(
             self._statics.list("Constant", self._rows),
             len(self._executables),
             string(self._file_name) if self._stored else None,
             string(self._header()),
+            "&checkpoint_loader" if self._declared else None,
+            self._statics.list("Weight", map(self._weight, self._replaceable)),
+            self._statics.list("WeightName", (braces(string(x), *rest) for x, *rest in names)),
         )
 
     def data_file(self) -> DataFile | None:
@@ -70,12 +82,27 @@ class Constants:
         if isinstance(buffer, Derived):
             unit = self._recipes[buffer.recipe]
             inputs = [self._position(rebound(x, buffer.operands), weights) for x in unit.constants]
-            row = braces(_bytes(buffer), -1, f"&{unit.symbol}", self._statics.list("int", inputs))
+            listed = self._statics.list("int", inputs)
+            row = braces(_bytes(buffer), -1, -1, f"&{unit.symbol}", listed)
         else:
-            row = braces(_bytes(buffer), self._offset(weights[buffer]), None, "{}")
+            weight, number = weights[buffer], -1
+            if weight.names:
+                entry = len(self._replaceable), buffer
+                number, _ = self._replaceable.setdefault(weight.names, entry)
+            row = braces(_bytes(buffer), self._offset(weight), number, None, "{}")
         return self._rows.setdefault(row, len(self._rows))
 
+    def _weight(self, names: tuple[str, ...]) -> str:
+        _, buffer = self._replaceable[names]
+        return braces(
+            self._statics.list("const char*", map(string, names)),
+            dtype_text(buffer.dtype),
+            self._statics.list("int64_t", (extent.constant for extent in buffer.shape)),
+        )
+
     def _offset(self, weight: Weight) -> int:
+        if weight.names and self._declared and not self._declared.embed:
+            return -1
         if weight.digest not in self._stored:
             self._stored[weight.digest] = self._file_bytes, weight.data
             self._file_bytes += len(weight.data) + -len(weight.data) % _ALIGNMENT

@@ -20,15 +20,16 @@ from aot.runtime import sources as runtime
 def generate(project: Project, ops: Sequence[CompiledOp], recipes: Mapping[Tensor, Unit]) -> Host:
     described = list(signatures(ops))
     statics = Statics()
-    constants = Constants(f"lib{project.name}{runtime.DATA_SUFFIX}", recipes, statics)
+    constants = Constants(project, recipes, statics)
     tables = _tables(described, recipes.values(), constants, statics)
-    sources = {"tables.cpp": tables + c_api.definitions(project.name, described)}
+    sources = {"tables.cpp": tables + c_api.definitions(project, described)}
     headers = {f"aot/{path.name}": path.read_text() for path in runtime.PUBLIC_HEADERS} | {
-        f"{project.name}.h": c_api.header(project.name, described)
+        f"{project.name}.h": c_api.header(project, described)
     }
+    can_load = project.weights is not None
     python = {path.name: path.read_text() for path in runtime.PACKAGE_FILES} | {
-        "__init__.py": python_api.init_module(described),
-        "__init__.pyi": python_api.stub(described),
+        "__init__.py": python_api.init_module(described, can_load),
+        "__init__.pyi": python_api.stub(described, can_load),
         "_functions.py": python_api.functions_module(described),
         "_about.py": _about(project, described, headers["aot/abi.h"]),
         "torch.py": torch_module(project.name, described),
@@ -37,6 +38,8 @@ def generate(project: Project, ops: Sequence[CompiledOp], recipes: Mapping[Tenso
     if any(signature.has_numpy_style for signature in described):
         python["_numpy_style.py"] = numpy_style_module(described)
         python |= {path.name: path.read_text() for path in runtime.NUMPY_STYLE_FILES}
+    if can_load:
+        python[runtime.WEIGHTS_FILE.name] = runtime.WEIGHTS_FILE.read_text()
     return Host(sources, headers, python, constants.data_file())
 
 
@@ -52,7 +55,7 @@ def _tables(
     ops = statics.list("const Op*", [OpTable(op, statics, constants).pointer() for op in described])
     tiers = sum(is_built << target for target, is_built in enumerate(built))
     package = braces(ops, tiers, "&cuda_gpu" if has_gpu else None, constants.table())
-    headers = ["call.h", "error.h", "exact.h", *["gpu_table.h"] * has_gpu]
+    headers = ["call.h", "error.h", "exact.h", "loader.h", *["gpu_table.h"] * has_gpu]
     return (
         "".join(f'#include "runtime/{header}"\n' for header in headers)
         + "".join(f"\nextern const aot::Code {code};" for code in dict.fromkeys(codes))
@@ -65,7 +68,7 @@ def _tables(
 def _about(project: Project, described: Sequence[Signature], abi: str) -> str:
     # cffi has no preprocessor.
     types = "".join(line for line in abi.splitlines(keepends=True) if not line.startswith("#"))
-    declarations = types + c_api.declarations(project.name, described, comments=False)
+    declarations = types + c_api.declarations(project, described, comments=False)
     return (
         f"NAME = {project.name!r}\n"
         f"LIBRARY = '{runtime.LIBRARY_FOLDER}/lib{project.name}.so'\n"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from aot.emit.writer import Writer
-from aot.host.python_api import defaults_of, documentation, numpy_style_parameters
+from aot.host.python_api import defaults_of, documentation, numpy_style_parameters, table
 from aot.host.signature import Kind, Signature, literal
 from aot.manifest.model import ArrayType
 from aot.trace.model import Returns
@@ -21,11 +21,17 @@ def numpy_style_module(signatures: Sequence[Signature]) -> str:
     out.line(f"from . import _gufunc as {own}gufunc")
     out.line(f"from ._functions import FUNCTIONS as {own}FUNCTIONS\n")
     out.line(f"{own}type, {own}refusals = type, (TypeError, ValueError)")
-    for position, signature in enumerate(styled):
-        out.line()
-        _write_description(out, signature, own, position)
-        out.line("\n")
-        _write_function(out, signature, own, position)
+    out.line("\n")
+    with out.indented(f"def _styled({own}FUNCTIONS):"):
+        for position, signature in enumerate(styled):
+            _write_description(out, signature, own, position)
+            out.line()
+            _write_function(out, signature, own, position)
+            out.line()
+            out.line(f"{signature.name}.__qualname__ = {signature.name!r}")
+        out.line(f"return {table({x.name: x.name for x in styled})}")
+    out.line("\n")
+    out.line(f"{', '.join(x.name for x in styled)}, = _styled({own}FUNCTIONS).values()")
     return out.text()
 
 
@@ -35,14 +41,17 @@ def _write_description(out: Writer, signature: Signature, own: str, position: in
     arrays = {name: kind for name, kind in declared if isinstance(kind, ArrayType)}
     layouts = [f"{own}gufunc.Layout{layout}" for layout in signature.layouts()]
     built = (
-        tuple(str(table[x.dtype] if isinstance(x.dtype, str) else x.dtype) for x in arrays.values())
-        for table in declaration.dtypes
+        tuple(
+            str(dtypes[x.dtype] if isinstance(x.dtype, str) else x.dtype) for x in arrays.values()
+        )
+        for dtypes in declaration.dtypes
     )
     numbers = (p for p in signature.parameters if p.kind not in (Kind.ARRAY, Kind.CHOICE))
     scalars = [p.name for p in numbers if not p.is_seed]
     out.line(f"{own}plain{position} = {own}FUNCTIONS[{signature.name!r}]")
     with out.indented(f"{own}general{position} = {own}gufunc.Gufunc(", ")"):
         out.line(f"{signature.name!r},")
+        out.line(f"{own}plain{position},")
         with out.indented("[", "],"):
             for (name, kind), layout in zip(arrays.items(), layouts, strict=False):
                 fields = (ascii(name), layout, repr(str(kind.dtype)), kind.written, kind.optional)

@@ -83,9 +83,10 @@ def functions_module(signatures: Sequence[Signature]) -> str:
     out = Writer("    ")
     out.line('"""Each op\'s function, and what autograd needs to know of it."""')
     out.line()
-    out.line("from ._seeds import seeded\nfrom .runtime import _library")
-    out.line()
-    with out.indented("FUNCTIONS = {", "}"):
+    out.line("from ._seeds import seeded\nfrom .runtime import _library\n")
+    out.line("# The ops that draw random numbers.")
+    out.line(f"SEEDED = {literal([x.name for x in signatures if x.picks_a_seed])}\n\n")
+    with out.indented("def _native(weights):"), out.indented("return {", "}"):
         for position, signature in enumerate(signatures):
             defaults = defaults_of(signature)
             # Python misreads a tuple of one in a builtin's signature, so it is shown as a list.
@@ -95,10 +96,21 @@ def functions_module(signatures: Sequence[Signature]) -> str:
             choices = {p.name: literal(p.choices) for p in signature.parameters if p.choices}
             with out.indented(f"{signature.name!r}: _library.make_function(", "),"):
                 out.line(f"{position}, {signature.positional_count(defaults)}, {doc!a},")
-                out.line(f"{table(defaults)}, {table(choices)},")
-    out.line("# The ops that draw random numbers.")
-    out.line(f"SEEDED = {literal([x.name for x in signatures if x.picks_a_seed])}")
-    out.line("FUNCTIONS.update({name: seeded(FUNCTIONS[name]) for name in SEEDED})")
+                out.line(f"{table(defaults)}, {table(choices)}, weights,")
+    out.line("\n")
+    with out.indented("def bind(weights):"):
+        out.line("functions = _native(weights)")
+        out.line("return functions | {name: seeded(functions[name]) for name in SEEDED}")
+    out.line("\n")
+    with out.indented("def public(functions):"):
+        names = tuple(signature.name for signature in signatures if not signature.forward)
+        styled = ""
+        if any(signature.has_numpy_style for signature in signatures):
+            out.line("from ._numpy_style import _styled\n")
+            styled = " | _styled(functions)"
+        out.line(f"return {{name: functions[name] for name in {names}}}{styled}")
+    out.line("\n")
+    out.line("FUNCTIONS = bind(None)")
     out.line("# The parameters, those that are written, those with gradients, and the cotangents.")
     cotangents = {
         gradient.forward.name: gradient.parameters[len(gradient.forward.parameters) :]
@@ -119,40 +131,53 @@ def functions_module(signatures: Sequence[Signature]) -> str:
     return out.text()
 
 
-def init_module(signatures: Sequence[Signature]) -> str:
+def init_module(signatures: Sequence[Signature], can_load: bool) -> str:
     names = [signature.name for signature in signatures if not signature.forward]
     styled = [signature.name for signature in signatures if signature.has_numpy_style]
     return (
         '"""Kernels that were compiled ahead of time, for NumPy, torch, JAX and CuPy arrays."""\n\n'
         "from . import _functions, runtime\n"
         + "".join(f"from ._numpy_style import {name}\n" for name in styled)
+        + "from ._weights import load\n" * can_load
         + "\n"
         + "".join(f"{x} = _functions.FUNCTIONS[{x!r}]\n" for x in names if x not in styled)
-        + f"\n__all__ = {[*names, 'runtime']}\n"
+        + f"\n__all__ = {[*names, *['load'] * can_load, 'runtime']}\n"
     )
 
 
-def stub(signatures: Sequence[Signature]) -> str:
+def stub(signatures: Sequence[Signature], can_load: bool) -> str:
     out = Writer("    ")
+    public = [signature for signature in signatures if not signature.forward]
     # An op may bear a builtin's name.
-    out.line("import builtins as _b\nimport typing as _t\n\nfrom . import runtime as runtime")
-    for signature in signatures:
-        if signature.forward:
-            continue
-        types = {parameter.name: _annotation(parameter) for parameter in signature.parameters}
-        returned = {
-            Returns.NOTHING: "None",
-            Returns.ARRAY: "_t.Any",
-            Returns.TUPLE: f"_b.tuple[{', '.join(['_t.Any'] * signature.result_count) or '()'}]",
-        }[signature.traced.returns]
-        types["out"] = f"{returned} | None"
-        listed = _parameter_list(signature, types, defaults_of(signature), " = ")
-        if signature.has_numpy_style:
-            listed = numpy_style_parameters(signature, {"axis": "_b.int | None"} | types, " = ")
+    out.line("import builtins as _b\n" + "import os as _os\n" * can_load + "import typing as _t\n")
+    out.line("from . import runtime as runtime")
+    for signature in public:
         out.line()
-        with out.indented(f"def {signature.name}({listed}) -> {returned}:"):
-            out.line(_docstring(documentation(signature)))
+        _write_stub(out, signature)
+    if can_load:
+        out.line()
+        with out.indented("class _Model:"):
+            for signature in public:
+                out.line("@_b.staticmethod")
+                _write_stub(out, signature)
+        source = "_b.str | _os.PathLike[_b.str] | _t.Mapping[_b.str, _t.Any]"
+        out.line(f'\ndef load(source: {source}, prefix: _b.str = "") -> _Model: ...')
     return out.text()
+
+
+def _write_stub(out: Writer, signature: Signature) -> None:
+    types = {parameter.name: _annotation(parameter) for parameter in signature.parameters}
+    returned = {
+        Returns.NOTHING: "None",
+        Returns.ARRAY: "_t.Any",
+        Returns.TUPLE: f"_b.tuple[{', '.join(['_t.Any'] * signature.result_count) or '()'}]",
+    }[signature.traced.returns]
+    types["out"] = f"{returned} | None"
+    listed = _parameter_list(signature, types, defaults_of(signature), " = ")
+    if signature.has_numpy_style:
+        listed = numpy_style_parameters(signature, {"axis": "_b.int | None"} | types, " = ")
+    with out.indented(f"def {signature.name}({listed}) -> {returned}:"):
+        out.line(_docstring(documentation(signature)))
 
 
 def _docstring(text: str) -> str:

@@ -8,8 +8,7 @@ from aot.host.constants import Constants
 from aot.host.model import CompiledVariant
 from aot.host.refusals import bad_indices, needs
 from aot.host.signature import Kind, Parameter, Shape, Signature, dimension_text
-from aot.host.statics import Statics, braces, string
-from aot.ir.dtypes import DType
+from aot.host.statics import Statics, braces, dtype_text, string
 from aot.ir.expr import TRUE, Expr, at_least, same_index
 from aot.ir.index import Index, Size, Symbol, product, total
 from aot.ir.kernel import ExternalCall, Plan
@@ -173,8 +172,7 @@ class OpTable:
         parameters = self._signature.parameters
         for at, array in enumerate(self._signature.operands(variant)):
             if array is not None:
-                name = "bool_" if array.dtype is DType.bool else array.dtype.name
-                key.append(f"uint8_t(DType::{name})")
+                key.append(f"uint8_t({dtype_text(array.dtype)})")
             elif at < len(parameters) and parameters[at].kind is not Kind.ARRAY:
                 choice = self._signature.choice(parameters[at], variant)
                 key.append("kAbsent" if choice is None else str(choice))

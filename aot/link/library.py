@@ -65,6 +65,7 @@ def link_library(
     generated = [Source(Path(name).name, text, flags) for name, text in code.files.items()]
     has_gpu = any(units[GPU_LAUNCHERS] for units in code.units.values())
     files = [*runtime.LIBRARY_SOURCES, *runtime.CUDA_SOURCES * has_gpu]
+    files += runtime.CHECKPOINT_SOURCES if project.weights else ()
     files += [CONSTRUCTORS_SOURCE] if project.externs else []
     fixed = [_runtime_source(file, flags) for file in files]
     shared = [*fixed, *(source for tier in tiers for source in externs[tier])]

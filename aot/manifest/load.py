@@ -8,7 +8,7 @@ from typing import Any
 
 from aot.errors import AuthorError, Origin
 from aot.manifest import names, targets
-from aot.manifest.model import Extern, OpDeclaration, Project
+from aot.manifest.model import Extern, OpDeclaration, Project, WeightsDeclaration
 from aot.manifest.ops import read_op
 from aot.manifest.table import Table, expect, listed, read_toml
 
@@ -25,7 +25,9 @@ def load_project(root: Path) -> Project:
     manifest = read_toml(root / file.name)
     settings = manifest.table("tool").table("aot")
     settings.read("format", _check_format, None)
-    settings.allow_only("format", "module", "name", "path", "cpu", "cuda", "ops", "externs")
+    settings.allow_only(
+        "format", "module", "name", "path", "cpu", "cuda", "ops", "externs", "weights"
+    )
     ops = _read_ops(settings.table("ops"))
     module = settings.read("module", names.module_name, "")
     module = module or manifest.table("project").read_required("name", _module_of, '"my-kernels"')
@@ -39,6 +41,7 @@ def load_project(root: Path) -> Project:
         cuda=settings.read("cuda", targets.parse_cuda, targets.DEFAULT_CUDA),
         ops=ops,
         externs={name: _read_extern(root, name, externs.table(name)) for name in externs.values},
+        weights=_read_weights(settings, ops),
     )
 
 
@@ -76,6 +79,21 @@ def _read_ops(table: Table) -> dict[str, OpDeclaration]:
             way_out = "Add a table [tool.aot.ops.NAME] with `function` and `args`."
             raise AuthorError("the project declares no ops", way_out)
     return ops
+
+
+def _read_weights(settings: Table, ops: Mapping[str, OpDeclaration]) -> WeightsDeclaration | None:
+    if "weights" not in settings.values:
+        return None
+    table = settings.table("weights")
+    table.allow_only("module", "embed")
+    for name in (name for name in ops if name in names.WEIGHTS_FUNCTIONS):
+        cause = f"with [tool.aot.weights], the C library has its own use for the name `{name}`"
+        raise AuthorError(cause, "Choose another.", ops[name].origin)
+    return WeightsDeclaration(
+        module=table.read_required("module", names.function_reference, '"model:encoder"'),
+        embed=table.read("embed", lambda value: expect(value, bool), True),
+        origin=table.origin,
+    )
 
 
 def _read_extern(root: Path, name: str, table: Table) -> Extern:

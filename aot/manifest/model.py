@@ -82,6 +82,18 @@ class OpDeclaration:
     style: str | None = None
     # Set by the trace of a function that draws random numbers. SEED is then the last of `args`.
     is_seeded: bool = False
+    # "tf32" lets a GPU round the factors of float32 products to TF32.
+    precision: str | None = None
+
+
+@dataclass(frozen=True)
+class WeightsDeclaration:
+    """The module whose state_dict names the weights that `load` replaces."""
+
+    module: str
+    # Whether the package holds the module's own values.
+    embed: bool
+    origin: Origin
 
 
 @dataclass(frozen=True)
@@ -95,3 +107,4 @@ class Project:
     cuda: tuple[str, ...]
     ops: Mapping[str, OpDeclaration]
     externs: Mapping[str, Extern] = field(default_factory=dict)
+    weights: WeightsDeclaration | None = None

@@ -11,6 +11,7 @@ from aot.manifest.table import expect
 RESERVED = ("out", "runtime", "torch")
 # These follow the prefix in every library's C names, and those follow an op's name.
 _LIBRARY_FUNCTIONS = ("load", "last_error", "abi_version", "set_num_threads", "cpu_tier")
+WEIGHTS_FUNCTIONS = ("load_weights", "load_arrays", "free_weights")
 _OP_SUFFIXES = ("_plan", "_backward", "_backward_plan")
 
 

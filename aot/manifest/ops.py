@@ -26,7 +26,7 @@ MAX_INTEGERS = 60
 
 _KEYS = (
     "function args dtypes constants require sizes samples backward cuda_function tolerance verify"
-    " style"
+    " style precision"
 )
 
 Arguments = Mapping[str, ArrayType | ScalarType]
@@ -67,6 +67,7 @@ def read_op(name: str, table: Table) -> OpDeclaration:
         tolerance=table.read("tolerance", _tolerance, 0.0),
         verify=table.read("verify", lambda value: expect(value, bool), True),
         style=table.read("style", _style, None),
+        precision=table.read("precision", _precision, None),
     )
 
 
@@ -203,6 +204,12 @@ def _style(value: Any) -> str:
     if expect(value, str) != "numpy":
         raise AuthorError(f"`{value}` is not a style", 'Write "numpy", or leave the key out.')
     return "numpy"
+
+
+def _precision(value: Any) -> str:
+    if expect(value, str) != "tf32":
+        raise AuthorError(f"`{value}` is not a precision", 'Write "tf32", or leave the key out.')
+    return "tf32"
 
 
 def _tolerance(value: Any) -> float:

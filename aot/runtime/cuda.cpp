@@ -305,6 +305,11 @@ char* allocate_memory(size_t bytes) {
   return ok ? static_cast<char*>(memory) : nullptr;
 }
 
+void release_memory(char* memory) {
+  const Loading lock;
+  driver().release(memory);
+}
+
 // On a stream of its own: the caller's may be capturing, and any other may use the copy next.
 bool upload(char* target, const char* source, size_t bytes) {
   if (!bytes) return true;

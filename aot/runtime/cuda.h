@@ -34,6 +34,7 @@ uint64_t context_id();
 
 // Memory for constants. These work while a graph is being captured, and are done when they return.
 char* allocate_memory(size_t bytes);
+void release_memory(char* memory);
 bool upload(char* target, const char* source, size_t bytes);
 
 // Queues a copy between two layouts of one shape. Strides are in bytes and of any sign, and

@@ -18,10 +18,11 @@ struct Copy {
 
 // A function that returns false or null has set the thread's error.
 struct Gpu {
-  // Runs the body in a context of the device, which the next five need.
+  // Runs the body in a context of the device, which the next six need.
   aot_status (*within)(int device, aot_status (*body)(void*), void* data);
   uint64_t (*context)();
   char* (*allocate)(size_t bytes);
+  void (*release)(char* memory);
   bool (*upload)(char* target, const char* source, size_t bytes);
   bool (*copy)(const Copy&, void* stream);
   bool (*load_all)();

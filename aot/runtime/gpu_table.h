@@ -18,6 +18,7 @@ const Gpu cuda_gpu = {
     },
     cuda::context_id,
     cuda::allocate_memory,
+    cuda::release_memory,
     cuda::upload,
     [](const Copy& copy, void* stream) {
       static_assert(AOT_MAX_RANK <= cuda::kMaxCopyRank);

@@ -11,14 +11,17 @@ INCLUDE_DIRS = (FOLDER.parent, FOLDER / "include")
 LIBRARY_SOURCES = tuple(sorted(FOLDER.glob("library/*.cpp")))
 # And these, if it has GPU code.
 CUDA_SOURCES = tuple(sorted(FOLDER.glob("cuda*.cpp")))
+# And these, if it can load weights.
+CHECKPOINT_SOURCES = tuple(sorted(FOLDER.glob("checkpoint/*.cpp")))
 # The Python extension, which finds the library at import and does not link to it.
 EXTENSION_SOURCES = tuple(sorted(FOLDER.glob("extension/*.cpp")))
 
 # Copied as they are into each package.
 PUBLIC_HEADERS = tuple(sorted(FOLDER.glob("include/aot/*.h")))
 NUMPY_STYLE_FILES = (FOLDER / "package" / "_casting.py", FOLDER / "package" / "_gufunc.py")
+WEIGHTS_FILE = FOLDER / "package" / "_weights.py"
 PACKAGE_FILES = (
-    *sorted({*FOLDER.glob("package/*.py")} - {*NUMPY_STYLE_FILES}),
+    *sorted({*FOLDER.glob("package/*.py")} - {*NUMPY_STYLE_FILES, WEIGHTS_FILE}),
     FOLDER / "package" / "_native.pyi",
 )
 

@@ -96,20 +96,40 @@ struct ArraySlot {
   int dense_rank;
 };
 
+// One that `load` replaces.
+struct Weight {
+  List<const char*> names;  // in the order of the module's state_dict; tied weights have several
+  DType dtype;
+  List<int64_t> shape;
+};
+
+struct WeightName {
+  const char* text;
+  int weight;
+  int precedence;  // from 1; where a checkpoint has several names of a weight, the highest counts
+};
+
 // A captured tensor, or one that code derives from other constants.
 struct Constant {
   size_t bytes;
   int64_t offset;  // in the data file, or -1
+  int weight;      // its position among those that `load` replaces, or -1
   // Runs on the CPU. Its one array is the result, and its constants are the inputs.
   const Code* code;
   List<int> inputs;
 };
+
+struct Loader;
 
 struct Constants {
   List<Constant> items;
   int executable_count;
   const char* file_name;  // of the data file, or null
   const char* file_header;
+  // The rest is for [tool.aot.weights].
+  const Loader* loader;
+  List<Weight> weights;
+  List<WeightName> weight_names;  // sorted
 };
 
 // Code, with the constants that it reads.

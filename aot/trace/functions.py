@@ -25,13 +25,21 @@ _Kind = inspect.Parameter
 
 
 def import_function(project: Project, reference: str, origin: Origin) -> Function:
-    """The callable that `module:attribute` names, with the project's `path` searched first."""
+    return _as_function(import_object(project, reference, origin), reference, origin)
+
+
+def import_object(project: Project, reference: str, origin: Origin) -> Any:
+    """What `module:attribute` names, with the project's `path` searched first."""
     if str(project.path) not in sys.path:
         sys.path.insert(0, str(project.path))
-    return resolve(reference, origin)
+    return _find(reference, origin)
 
 
 def resolve(reference: str, origin: Origin) -> Function:
+    return _as_function(_find(reference, origin), reference, origin)
+
+
+def _find(reference: str, origin: Origin) -> Any:
     module, _, path = reference.partition(":")
     try:
         found: Any = importlib.import_module(module)
@@ -48,6 +56,10 @@ def resolve(reference: str, origin: Origin) -> Function:
             names = [x for x in dir(found) if not x.startswith("__")]
             raise AuthorError(f"{module} has no `{path}`", suggestion(name, names), origin)
         found = getattr(found, name)
+    return found
+
+
+def _as_function(found: Any, reference: str, origin: Origin) -> Function:
     if not callable(found) or inspect.isclass(found):
         way_out = "Name a function, an instance of a module, or an autograd.Function's `apply`."
         raise AuthorError(f"{reference} is not a function", way_out, origin)

@@ -33,6 +33,7 @@ def trace_op(
     weights: Weights | None = None,
 ) -> TracedOp:
     """`externs` has the names of the custom ops that are bound to C++, and `gpus` the targets."""
+    weights = weights or Weights()
     try:
         return _traced(declaration, function, externs, gpus, weights)
     except NeedsSeed:
@@ -60,12 +61,12 @@ def _traced(
     function: Function,
     externs: Collection[str],
     gpus: Sequence[str],
-    weights: Weights | None,
+    weights: Weights,
 ) -> TracedOp:
     parameters = parameters_of(declaration, function)
     defaults = {name: x for name, x in parameters.items() if x is not inspect.Parameter.empty}
     reals = example_reals(declaration, defaults)
-    cases = list(_cases(declaration, function, externs, reals, weights or Weights()))
+    cases = list(_cases(declaration, function, externs, reals, weights))
     explored = [(case, explore(case)) for case in cases]
     branches = [branch for _, found in explored for branch in found]
     check_repeatable(cases[0], branches[0])

@@ -123,8 +123,15 @@ struct Function {
   PyObject* names;     // interned: of the parameters, then "out"
   PyObject* defaults;  // a dict
   PyObject* choices;   // a dict of tuples
+  PyObject* weights;   // the capsule of a loaded set, or None
+  aot_weights* loaded;
   PyMethodDef method;
 };
+
+// weights.cpp
+aot_weights* weights_in(PyObject* capsule);
+PyObject* load_file(const Opened&, PyObject* arguments);
+PyObject* load_arrays(const Opened&, PyObject* arguments);
 
 // arguments.cpp
 // Sets each operand's `object`, and `out`.

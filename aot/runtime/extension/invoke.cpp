@@ -92,7 +92,9 @@ class Invocation {
       PyTuple_SetItem(arguments, at, Py_NewRef(held_[at].object));
     }
     const Ref taker(package_.attribute(module, name));
-    return taker ? PyObject_CallFunction(taker, "sOO", op_.name, arguments.get(), out_) : nullptr;
+    return taker ? PyObject_CallFunction(taker, "sOOO", op_.name, arguments.get(), out_,
+                                         function_.weights)
+                 : nullptr;
   }
 
   // torch's current stream, else that of the first array whose library has one. If some library
@@ -169,7 +171,8 @@ class Invocation {
         }
       }
     }
-    const aot_call options = {sizeof options, stream_, workspace_data_, call_.workspace_bytes};
+    const aot_call options = {sizeof options, stream_, workspace_data_, call_.workspace_bytes,
+                              function_.loaded};
     PyThreadState* thread = call_.tiny ? nullptr : PyEval_SaveThread();
     aot_status status = package_.library->run(call_, options, team);
     if (!status && must_wait_ && call_.device != kCpu) {

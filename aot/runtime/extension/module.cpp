@@ -30,11 +30,13 @@ PyModuleDef function_state = module_with("aot.op", sizeof(Function), nullptr);
 
 PyObject* make_function(PyObject* self, PyObject* arguments) {
   int position, positional;
-  PyObject *doc, *defaults, *choices;
-  if (!PyArg_ParseTuple(arguments, "iiUO!O!", &position, &positional, &doc, &PyDict_Type, &defaults,
-                        &PyDict_Type, &choices)) {
+  PyObject *doc, *defaults, *choices, *weights;
+  if (!PyArg_ParseTuple(arguments, "iiUO!O!O", &position, &positional, &doc, &PyDict_Type,
+                        &defaults, &PyDict_Type, &choices, &weights)) {
     return nullptr;
   }
+  aot_weights* loaded = weights == Py_None ? nullptr : weights_in(weights);
+  if (PyErr_Occurred()) return nullptr;
   const Op& op = *package_of(self).library->package->ops[position];
   const Ref state(PyModule_Create(&function_state));
   const Ref names(PyTuple_New(op.parameter_count + 1));
@@ -44,7 +46,7 @@ PyObject* make_function(PyObject* self, PyObject* arguments) {
         PyUnicode_InternFromString(at < op.parameter_count ? op.operands[at].name : "out");
     if (!name || PyTuple_SetItem(names, at, name)) return nullptr;
   }
-  const Ref owned(PyTuple_Pack(4, doc, names.get(), defaults, choices));
+  const Ref owned(PyTuple_Pack(5, doc, names.get(), defaults, choices, weights));
   const char* text = PyUnicode_AsUTF8AndSize(doc, nullptr);
   if (!text || PyModule_AddObjectRef(state, "owned", owned)) return nullptr;
   Function& function = *static_cast<Function*>(PyModule_GetState(state));
@@ -55,6 +57,8 @@ PyObject* make_function(PyObject* self, PyObject* arguments) {
               names,
               defaults,
               choices,
+              weights,
+              loaded,
               {op.name, fast, METH_FASTCALL | METH_KEYWORDS, text}};
   return PyCFunction_NewEx(&function.method, state, function.package.name);
 }
@@ -128,8 +132,15 @@ PyObject* call_setter(PyObject* self, PyObject* argument) {
              : nullptr;
 }
 
+template <PyObject* (*kFunction)(const Opened&, PyObject*)>
+PyObject* with_package(PyObject* self, PyObject* arguments) {
+  return kFunction(package_of(self), arguments);
+}
+
 PyMethodDef methods[] = {
     {"make_function", make_function, METH_VARARGS, nullptr},
+    {"load_file", with_package<load_file>, METH_VARARGS, nullptr},
+    {"load_arrays", with_package<load_arrays>, METH_VARARGS, nullptr},
     {"describe", describe, METH_O, nullptr},
     {"dtypes", dtypes, METH_NOARGS, nullptr},
     {"cpu_tier", cpu_tier, METH_NOARGS, nullptr},

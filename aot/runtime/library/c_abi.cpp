@@ -1,5 +1,6 @@
 // Calls that come as DLTensors.
 #include <stdio.h>
+#include <string.h>
 
 #include "runtime/exact.h"
 #include "runtime/library/steps.h"
@@ -117,9 +118,16 @@ const char* read_tensor(const DLTensor& tensor, Operand& array) {
 
 int call_from_c(const Op& op, const void* const* arguments, DLTensor* const* results,
                 const aot_call* options) {
-  if (options && options->size < sizeof(aot_call)) {
+  // The first release's `aot_call` ended here.
+  constexpr size_t kShortest = offsetof(aot_call, weights);
+  if (options && options->size < kShortest) {
     return fail(AOT_VALUE_ERROR, "%s: call->size is %zu, but must be sizeof(aot_call)", op.name,
                 options->size);
+  }
+  aot_call known = {};
+  if (options) {
+    const bool has_weights = package.constants.loader && options->size >= sizeof known;
+    memcpy(&known, options, has_weights ? sizeof known : kShortest);
   }
   return with_call(op, arguments, results, false, [&](Call& call) {
     for (int at = op.parameter_count; at < op.operands.count; ++at) {
@@ -127,7 +135,7 @@ int call_from_c(const Op& op, const void* const* arguments, DLTensor* const* res
       return fail(AOT_TYPE_ERROR, "%s: %s is NULL, but must be an array for the result", op.name,
                   name_of(call, at));
     }
-    return run(call, options ? *options : aot_call{}, Team{});
+    return run(call, known, Team{});
   });
 }
 

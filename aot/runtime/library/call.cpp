@@ -129,14 +129,15 @@ struct Launch {
   Call& call;
   char* workspace;
   void* stream;
+  aot_weights* weights;
 };
 
 aot_status launch(void* data) {
-  const auto& [call, workspace, stream] = *static_cast<Launch*>(data);
+  const auto& [call, workspace, stream, weights] = *static_cast<Launch*>(data);
   const Binding& binding = *call.binding;
   Frame frame = frame_of(call);
   if (call.executable->constants.count) {
-    frame.constants = constants_for(*call.executable, nullptr, call.device);
+    frame.constants = constants_for(*call.executable, weights, call.device);
     if (!frame.constants) return last_status();
   }
   for (int at = 0; at < binding.arrays.count; ++at) {
@@ -158,10 +159,10 @@ aot_status launch(void* data) {
   return AOT_OK;
 }
 
-aot_status run_with(Call& call, void* workspace, void* stream, Team team) {
+aot_status run_with(Call& call, void* workspace, const aot_call& options, Team team) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(workspace);
   const uintptr_t aligned = (address + kWorkspaceAlignment - 1) & -kWorkspaceAlignment;
-  Launch data = {call, reinterpret_cast<char*>(aligned), stream};
+  Launch data = {call, reinterpret_cast<char*>(aligned), options.stream, options.weights};
   const DefaultFloatingPoint floating_point;
   use_team(call.tiny ? kNoThreads : team);
   return call.device == kCpu ? launch(&data) : package.gpu->within(call.device, launch, &data);
@@ -173,6 +174,9 @@ aot_status named(const Call& call, aot_status status) {
 
 aot_status load_everything(void* device) {
   if (!package.gpu->load_all()) return last_status();
+  for (const Constant& constant : package.constants.items) {
+    if (constant.weight >= 0 && constant.offset < 0) return AOT_OK;  // `load` has yet to bring it
+  }
   for (const Op* op : package.ops) {
     for (const Variant& variant : op->variants) {
       const Executable& executable = variant.executables[kCuda];
@@ -199,9 +203,12 @@ aot_status prepare(Call& call) {
 }
 
 aot_status run(Call& call, const aot_call& options, Team team) {
+  if (options.weights && options.weights->owner != &package) {
+    return named(call, fail(AOT_VALUE_ERROR, "call->weights was loaded by another library"));
+  }
   const size_t needed = call.workspace_bytes;
   if (!needed || (options.workspace && options.workspace_bytes >= needed)) {
-    return named(call, run_with(call, options.workspace, options.stream, team));
+    return named(call, run_with(call, options.workspace, options, team));
   }
   if (options.workspace || call.device != kCpu) {
     return named(call, fail(AOT_VALUE_ERROR,
@@ -210,7 +217,7 @@ aot_status run(Call& call, const aot_call& options, Team team) {
   }
   void* workspace = malloc(needed);
   const aot_status status =
-      workspace ? run_with(call, workspace, nullptr, team)
+      workspace ? run_with(call, workspace, options, team)
                 : fail(AOT_MEMORY_ERROR, "cannot allocate a workspace of %zu bytes", needed);
   free(workspace);
   return named(call, status);

@@ -3,15 +3,14 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "runtime/error.h"
 #include "runtime/gpu.h"
+#include "runtime/loader.h"
 
 namespace aot {
 namespace {
-
-// A smaller original stays in memory, even when only a copy of it is read.
-constexpr size_t kFewestDiscardedBytes = 256 << 10;
 
 pthread_mutex_t placing = PTHREAD_MUTEX_INITIALIZER;
 aot_weights own_weights;
@@ -82,7 +81,8 @@ Residence* add_residence(aot_weights& weights, int device, uint64_t context) {
 // form is let go once it is packed, so that a model is in memory once.
 class Placement {
  public:
-  Placement(Residence& host, Residence& home) : host_(host), home_(home) {}
+  Placement(aot_weights& weights, Residence& host, Residence& home)
+      : weights_(weights), host_(host), home_(home) {}
   ~Placement() { free(readers_); }
 
   bool place(List<int> wanted) {
@@ -130,12 +130,24 @@ class Placement {
     if (is_idle && constant(at).bytes >= kFewestDiscardedBytes) discard(at);
   }
 
+  bool is_loaded(int at) const { return weights_.checkpoint && constant(at).weight >= 0; }
+
   const char* stored(int at) {
+    if (is_loaded(at)) return package.constants.loader->data(weights_, constant(at).weight);
+    if (constant(at).offset < 0) {
+      fail(AOT_RUNTIME_ERROR,
+           "has no weights, since it was built with `embed = false`; call it on the model that "
+           "`load` returns, or in C with the handle that `_load_weights` gives");
+      return nullptr;
+    }
     const char* file = data_file();
     return file ? file + constant(at).offset : nullptr;
   }
 
-  void discard(int at) { discard_pages(data_file() + constant(at).offset, constant(at).bytes); }
+  void discard(int at) {
+    if (is_loaded(at)) return package.constants.loader->discard(weights_, constant(at).weight);
+    discard_pages(data_file() + constant(at).offset, constant(at).bytes);
+  }
 
   const char* on_host(int at, Scratch& scratch) {
     if (host_.values[at]) return static_cast<char*>(host_.values[at]);
@@ -169,6 +181,7 @@ class Placement {
     return !derived.code->run(frame) || !fail(AOT_MEMORY_ERROR, "cannot allocate a copy of a row");
   }
 
+  aot_weights& weights_;
   Residence& host_;
   Residence& home_;
   int* readers_ = nullptr;  // for each constant, how many that are still to be made need it
@@ -180,7 +193,7 @@ void** make_table(const Executable& executable, aot_weights& weights, int device
   Residence* home = host ? add_residence(weights, device, context) : nullptr;
   if (!home) return nullptr;
   void**& slot = home->tables[executable.number];
-  if (slot || !Placement(*host, *home).place(executable.constants)) return slot;
+  if (slot || !Placement(weights, *host, *home).place(executable.constants)) return slot;
   void** table = allocate<void*>(executable.constants.count);
   for (int at = 0; table && at < executable.constants.count; ++at) {
     table[at] = home->values[executable.constants[at]];
@@ -189,7 +202,31 @@ void** make_table(const Executable& executable, aot_weights& weights, int device
   return table;
 }
 
+// Where the context is gone, so is its memory.
+aot_status release_on_gpu(void* data) {
+  const Residence& residence = *static_cast<Residence*>(data);
+  for (Block* block = residence.blocks; block; block = block->next) {
+    if (package.gpu->context() == residence.context) package.gpu->release(block->memory);
+  }
+  return AOT_OK;
+}
+
 }  // namespace
+
+void release_constants(aot_weights& weights) {
+  while (Residence* residence = weights.residences) {
+    if (residence->device != kCpu)
+      package.gpu->within(residence->device, release_on_gpu, residence);
+    while (Block* block = residence->blocks) {
+      if (residence->device == kCpu) munmap(block->memory, block->bytes);
+      residence->blocks = block->next;
+      free(block);
+    }
+    for (int at = 0; at < package.constants.executable_count; ++at) free(residence->tables[at]);
+    weights.residences = residence->next;
+    free(residence);
+  }
+}
 
 void* const* constants_for(const Executable& executable, aot_weights* given, int device) {
   aot_weights& weights = given ? *given : own_weights;

@@ -5,6 +5,11 @@
 
 namespace aot {
 
+// A smaller original stays in memory, even when only a copy of it is read.
+inline constexpr size_t kFewestDiscardedBytes = 256 << 10;
+
+struct Checkpoint;
+
 // One allocation, of the host's memory or of a GPU's.
 struct Block {
   Block* next;
@@ -26,6 +31,8 @@ struct Residence {
 
 // Entries are added under a lock, read without it, and last as long as the set does.
 struct aot_weights {
+  const aot::Package* owner;
+  aot::Checkpoint* checkpoint;  // null for the package's own weights
   aot::Residence* residences;
 };
 
@@ -34,6 +41,9 @@ namespace aot {
 // The executable's constants on the device, whose context is current. The first call makes them.
 // With no weights it takes the package's own. Returns null with the error set.
 void* const* constants_for(const Executable&, aot_weights*, int device);
+
+// No call may be using the set.
+void release_constants(aot_weights&);
 
 // The bytes of the package's data file, or null with the error set.
 const char* data_file();

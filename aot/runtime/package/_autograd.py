@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ._functions import FUNCTIONS, LINEAR, ROLES, SEEDED
+from ._functions import FUNCTIONS, LINEAR, ROLES, SEEDED, bind
 from ._seeds import fresh_seed
 
 # Runs the named op on arguments by name: as the plain function, or through `torch.ops`.
@@ -18,14 +18,15 @@ def needs_gradient(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad
 
 
-def record_plain_call(op: str, arguments: tuple[Any, ...], out: Any) -> Any:
+def record_plain_call(op: str, arguments: tuple[Any, ...], out: Any, weights: object) -> Any:
     if out is not None:
         raise RuntimeError(
             f"{op}: out= cannot record gradients, but a tensor requires grad; "
             "drop out=, or call under torch.no_grad()"
         )
     given = dict(zip(ROLES[op][0], arguments, strict=True))
-    return record(op, given, lambda name, values: FUNCTIONS[name](**values))
+    functions = FUNCTIONS if weights is None else bind(weights)
+    return record(op, given, lambda name, values: functions[name](**values))
 
 
 def record(op: str, given: Mapping[str, Any], run: Run) -> Any:

@@ -5,3 +5,6 @@ FUNCTIONS: dict[str, Callable[..., Any]]
 ROLES: dict[str, tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...], tuple[str, ...]]]
 LINEAR: tuple[str, ...]
 SEEDED: tuple[str, ...]
+
+def bind(weights: object) -> dict[str, Callable[..., Any]]: ...
+def public(functions: dict[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]: ...

@@ -1,14 +1,13 @@
 """For `style = "numpy"`: gives a call the habits of a generalized ufunc, around the plain op."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy
 
 from . import _casting
 from ._casting import library_of
-from ._functions import FUNCTIONS
 
 
 class Layout(NamedTuple):
@@ -40,6 +39,7 @@ class Gufunc:
     def __init__(
         self,
         op: str,
+        function: Callable[..., Any],
         arrays: Sequence[Array],
         dtypes: Sequence[tuple[str, ...]],
         scalars: Sequence[str],
@@ -47,7 +47,7 @@ class Gufunc:
         returns_tuple: bool,
     ) -> None:
         """Each entry of `dtypes` is a combination that was built, with one for each array."""
-        self._op, self._function = op, FUNCTIONS[op]
+        self._op, self._function = op, function
         self._arrays, self._dtypes, self._scalars = arrays, dtypes, scalars
         self._results, self._returns_tuple = results, returns_tuple
         # By the dtypes that came: the arrays that were passed, and the dtypes that they take.

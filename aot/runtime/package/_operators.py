@@ -162,8 +162,12 @@ def _redirect_in_graphs(
     torch.compiler.substitute_in_graph(FUNCTIONS[op], skip_signature_check=True)(traced)
 
 
-def trace_plain_call(op: str, arguments: tuple[Any, ...], out: Any) -> Any:
+def trace_plain_call(op: str, arguments: tuple[Any, ...], out: Any, weights: object) -> Any:
     """For `make_fx` and `torch.jit.trace`, which see only what goes through the dispatcher."""
+    if weights is not None:
+        raise RuntimeError(
+            f"{op}: cannot be traced on loaded weights, since `torch.ops` has the package's own"
+        )
     importlib.import_module(".torch", __package__)
     return TRACEABLE[op](*arguments, out=out)
 

@@ -112,8 +112,10 @@ def _inline(
 
 def _value_of(tracer: Tracer, tensor: Tensor, values: dict[Tensor, Expr]) -> Expr:
     is_single = all(extent is ONE for extent in tensor.shape)
-    if is_single and isinstance(tensor, Buffer) and tensor in tracer.constants:
-        data = bytearray(tracer.constants[tensor].data)
+    if is_single and isinstance(tensor, Buffer) and (weight := tracer.constants.get(tensor)):
+        if weight.names:
+            raise _not_closed()
+        data = bytearray(weight.data)
         with _disable_current_modes():
             return const(torch.frombuffer(data, dtype=to_torch(tensor.dtype)).item(), tensor.dtype)
     if not (is_single and isinstance(tensor, Computed)) or any(

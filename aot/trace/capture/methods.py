@@ -227,6 +227,7 @@ class Methods(TorchFunctionMode):
             value = args[0].known_value if isinstance(args[0], Traced) else args[0]
             if value is None:
                 raise reads_a_value(name)
+            self.tracer.weights.check_fixed(value)
             with _disable_current_modes():
                 values = function(value, *args[1:], **kwargs)
             if isinstance(values, np.ndarray):

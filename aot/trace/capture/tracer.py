@@ -165,13 +165,14 @@ class Tracer(TorchDispatchMode):
         buffer = Buffer(from_torch(data.dtype), shape, name, Role.CONSTANT, None)
         self.constants[buffer] = self.weights.of(value)
         constant = self.wrap(View.of(buffer), data.to(self.example_device, copy=True))
-        constant.known = data, buffer
+        constant.known = None if self.constants[buffer].names else (data, buffer)
         return constant
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if op.name() in schema.VALUE_READS and not isinstance(args[0], Traced):
+            self.weights.check_fixed(args[0])
             return op(*args)
         self.numbers.close_loans(op is torch.ops.aten.lift_fresh.default)
         if op is torch.ops.aten.lift_fresh.default:  # torch.tensor(...), which may be written

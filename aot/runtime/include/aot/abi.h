@@ -47,11 +47,18 @@ typedef struct {
 /* The most dimensions that an array may have. */
 enum { AOT_MAX_RANK = 16 };
 
+/* A set of weights, from a library's _load_weights or _load_arrays. */
+typedef struct aot_weights aot_weights;
+
 typedef struct {
   size_t size;     /* sizeof(aot_call) */
   void* stream;    /* a CUstream; unused on the CPU */
   void* workspace; /* on the arrays' device; on the CPU, NULL lets the library allocate it */
   size_t workspace_bytes;
+#ifndef AOT_CALL_WITHOUT_WEIGHTS
+#define AOT_CALL_HAS_WEIGHTS 1
+  aot_weights* weights; /* NULL for the library's own; read only by one that can load others */
+#endif
 } aot_call;
 
 /* What a function returns. After the first two errors nothing has been written. */
