@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from aot.trace.folds import reduce, scan
+    from aot.trace.eager.folds import reduce, scan
 
 __all__ = ["reduce", "scan"]
 __version__ = "0.1.0"
@@ -13,6 +13,6 @@ def __getattr__(name: str) -> object:
     # Loaded on first use, since they import torch and most commands need not.
     if name not in __all__:
         raise AttributeError(f"module 'aot' has no attribute {name!r}")
-    from aot.trace import folds
+    from aot.trace.eager import folds
 
     return getattr(folds, name)

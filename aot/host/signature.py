@@ -63,7 +63,7 @@ class Signature:
     def result_count(self) -> int:
         if self.forward:
             return len(self.forward.traced.differentiable)
-        return len(results_of(self.traced.variants[0]))
+        return len(self.traced.variants[0].program.results)
 
     @property
     def has_numpy_style(self) -> bool:
@@ -105,7 +105,7 @@ class Signature:
         """The variant's array for each parameter and then each result, where it has one."""
         arrays = variant.program.interface.arrays
         arguments = {array.name: array for array in arrays if array.role is Role.ARGUMENT}
-        results: Sequence[Buffer | None] = results_of(variant)
+        results: Sequence[Buffer | None] = variant.program.results
         if self.forward:
             names, given = self.forward.traced.differentiable, iter(results)
             results = [None if name in variant.absent else next(given) for name in names]
@@ -160,10 +160,6 @@ def in_python_order(names: Sequence[str], defaults: Collection[str]) -> int:
         at for at in range(1, len(names)) if names[at - 1] in defaults and names[at] not in defaults
     )
     return next(late, len(names))
-
-
-def results_of(variant: Variant) -> list[Buffer]:
-    return [array for array in variant.program.interface.arrays if array.role is Role.RESULT]
 
 
 def dimension_text(dimension: Dimension) -> str:

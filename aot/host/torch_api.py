@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from aot.emit.writer import Writer
 from aot.host.conditions import condition_text
 from aot.host.python_api import defaults_of, table
-from aot.host.signature import Kind, Parameter, Signature, distinct, literal, results_of
+from aot.host.signature import Kind, Parameter, Signature, distinct, literal
 from aot.ir.index import Atom, Index, Minimum, Quotient, Size, Symbol
 from aot.ir.printer import polynomial_text
 from aot.ir.tensor import LEADING, Buffer
@@ -81,7 +81,7 @@ def _schema(signature: Signature) -> str:
             text += f"={json.dumps(value) if isinstance(value, str | tuple) else value}"
         listed.append(text)
     # A gradient has no result for an absent argument.
-    counts = {len(results_of(variant)) for variant in signature.traced.variants}
+    counts = {len(variant.program.results) for variant in signature.traced.variants}
     if signature.traced.returns is Returns.ARRAY:
         returned = "Tensor"
     elif len(counts) > 1 or counts == {1}:
@@ -117,7 +117,7 @@ def _write_results(out: Writer, name: str, signature: Signature) -> None:
         for variant in signature.traced.variants:
             by_key.setdefault(_key(signature, variant), []).append(variant)
         for key, variants in by_key.items():
-            answers = [f"[{', '.join(map(_result, results_of(v)))}]" for v in variants]
+            answers = [f"[{', '.join(map(_result, v.program.results))}]" for v in variants]
             with out.indented(f"if {key}:"):
                 # A condition on symbolic sizes makes torch specialize, so only where it matters.
                 for variant, answer in zip(variants, answers[:-1], strict=False):

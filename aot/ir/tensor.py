@@ -144,6 +144,10 @@ class Program:
     reads_after_writes: frozenset[tuple[Buffer, Buffer]] = field(default=frozenset(), kw_only=True)
     origins: Mapping[Tensor, Origin] = field(default_factory=dict, compare=False)
 
+    @property
+    def results(self) -> list[Buffer]:
+        return [array for array in self.interface.arrays if array.role is Role.RESULT]
+
     def nodes(self) -> list[Node]:
         """Every tensor that the outputs need and every node within them, inputs first."""
         outputs: list[Node] = [*self.outputs.values()]

@@ -30,7 +30,7 @@ from aot.trace.explore import Branch, explore
 from aot.trace.model import Variant
 from aot.trace.sizes.conditions import Sizes, any_of
 from aot.trace.sizes.prover import implies
-from aot.trace.tensors.view import Position
+from aot.trace.tensors.maps import Position
 from aot.trace.transform import rewrite_tensors, rewritten, specialised, with_leading
 
 MAX_FORMS = 4096

@@ -13,7 +13,7 @@ from aot.trace.case import Case, leading_dim
 from aot.trace.explore import Branch, explore
 from aot.trace.forms import variants_of
 from aot.trace.model import Returns, TracedOp, Variant
-from aot.trace.run import cotangent_names, results_of
+from aot.trace.run import cotangent_names
 
 _MOST_OMISSIONS = 62
 
@@ -25,7 +25,7 @@ def with_gradient(
     declaration = traced.declaration
     names = _differentiable(declaration, cases)
     _check_results(traced)
-    count = sum(x.dtype.is_float for x in results_of(traced.variants[0].program))
+    count = sum(x.dtype.is_float for x in traced.variants[0].program.results)
     seeds = list(itertools.islice(cotangent_names(declaration), count))
     whole = [replace(case, differentiated=names) for case in cases]
     explored = [(case, _branches(case)) for case in whole]
@@ -100,9 +100,9 @@ def _differentiable(declaration: OpDeclaration, cases: Sequence[Case]) -> tuple[
 
 
 def _check_results(traced: TracedOp) -> None:
-    kinds = {tuple(x.dtype.is_float for x in results_of(v.program)) for v in traced.variants}
+    kinds = {tuple(x.dtype.is_float for x in v.program.results) for v in traced.variants}
     flat = (variant for variant in traced.variants if variant.form == Form())
-    results = [result for variant in flat for result in results_of(variant.program)]
+    results = [result for variant in flat for result in variant.program.results]
     if len(kinds) > 1 or not any(kinds.pop()):
         cause, way_out = "no result is always floating-point", "Leave out `backward`."
     elif any(result.leading != leading_dim(result.shape) for result in results):

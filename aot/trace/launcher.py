@@ -13,7 +13,7 @@ from aot.trace.case import Case
 from aot.trace.explore import Branch, explore
 from aot.trace.functions import parameters_of, resolve
 from aot.trace.model import TracedOp, Variant
-from aot.trace.run import NoOwnGradient, results_of
+from aot.trace.run import NoOwnGradient
 from aot.trace.samples import example_sizes
 from aot.trace.sizes.conditions import Sizes, any_of, conjuncts, solve, symbols_of
 from aot.trace.sizes.prover import implies
@@ -103,5 +103,5 @@ def _is_of_gpu(node: Expr | Index) -> bool:
 
 
 def _form(program: Program, sizes: Sizes) -> str:
-    forms = [f"{x.dtype}{[evaluate(n, sizes) for n in x.shape]}" for x in results_of(program)]
+    forms = [f"{x.dtype}{[evaluate(n, sizes) for n in x.shape]}" for x in program.results]
     return ", ".join(forms) or "nothing"

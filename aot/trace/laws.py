@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from aot.errors import AuthorError
 from aot.ir.dtypes import DType
 from aot.manifest.model import ArrayType
-from aot.trace import folds
-from aot.trace.folds import Combine, Tensors, combined
+from aot.trace.eager import folds
+from aot.trace.eager.folds import Combine, Tensors, combined
 from aot.trace.functions import Function, call_authors_function
 from aot.trace.hard_values import MODERATE, hard_values, moderate_limit
 from aot.trace.model import TracedOp, Variant

@@ -7,8 +7,9 @@ import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
+from importlib.util import find_spec
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
@@ -16,6 +17,7 @@ from aot.errors import AuthorError, Origin
 
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _NOT_THE_AUTHORS = (_TORCH, str(Path(__file__).parents[1]) + "/", "<frozen")
+_TRITON = [f"{x}/" for x in getattr(find_spec("triton"), "submodule_search_locations", ())]
 _NUMBERS_OWN = (torch.__file__, f"{_TORCH}fx/experimental/sym_node.py")
 # The author's code runs inside these; whoever calls them is someone else.
 _ENTRIES = ("call_authors_function", "_gradients")
@@ -33,10 +35,13 @@ class ValueReadError(AuthorError):
 
 
 def is_authors(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
+    return _is_authors_file(frame.f_code.co_filename)
+
+
+@functools.cache
+def _is_authors_file(file: str) -> bool:
     is_pythons = file.startswith(_PYTHON) and "site-packages" not in file
-    is_tritons = frame.f_globals.get("__name__", "").partition(".")[0] == "triton"
-    return not (is_pythons or is_tritons or file.startswith(_NOT_THE_AUTHORS))
+    return not (is_pythons or file.startswith((*_NOT_THE_AUTHORS, *_TRITON)))
 
 
 def is_torch_nn(frame: FrameType) -> bool:
@@ -68,11 +73,11 @@ def _line_of_author(frames: Iterable[tuple[FrameType, int]]) -> Origin | None:
     (frame, line), *inside = reversed(calls)
     # Decorators' wrappers would double the chain, and say nothing.
     named = [x for x in inside[:-1] if "<locals>" not in x[0].f_code.co_qualname] + inside[-1:]
-    return Origin(frame.f_code.co_filename, line, tuple(_call(*x) for x in named))
+    return Origin(frame.f_code.co_filename, line, tuple(_call(x.f_code, at) for x, at in named))
 
 
-def _call(frame: FrameType, line: int) -> tuple[Origin, str]:
-    code = frame.f_code
+@functools.lru_cache(maxsize=1 << 12)
+def _call(code: CodeType, line: int) -> tuple[Origin, str]:
     return Origin(code.co_filename.rpartition("-packages/")[2], line), code.co_qualname
 
 

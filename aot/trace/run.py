@@ -20,11 +20,12 @@ from aot.trace.capture.autograd import NeedsAutograd, has_own_backward, recordin
 from aot.trace.capture.disguise import disguised
 from aot.trace.capture.methods import GpuMethods, Methods
 from aot.trace.capture.queries import GRAD_MODE, Queries, Question, other_answers
-from aot.trace.capture.tracer import Traced, Tracer
 from aot.trace.case import Case
 from aot.trace.equivalence import NormalForm
 from aot.trace.functions import call_authors_function
 from aot.trace.model import Returns
+from aot.trace.record.standin import Traced
+from aot.trace.record.tracer import Tracer
 from aot.trace.refusal import EagerError, as_authors, refusals_upheld
 from aot.trace.samples import largest_argument
 from aot.trace.sizes.integers import Integers
@@ -46,10 +47,6 @@ class NoOwnGradient(BaseException):
     """Ends the run for a launcher's gradient, if no `autograd.Function` gives it one."""
 
 
-def results_of(program: Program) -> list[Buffer]:
-    return [array for array in program.interface.arrays if array.role is Role.RESULT]
-
-
 @dataclass(frozen=True)
 class Outcome:
     program: Program
@@ -69,7 +66,7 @@ class Outcome:
 
     @property
     def form(self) -> tuple[Returns, int]:
-        return self.returns, len(results_of(self.program))
+        return self.returns, len(self.program.results)
 
 
 def run(case: Case, path: Path) -> Outcome:
@@ -113,7 +110,7 @@ def _is_same_in_every_state(case: Case, path: Path) -> bool:
             yield _answered(state, path, Queries(frozenset(affirmed), is_known=True)).program
 
     def only(subset: Sequence[str], whole: Program) -> NormalForm:
-        kept = itertools.compress(results_of(whole), (name in subset for name in names))
+        kept = itertools.compress(whole.results, (name in subset for name in names))
         return NormalForm(replace(whole, outputs={x: whole.outputs[x] for x in kept}))
 
     if case.differentiated:
@@ -182,7 +179,7 @@ def _run(case: Case, tracer: Tracer, queries: Queries) -> Outcome:
             views = [tracer.adopt(result).traced for result in results]
         if tracer.postponed:
             raise tracer.postponed
-    tracer.note_reads(views)
+    tracer.writes.note_reads(views)
     extents = [extent for view in views for extent in view.shape]
     if tracer.selections.occur_in([*extents, *tracer.path.guards]):
         raise tracer.selections.refusal()
@@ -208,7 +205,7 @@ def _run(case: Case, tracer: Tracer, queries: Queries) -> Outcome:
 
 def _kept(argument: View, tracer: Tracer) -> View:
     """As the caller will find it, whatever is written into a copy of it."""
-    is_written = argument.storage.home in tracer.writable
+    is_written = argument.storage.home in tracer.writes.writable
     return argument if is_written else replace(argument, storage=replace(argument.storage))
 
 
@@ -223,7 +220,7 @@ def _gradients(
     ]
     live = [(x, tracer.stand_in(seed)) for x, seed in seeded if x.requires_grad]
     if case.launches_kernels:  # whose backward may write over its cotangents
-        tracer.expendable |= {seed.storage.home for _, seed in seeded if seed.storage.home}
+        tracer.writes.expendable |= {seed.storage.home for _, seed in seeded if seed.storage.home}
     cotangents = [_kept(seed, tracer) for _, seed in seeded]
     inputs = [arguments[name] for name in case.gradients]
     wanted = {name: arguments[name] for name in case.gradients if case.requires_grad(name)}
@@ -261,9 +258,9 @@ def _arguments(case: Case, tracer: Tracer) -> dict[str, object]:
             if case.requires_grad(name):
                 array.requires_grad_()
             if declared.written:
-                tracer.writable.add(buffer)
+                tracer.writes.writable.add(buffer)
             elif case.launches_kernels and case.differentiated:
-                tracer.expendable.add(buffer)
+                tracer.writes.expendable.add(buffer)
         elif declared.kind is float:
             arguments[name] = tracer.numbers.real(Parameter(DType.float64, name), case.reals[name])
         elif declared.kind is int:
@@ -318,7 +315,7 @@ def _program(
         (*arguments, *(x for x in finals if x.role is Role.RESULT), *constants),
     )
     origins = {tensor: line for tensor, line in tracer.origins.items() if line}
-    late = frozenset(tracer.reads_after_writes)
+    late = frozenset(tracer.writes.reads_after_writes)
     program = Program(interface, outputs, constants, origins, reads_after_writes=late)
     program = rewritten(program, settled)
     for size, full in tracer.selections.full_sizes.items():

@@ -10,7 +10,7 @@ from aot.errors import AuthorError
 from aot.fuse.plan import make_plan
 from aot.ir.node import walk
 from aot.reference.interpreted import interpreted
-from aot.trace.capture import tracer
+from aot.trace.record import tracer
 from tests.harness import build, op
 from tests.trace.tracing import refusal, trace
 

@@ -108,3 +108,20 @@ def test_a_bilinear_layer_and_its_gradient():
     layer = nn.Bilinear(3, 4, 5)
     arguments = {"a": "float32[..., 3]", "b": "float32[..., 4]"}
     checked(lambda a, b: layer(a, b), arguments, backward=True)
+
+
+def test_a_weights_transpose_can_be_flattened_under_autograd():
+    weight = nn.Parameter(torch.randn(3, 4))
+    checked(lambda x: x * weight.t().flatten(), {"x": "float32[12]"}, backward=True)
+
+
+def test_a_value_is_folded_as_it_was_when_its_ops_ran():
+    def function(x):
+        table = torch.arange(4) / 3
+        torch.set_default_dtype(torch.float64)
+        try:
+            return x * (table.sum() + torch.ones(())).item()
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    agrees(trace(function, {"x": "float64[N]"}), function, x=torch.ones(2, dtype=torch.float64))

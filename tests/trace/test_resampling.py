@@ -77,3 +77,19 @@ def test_grid_sample_at_ties_edges_and_wild_places(mode, padding, dtype):
     for shape in ((1, 1), (4, 3), (3, 7)):
         x = with_holes(1, 1, *shape, dtype=dtype)
         assert_close(op(x=x, grid=grid), function(x, grid), dtype)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("aligns", [False, True])
+def test_antialiased_bytes_are_eagers_to_the_bit(mode, aligns):
+    def resize(x, height, width):
+        return F.interpolate(x, (height, width), mode=mode, antialias=True, align_corners=aligns)
+
+    traced = trace(resize, {"x": "uint8[1, C, H, W]", "height": "int=A", "width": "int=B"})
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(12):
+        channels, *sides = (torch.randint(1, n, (), generator=generator) for n in (7, *[50] * 4))
+        x = torch.randint(256, (1, channels, *sides[:2]), dtype=torch.uint8, generator=generator)
+        for height, width in (map(int, sides[2:]), (x.shape[2], 7)):
+            found = interpreted(traced)(x=x, height=height, width=width)
+            assert torch.equal(found, resize(x, height, width))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from aot.trace.capture.unsupported import REWRITES
+from aot.trace.record.unsupported import REWRITES
 from tests.trace.tracing import agrees, refusal, trace
 
 SQUARE = {"x": "float32[N, N]"}

@@ -1,1 +1,1 @@
-"""Runs the author's function on stand-ins, and hands each op to its rule."""
+"""What Python code sees of a trace: the calls that are caught above the dispatcher."""

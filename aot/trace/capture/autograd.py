@@ -10,7 +10,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from aot.ir.node import postorder
-from aot.trace.capture.tracer import Tracer
+from aot.trace.record.tracer import Tracer
 from aot.trace.refusal import as_authors, refuse
 
 Tensors = Sequence[torch.Tensor]

@@ -11,13 +11,15 @@ from aot.ir.index import ONE
 from aot.ir.node import find, postorder, replace, walk
 from aot.ir.reduce import Combiner, Fold, Values, combiner
 from aot.ir.tensor import Buffer, Computed, Role, inputs_of
-from aot.trace.capture.tracer import Traced, Tracer
 from aot.trace.dtypes import to_torch
-from aot.trace.folds import Combine, Tensors, combined
+from aot.trace.eager.folds import Combine, Tensors, combined
+from aot.trace.record.standin import Traced
+from aot.trace.record.tracer import Tracer
 from aot.trace.refusal import refuse
 from aot.trace.rules.build import fold_dims, scan, without_unit_dims
+from aot.trace.tensors.maps import Position, spliced
 from aot.trace.tensors.rounding import accumulating_in_float32
-from aot.trace.tensors.view import Position, View, generate, spliced
+from aot.trace.tensors.view import View, generate
 
 
 def trace_reduce(

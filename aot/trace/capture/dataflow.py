@@ -1,25 +1,28 @@
 """Which torch calls a function makes, and on which tensors: all that autograd follows."""
 
-from collections.abc import Hashable
+import itertools
+from collections.abc import Hashable, MutableMapping
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from aot.trace.record.arguments import leaves
 
 
 class Dataflow:
     def __init__(self) -> None:
         self._calls: list[Hashable] = []
-        # Each tensor is kept alive, so that no other takes its id.
-        self._numbers: dict[int, tuple[int, torch.Tensor]] = {}
+        self._count = itertools.count()
+        self._numbers: MutableMapping[torch.Tensor, int] = WeakIdKeyDictionary()
 
     def note(self, function: Any, arguments: Any, found: Any) -> None:
         """A query, which gives a number or a shape, is left out."""
-        if found is None or any(map(torch.is_tensor, tree_leaves(found))):
-            leaves = tree_leaves((arguments, found))
-            flags = (x for x in leaves if type(x) is bool)  # as in set_grad_enabled(False)
+        if found is None or any(map(torch.is_tensor, leaves(found))):
+            given = leaves(arguments, found)
+            flags = (x for x in given if type(x) is bool)  # as in set_grad_enabled(False)
             self._calls.append(
-                (function, *map(self._number, filter(torch.is_tensor, leaves)), *flags)
+                (function, *map(self._number, filter(torch.is_tensor, given)), *flags)
             )
 
     def calls(self) -> Hashable:
@@ -27,5 +30,6 @@ class Dataflow:
 
     def _number(self, tensor: torch.Tensor) -> Hashable:
         """An argument goes by its name."""
-        number, _ = self._numbers.setdefault(id(tensor), (len(self._numbers), tensor))
-        return getattr(tensor, "argument", None) or number
+        if tensor not in self._numbers:
+            self._numbers[tensor] = next(self._count)
+        return getattr(tensor, "argument", None) or self._numbers[tensor]

@@ -14,7 +14,7 @@ import torch
 
 from aot.trace.capture import layers
 from aot.trace.capture.shapes import WatchedShape
-from aot.trace.capture.tracer import Traced
+from aot.trace.record.standin import Traced
 from aot.trace.refusal import is_authors, is_in_project, is_torch_nn
 from aot.trace.sizes.numbers import MATH
 

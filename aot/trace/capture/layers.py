@@ -17,7 +17,7 @@ def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | Non
     torch._check(input1.shape[:-1] == input2.shape[:-1], lambda: "the batch dimensions differ")
     torch._check(input1.shape[-1] == weight.shape[1], lambda: "input1 does not fit the weight")
     rows = F.linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
-    result = (rows * input1.unsqueeze(-2)).sum(-1)
+    result: Tensor = (rows * input1.unsqueeze(-2)).sum(-1)
     return result if bias is None else result + bias
 
 

@@ -20,7 +20,6 @@ from aot.ir.index import ZERO, Axis, Index, ravel
 from aot.ir.node import substitute
 from aot.ir.tensor import LEADING
 from aot.manifest.forms import LEADING_RANK
-from aot.trace import folds
 from aot.trace.capture.autograd import NeedsAutograd, trace_backward, trace_grad
 from aot.trace.capture.combiners import trace_reduce, trace_scan
 from aot.trace.capture.composites import (
@@ -34,10 +33,12 @@ from aot.trace.capture.layers import LAYERS
 from aot.trace.capture.queries import Queries
 from aot.trace.capture.shapes import WatchedShape, hides_rank, unwatched
 from aot.trace.capture.subscripts import assigned_as_copy, with_places_selected
-from aot.trace.capture.tracer import Traced, Tracer
-from aot.trace.capture.unsupported import assigns_data, reads_a_value
 from aot.trace.case import leading_dim
+from aot.trace.eager import folds
 from aot.trace.random.distributions import dropout
+from aot.trace.record.standin import Traced
+from aot.trace.record.tracer import Tracer
+from aot.trace.record.unsupported import assigns_data, reads_a_value
 from aot.trace.refusal import is_asked_by_torch, is_authors, refuse
 from aot.trace.sizes.numbers import SYMBOLIC
 
@@ -224,16 +225,17 @@ class Methods(TorchFunctionMode):
         if function is F.pad and isinstance(kwargs.get("value"), torch.SymInt):
             kwargs = {**kwargs, "value": kwargs["value"].__sym_float__()}  # eager takes a double
         if name in _VALUES:
-            value = args[0].known_value if isinstance(args[0], Traced) else args[0]
-            if value is None:
-                raise reads_a_value(name)
+            if isinstance(value := args[0], Traced):
+                if value.known is None:
+                    raise reads_a_value(name)
+                value = value.known.value
             self.tracer.weights.check_fixed(value)
             with _disable_current_modes():
                 values = function(value, *args[1:], **kwargs)
             if isinstance(values, np.ndarray):
                 values.flags.writeable = False  # the trace would miss a write into it
                 if isinstance(args[0], Traced):
-                    self.tracer.arrays.note_export(values, args[0].traced.storage)
+                    self.tracer.writes.arrays.note_export(values, args[0].traced.storage)
             return values
         if function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
             raise assigns_data()
@@ -293,19 +295,21 @@ class Methods(TorchFunctionMode):
         elif memory_format in _CHANNELS_LAST:
             return answer
         if _is_authors_call(function):
-            self.tracer.aliasing.rely_on_density(x.traced, order, answer)
+            self.tracer.writes.aliasing.rely_on_density(x.traced, order, answer)
         return answer
 
     def _is_contiguous(self, x: Traced, memory_format: Any) -> bool:
         if answer := x.example.is_contiguous(memory_format=memory_format):
-            self.tracer.aliasing.note(x.traced, x.traced, memory_format not in _CHANNELS_LAST)
+            self.tracer.writes.aliasing.note(
+                x.traced, x.traced, memory_format not in _CHANNELS_LAST
+            )
         return answer
 
     def _contiguous(self, x: Traced, memory_format: Any = torch.contiguous_format) -> Traced:
         if self._is_contiguous(x, memory_format):
             return x
         copy = self.tracer.adopt(x.clone(memory_format=memory_format))
-        self.tracer.aliasing.note(x.traced, copy.traced, memory_format not in _CHANNELS_LAST)
+        self.tracer.writes.aliasing.note(x.traced, copy.traced, memory_format not in _CHANNELS_LAST)
         return copy  # type: ignore[no-any-return]
 
 
@@ -336,7 +340,7 @@ def _off_gpu(value: Any) -> Any:
 def layout_of(tensor: Traced) -> tuple[Index, list[Index]]:
     """The offset and strides in its storage, which is row-major."""
     view, example = tensor.traced, tensor.example
-    tensor.tracer.aliasing.rely_on_layout(view.storage)
+    tensor.tracer.writes.aliasing.rely_on_layout(view.storage)
     axes = [Axis(f"i{dim}", extent + 1) for dim, extent in enumerate(view.shape)]
     offset = ravel(view.locate(axes), view.storage.tensor.shape)
     strides = [stride for axis in axes if (stride := offset.stride(axis)) is not None]

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from aot.trace.capture.tracer import Traced
 from aot.trace.case import leading_dim
+from aot.trace.record.standin import Traced
 
 
 class WatchedShape(tuple[Any, ...]):

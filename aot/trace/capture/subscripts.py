@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from aot.ir.expr import at_least
-from aot.trace.capture.tracer import Traced, Tracer
+from aot.trace.record.standin import Traced
+from aot.trace.record.tracer import Tracer
 from aot.trace.rules.build import checked_index
 from aot.trace.sizes.numbers import Number
 
@@ -57,6 +58,6 @@ def _loaded(tracer: Tracer, place: torch.Tensor, x: torch.Tensor, dim: int) -> t
     view, extent = tracer.adopt(place).traced, tracer.adopt(x).traced.shape[dim]
     if not tracer.path.holds(at_least(extent, 1)):
         raise IndexError("index is out of bounds for a dimension of size 0")
-    tracer.note_reads([view])
+    tracer.writes.note_reads([view])
     index, _ = checked_index(view.load(()), extent, wraps=True)
     return torch.SymInt(Number(tracer.numbers, index, 0))

@@ -18,7 +18,8 @@ from aot.trace.refusal import EagerError, current_line, watched
 from aot.trace.rules.build import broadcast
 from aot.trace.sizes.conditions import negated, symbols_of
 from aot.trace.sizes.path import Path
-from aot.trace.tensors.view import Position, Shape, View
+from aot.trace.tensors.maps import Position, Shape
+from aot.trace.tensors.view import View
 
 # These read a tensor of no dimensions as a number, before they write.
 _READ_A_NUMBER = {"fill_", "masked_fill_", "index_fill_"}

@@ -10,7 +10,8 @@ from aot.ir.index import ONE, ZERO, Axis, Index, Indirect, product, ravel
 from aot.ir.node import find, replace, substitute
 from aot.trace.sizes.conditions import any_of
 from aot.trace.sizes.path import Path
-from aot.trace.tensors.view import Position, Shape, View
+from aot.trace.tensors.maps import Position, Shape
+from aot.trace.tensors.view import View
 
 
 def in_memory(path: Path, view: View, index: Sequence[Axis | Index]) -> tuple[Position, Shape]:

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from aot.errors import AuthorError
 from aot.ir.dtypes import DType
 from aot.ir.expr import (
     TRUE,
@@ -23,10 +22,10 @@ from aot.ir.ops import Op
 from aot.ir.reduce import Combiner, Reduce, Scan, Values, elementary, scanned_alone
 from aot.ir.tensor import Computed, make_axes, positions
 from aot.trace.dtypes import Scalar, convert
-from aot.trace.refusal import refuse
 from aot.trace.rules.table import Step, rule
 from aot.trace.sizes.path import Path
-from aot.trace.tensors.view import IndexMap, Position, Shape, View, generate
+from aot.trace.tensors.maps import Expanded, Position, Shape, Squeezed, Unsqueezed, dropped, widened
+from aot.trace.tensors.view import View, generate
 
 F = TypeVar("F", bound=Callable[..., Expr])
 Operand = View | Scalar
@@ -88,21 +87,7 @@ def broadcast(path: Path, x: View, shape: Shape) -> View:
         a is ONE or not path.is_equal(a, b) for a, b in zip(x.shape, shape[added:], strict=True)
     ]
     path.require(*(same_index(a, 1) for a, repeat in zip(x.shape, repeats, strict=True) if repeat))
-
-    def source(index: Position) -> Position:
-        return tuple(ZERO if r else at for at, r in zip(index[added:], repeats, strict=True))
-
-    def inverse(index: Position) -> tuple[Position, Expr]:
-        spread = [*shape[:added], *(n for n, r in zip(shape[added:], repeats, strict=True) if r)]
-        if not path.holds(at_least(1, product(spread))):
-            raise overlapping_write("an expanded tensor", "Write into a clone.")
-        return (*[ZERO] * added, *index), at_least(product(spread), 1)
-
-    return x.mapped(shape, IndexMap(source, inverse))
-
-
-def overlapping_write(target: str, way_out: str) -> AuthorError:
-    return refuse(f"this writes into {target}, where several elements share their memory", way_out)
+    return x.mapped(shape, Expanded(shape, tuple(repeats), path))
 
 
 def element(x: Operand, index: Position, dtype: DType, mask: Expr = TRUE) -> Expr:
@@ -247,30 +232,11 @@ def count_of(x: View, dims: Sequence[int]) -> Index:
 
 def with_unit_dims(x: View, dims: Sequence[int]) -> View:
     """New dimensions of extent 1, at these places of the result."""
-    if not dims:
-        return x
-
-    def widen(index: Position, filler: Index) -> Position:
-        rest = iter(index)
-        return tuple(filler if dim in dims else next(rest) for dim in range(x.rank + len(dims)))
-
-    index_map = IndexMap(lambda i: dropped(i, dims), lambda i: (widen(i, ZERO), TRUE))
-    return x.mapped(widen(x.shape, ONE), index_map)
+    return x.mapped(widened(x.shape, dims, ONE), Unsqueezed(tuple(dims))) if dims else x
 
 
 def without_unit_dims(x: View, dims: Sequence[int]) -> View:
-    if not dims:
-        return x
-
-    def source(index: Position) -> Position:
-        rest = iter(index)
-        return tuple(ZERO if dim in dims else next(rest) for dim in range(x.rank))
-
-    return x.mapped(dropped(x.shape, dims), IndexMap(source, lambda i: (dropped(i, dims), TRUE)))
-
-
-def dropped(index: Position, dims: Sequence[int]) -> Position:
-    return tuple(at for dim, at in enumerate(index) if dim not in dims)
+    return x.mapped(dropped(x.shape, dims), Squeezed(tuple(dims))) if dims else x
 
 
 def at_least_1d(x: View) -> View:

@@ -15,7 +15,8 @@ from aot.ir.node import Node, rewrite
 from aot.ir.tensor import Computed, positions
 from aot.trace.refusal import current_line, watched
 from aot.trace.sizes.path import Path
-from aot.trace.tensors.view import Position, Shape, Storage, View, generate
+from aot.trace.tensors.maps import Position, Shape
+from aot.trace.tensors.view import Storage, View, generate
 
 # With torch's pointwise ops, those that treat rows one by one as long as their result keeps them.
 _ROWWISE = {"to", "to_copy", "type_as", "clone", "contiguous", "detach", "copy", "where"}

@@ -19,12 +19,10 @@ from aot.ir.expr import (
     load,
     select,
 )
-from aot.ir.index import ZERO, Index, IndexLike, Indirect, as_index
+from aot.ir.index import ZERO, IndexLike, Indirect, as_index
 from aot.ir.ops import Op
 from aot.ir.tensor import Buffer, Role, Scattered, compute, make_axes, positions
-
-Position = tuple[Index, ...]
-Shape = tuple[Index, ...]
+from aot.trace.tensors.maps import IndexMap, Position, Shape
 
 
 @dataclass(eq=False)
@@ -46,14 +44,6 @@ class Storage:
         while isinstance(tensor, Scattered):
             tensor = tensor.base
         return tensor is self.home and self.home.role is Role.ARGUMENT
-
-
-@dataclass(frozen=True)
-class IndexMap:
-    # From a view's position to that in what it views.
-    source: Callable[[Position], Sequence[IndexLike]]
-    # The way back, and whether there is one. None if the view depends on data.
-    inverse: Callable[[Position], tuple[Sequence[IndexLike], Expr]] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +68,7 @@ class View:
     def note_layout(self, strides: tuple[int, ...]) -> None:
         """Eager's strides. Those of a new storage's first view say how it lies in memory."""
         is_new = self.storage.layout is None and self.storage.home is None
-        if is_new and all(strides) and all(index_map.inverse for index_map in self.maps):
+        if is_new and all(strides) and all(index_map.has_inverse for index_map in self.maps):
             self.storage.layout = self, strides
 
     def typed(self, dtype: DType) -> View:
@@ -95,7 +85,7 @@ class View:
             return self
         stored = self.bits[0] if self.bits else self.dtype
         # With a map, nothing takes the view's values for those of its storage.
-        same = self.mapped(self.shape, IndexMap(lambda index: index, lambda index: (index, TRUE)))
+        same = self.mapped(self.shape, IndexMap())
         return replace(same, dtype=dtype, bits=None if dtype is stored else (stored, dtype))
 
     def locate(self, index: Sequence[IndexLike]) -> Position:
@@ -103,7 +93,7 @@ class View:
         assert len(index) == self.rank
         position = tuple(map(as_index, index))
         for index_map in self.maps:
-            position = tuple(map(as_index, index_map.source(position)))
+            position = index_map.source(position)
         return position
 
     def load(self, index: Sequence[IndexLike], mask: Expr = TRUE) -> Expr:
@@ -135,7 +125,7 @@ class View:
         if not self.maps:
             self.storage.tensor = source.as_tensor()
             return
-        if all(index_map.inverse for index_map in self.maps):
+        if all(index_map.has_inverse for index_map in self.maps):
             old = View.of(self.storage.tensor)
             _, covered = self.find(positions(make_axes("i", old.shape)))
 
@@ -175,8 +165,8 @@ class View:
         """A map that repeats elements refuses when it is asked for the way back."""
         position = positions(make_axes("i", self.shape))
         for index_map in self.maps:
-            position = tuple(map(as_index, index_map.source(position)))
-            if index_map.inverse:
+            position = index_map.source(position)
+            if index_map.has_inverse:
                 index_map.inverse(position)
 
     def _access(self, index: Sequence[IndexLike], mask: Expr) -> tuple[Position, Expr]:
@@ -192,9 +182,8 @@ class View:
         """Where an element of the storage is in this view, and whether it is."""
         inside: Expr = TRUE
         for index_map in reversed(self.maps):
-            assert index_map.inverse
-            found, present = index_map.inverse(position)
-            position, inside = tuple(map(as_index, found)), inside & present
+            position, present = index_map.inverse(position)
+            inside &= present
         return position, inside
 
 
@@ -209,12 +198,3 @@ def _bits_as(value: Expr, old: DType, new: DType) -> Expr:
 def generate(shape: Sequence[IndexLike], at: Callable[[Position], Expr]) -> View:
     """A fresh tensor."""
     return View.of(compute(shape, at))
-
-
-def spliced(index: Sequence[IndexLike], dim: int, *new: IndexLike) -> Position:
-    """The index, or shape, with other entries in place of one."""
-    return tuple(map(as_index, (*index[:dim], *new, *index[dim + 1 :])))
-
-
-def inserted(index: Sequence[IndexLike], dim: int, *new: IndexLike) -> Position:
-    return tuple(map(as_index, (*index[:dim], *new, *index[dim:])))

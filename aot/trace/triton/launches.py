@@ -22,9 +22,10 @@ from aot.ir.printer import index_text
 from aot.ir.tensor import LEADING, Call, Returned
 from aot.manifest.table import suggestion
 from aot.trace.capture.disguise import plain_number
-from aot.trace.capture.externs import in_memory
 from aot.trace.capture.methods import layout_of
-from aot.trace.capture.tracer import Traced, Tracer
+from aot.trace.record.externs import in_memory
+from aot.trace.record.standin import Traced
+from aot.trace.record.tracer import Tracer
 from aot.trace.refusal import current_line, refuse
 from aot.trace.sizes.conditions import solve, symbols_of
 from aot.trace.sizes.numbers import SYMBOLIC, Number
@@ -168,7 +169,7 @@ class _Launch:
         candidates = tuple(self._candidate(kernel, grid, args, x) for _, x in configurations)
         self.read |= {x: view for x, view in self.written.items() if x.tensor is not x.blank}
         initial = tuple([*self.read].index(x) if x in self.read else None for x in self.written)
-        self.tracer.note_reads(self.read.values())
+        self.tracer.writes.note_reads(self.read.values())
         launch = TritonLaunch(_reference(kernel), kernel.cache_key, candidates, initial)
         call = Call(launch, tuple(map(in_memory, self.read.values())))
         forms = tuple(Tensor(view.dtype, view.shape) for view in self.written.values())
@@ -179,9 +180,13 @@ class _Launch:
     def _prepare_write(self, view: View) -> None:
         tracer, home = self.tracer, view.storage.home
         # The launcher means to write into what `contiguous` gave it, at some sizes not a copy.
-        if home and home not in tracer.writable and tracer.aliasing.was_left_uncopied(view.storage):
-            tracer.expendable.add(home)
-        tracer.prepare_write(view)
+        if (
+            home
+            and home not in tracer.writes.writable
+            and tracer.writes.aliasing.was_left_uncopied(view.storage)
+        ):
+            tracer.writes.expendable.add(home)
+        tracer.writes.prepare(view)
 
     def _bound(self, kernel: Any, args: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
         given = {name: x for name, x in keywords.items() if name in kernel.arg_names}

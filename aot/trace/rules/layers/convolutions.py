@@ -20,7 +20,8 @@ from aot.trace.rules.build import fold_with, reduce_dims, with_unit_dims, withou
 from aot.trace.rules.layers.windows import Setting, Slide, per_dimension, slides_over, tap_places
 from aot.trace.rules.movement.views import reshape
 from aot.trace.rules.table import Step, rule
-from aot.trace.tensors.view import Position, Shape, View, generate
+from aot.trace.tensors.maps import Position, Shape
+from aot.trace.tensors.view import View, generate
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,8 @@ from aot.trace.rules.pointwise.creation import full
 from aot.trace.rules.pointwise.special import exp
 from aot.trace.rules.rows.reductions import mapped
 from aot.trace.rules.table import Step, rule
-from aot.trace.tensors.view import Position, View, generate, spliced
+from aot.trace.tensors.maps import Position, spliced
+from aot.trace.tensors.view import View, generate
 
 Gradients = Sequence[View | None]
 

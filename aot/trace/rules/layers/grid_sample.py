@@ -11,7 +11,8 @@ from aot.trace.rules.build import index_if_inside
 from aot.trace.rules.layers.resampling import tap_weights, weighted_sum
 from aot.trace.rules.pointwise.arithmetic import multiply_add
 from aot.trace.rules.table import Step, rule
-from aot.trace.tensors.view import Position, View, generate
+from aot.trace.tensors.maps import Position
+from aot.trace.tensors.view import View, generate
 
 # As torch numbers them.
 _BILINEAR, _NEAREST, _BICUBIC = range(3)

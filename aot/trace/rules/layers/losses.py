@@ -36,7 +36,8 @@ from aot.trace.rules.pointwise.arithmetic import larger
 from aot.trace.rules.pointwise.special import log, log1p
 from aot.trace.rules.rows.reductions import log_softmax, mapped, mean_over
 from aot.trace.rules.table import Step, rule
-from aot.trace.tensors.view import Position, View, generate, inserted, spliced
+from aot.trace.tensors.maps import Position, inserted, spliced
+from aot.trace.tensors.view import View, generate
 
 NONE, MEAN, SUM = range(3)
 

@@ -15,7 +15,8 @@ from aot.trace.rules.pointwise.creation import full
 from aot.trace.rules.rows.moments import moments, moments_in_float64
 from aot.trace.rules.rows.reductions import mapped, mean_over
 from aot.trace.rules.table import Step, rule
-from aot.trace.tensors.view import View, spliced
+from aot.trace.tensors.maps import spliced
+from aot.trace.tensors.view import View
 
 
 def inverse_root(variance: View, eps: Scalar) -> View:

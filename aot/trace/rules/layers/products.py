@@ -24,7 +24,8 @@ from aot.trace.rules.movement.views import reshape, transpose
 from aot.trace.rules.pointwise.arithmetic import constant_power, plus, times
 from aot.trace.rules.rows.reductions import mapped
 from aot.trace.rules.table import Step, rule
-from aot.trace.tensors.view import Position, View, generate, spliced
+from aot.trace.tensors.maps import Position, spliced
+from aot.trace.tensors.view import View, generate
 
 # A tensor, and a name for each of its dimensions. Dimensions of one name broadcast.
 Term = tuple[View, Sequence[Hashable]]

@@ -20,6 +20,7 @@ from aot.ir.expr import (
     apply,
     at_least,
     cast,
+    const,
     fma,
     index_value,
     same_index,
@@ -29,12 +30,13 @@ from aot.ir.index import Index, IndexLike, Indirect, as_index, ceil_divide, tota
 from aot.ir.ops import Op
 from aot.trace.dtypes import Scalar, convert
 from aot.trace.refusal import refuse
-from aot.trace.rules.build import fold_with, require_filled
+from aot.trace.rules.build import fold_with, reduce_dims, require_filled
 from aot.trace.rules.pointwise.arithmetic import clamp, larger, multiply_add
 from aot.trace.rules.table import Step, rule
 from aot.trace.sizes.conditions import negated
 from aot.trace.sizes.numbers import scaled_down
-from aot.trace.tensors.view import Position, View, generate, spliced
+from aot.trace.tensors.maps import Position, spliced
+from aot.trace.tensors.view import View, generate
 
 # The most that the sides of a small image add up to.
 _SMALL_IMAGE = 128
@@ -217,7 +219,7 @@ def _interpolated(step: Step, x: View, axis: _Axis) -> View:
 
 def _antialiased(step: Step, x: View, axis: _Axis) -> View:
     """The filter widens with the ratio, and its weights are scaled to sum to 1."""
-    dtype = step.working
+    dtype = step.working if x.dtype.is_float else DType.float64
     kernel, radius = (_cubic, 2) if "cubic" in step.name else (_triangle, 1)
     ratio = axis.ratio(dtype)
     width = larger(ratio, 1)
@@ -230,7 +232,7 @@ def _antialiased(step: Step, x: View, axis: _Axis) -> View:
         place = larger(first, 0) + index_value(tap, dtype)
         inside = place < clamp(end, None, index_value(axis.old, dtype))
         is_read = select(axis.is_copied, place.eq(index_value(at, dtype)), inside)
-        return place, (place - ratio * middle + 0.5) / width, is_read
+        return place, (place - ratio * middle + 0.5) * (1 / width), is_read
 
     def unscaled(at: Index, tap: Index) -> Expr:
         _, distance, is_read = tapped(at, tap)
@@ -238,13 +240,40 @@ def _antialiased(step: Step, x: View, axis: _Axis) -> View:
 
     totals = fold_with(Op.ADD, dtype, [axis.new], [taps], lambda i, r: unscaled(*i, *r))
     weights = generate([axis.new, taps], lambda i: unscaled(*i) / totals.load(i[:1]))
+    bits = None if x.dtype.is_float else _fraction_bits(weights)
+    factors = weights if bits is None else _in_fixed_point(weights, bits)
 
     def term(index: Position, inner: Position) -> Expr:
         at = index[axis.dim], *inner
         place, _, is_read = tapped(*at)
-        return select(is_read, weights.load(at) * axis.read(x, index, place), 0)
+        product = factors.load(at) * cast(axis.read(x, index, place), factors.dtype)
+        return product if bits else select(is_read, product, 0)
 
-    return fold_with(Op.ADD, dtype, spliced(x.shape, axis.dim, axis.new), [taps], term)
+    shape = spliced(x.shape, axis.dim, axis.new)
+    sums = fold_with(Op.ADD, factors.dtype, shape, [taps], term)
+    if bits is None:
+        return sums
+    half = (const(1, bits.dtype) << bits) >> 1
+    return generate(shape, lambda i: cast(clamp((sums.load(i) + half) >> bits, 0, 255), x.dtype))
+
+
+def _fraction_bits(weights: View) -> Expr:
+    """Eager scales the weights of bytes by the most, up to 22 bits, that keeps them in an int16."""
+    largest = reduce_dims(Op.MAX, weights, [0, 1]).load([0, 0])
+
+    def fits(_: Position, inner: Position) -> Expr:
+        scale = cast(const(2, DType.int32) << index_value(inner[0], DType.int32), weights.dtype)
+        return cast(largest * scale + 0.5 < 1 << 15, DType.int32)
+
+    return fold_with(Op.ADD, DType.int32, [], [22], fits).load([])
+
+
+def _in_fixed_point(weights: View, bits: Expr) -> View:
+    def at(index: Position) -> Expr:
+        scaled = weights.load(index) * cast(const(1, bits.dtype) << bits, weights.dtype)
+        return cast(select(scaled < 0, scaled - 0.5, scaled + 0.5), DType.int32)
+
+    return generate(weights.shape, at)
 
 
 def _ratio_bound(axis: _Axis) -> IndexLike:
@@ -262,10 +291,10 @@ def _smooth(
     aligns_corners: bool,
     *factors: Scalar | None,
 ) -> View:
-    if not x.dtype.is_float:
+    if not x.dtype.is_float and "_aa" not in step.name:
         raise refuse(
             f"eager interpolates {x.dtype} in a fixed point of its own",
-            "Cast to float, interpolate, then round and cast back.",
+            "Pass antialias=True, or cast to float, interpolate, then round and cast back.",
         )
     resample = _antialiased if "_aa" in step.name else _interpolated
     axes = _axes(step, x, sizes, _listed(factors), aligns_corners)

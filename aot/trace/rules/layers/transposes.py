@@ -17,7 +17,8 @@ from aot.trace.rules.movement import assembly  # noqa: F401
 from aot.trace.rules.pointwise.creation import full
 from aot.trace.rules.table import RULES, Step, rule
 from aot.trace.sizes.conditions import conjuncts
-from aot.trace.tensors.view import Position, View, generate
+from aot.trace.tensors.maps import Position
+from aot.trace.tensors.view import View, generate
 
 
 def transposed(

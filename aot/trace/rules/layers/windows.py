@@ -30,7 +30,8 @@ from aot.trace.rules.movement.views import reshape
 from aot.trace.rules.pointwise.arithmetic import is_nan
 from aot.trace.rules.rows.reductions import mean_over
 from aot.trace.rules.table import Step, rule
-from aot.trace.tensors.view import Position, Shape, View, generate
+from aot.trace.tensors.maps import Position, Shape
+from aot.trace.tensors.view import View, generate
 
 Setting = Sequence[IndexLike] | int
 # From a window and one of its taps to a place in the input, and whether the input has it.

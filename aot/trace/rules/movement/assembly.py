@@ -20,7 +20,8 @@ from aot.trace.rules.movement.views import diagonal, flatten, reshape, selected,
 from aot.trace.rules.pointwise.creation import full
 from aot.trace.rules.table import Step, rule
 from aot.trace.sizes.conditions import any_of
-from aot.trace.tensors.view import Position, View, generate, inserted, spliced
+from aot.trace.tensors.maps import Position, inserted, spliced
+from aot.trace.tensors.view import View, generate
 
 
 def gathered(

@@ -14,7 +14,6 @@ from aot.trace.rules.build import (
     broadcast,
     broadcast_shapes,
     checked_index,
-    dropped,
     element,
     elementwise,
     for_dtype,
@@ -26,7 +25,8 @@ from aot.trace.rules.pointwise.arithmetic import floor_divide, times, where
 from aot.trace.rules.rows.reductions import vector_norm
 from aot.trace.rules.table import Step, rule
 from aot.trace.sizes.conditions import any_of
-from aot.trace.tensors.view import Position, Shape, View, generate, spliced
+from aot.trace.tensors.maps import Position, Shape, dropped, spliced
+from aot.trace.tensors.view import View, generate
 
 # From a point of a loop to a position in a tensor, and the mask of the access.
 Locator = Callable[[Position], tuple[Position, Expr]]

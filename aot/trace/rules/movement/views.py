@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from aot.ir.expr import TRUE, Expr, all_of, at_least, same_index, within
+from aot.ir.expr import TRUE, at_least, same_index, within
 from aot.ir.index import (
     ONE,
     ZERO,
@@ -15,9 +15,7 @@ from aot.ir.index import (
     exact_quotient,
     minimum,
     product,
-    ravel,
     total,
-    unravel,
 )
 from aot.ir.node import find
 from aot.trace.refusal import refuse
@@ -27,8 +25,6 @@ from aot.trace.rules.build import (
     at_least_1d,
     broadcast,
     broadcast_shapes,
-    dropped,
-    overlapping_write,
     saturated,
     with_unit_dims,
     without_unit_dims,
@@ -37,7 +33,18 @@ from aot.trace.rules.build import (
 )
 from aot.trace.rules.table import Step, rule
 from aot.trace.sizes.conditions import any_of
-from aot.trace.tensors.view import IndexMap, Position, Shape, View, inserted, spliced
+from aot.trace.tensors.maps import (
+    Diagonal,
+    Permuted,
+    Reshaped,
+    Selected,
+    Shape,
+    Sliced,
+    Unfolded,
+    dropped,
+    spliced,
+)
+from aot.trace.tensors.view import View
 
 # Past this, a constant step times an array's own strides may not fit int64.
 _LONG_STEP = 1 << 24
@@ -54,11 +61,7 @@ def permute(step: Step, x: View, dims: Sequence[int]) -> View:
     order = [wrap_dim(dim, x.rank) for dim in dims]
     if order == sorted(order):
         return x
-    index_map = IndexMap(
-        lambda index: [index[order.index(dim)] for dim in range(x.rank)],
-        lambda index: ([index[dim] for dim in order], TRUE),
-    )
-    return x.mapped([x.shape[dim] for dim in order], index_map)
+    return x.mapped([x.shape[dim] for dim in order], Permuted(tuple(order)))
 
 
 @rule("transpose", "t")
@@ -127,21 +130,8 @@ def _groups(old: Shape, new: Shape) -> list[tuple[Shape, Shape]]:
 
 
 def _regrouped(x: View, groups: Sequence[tuple[Shape, Shape]]) -> View:
-    def convert(index: Position, pairs: Sequence[tuple[Shape, Shape]]) -> Position:
-        converted: Position = ()
-        for have, want in pairs:
-            part, index = index[: len(have)], index[len(have) :]
-            wide = [dim for dim, extent in enumerate(want) if extent is not ONE]
-            found = iter(unravel(ravel(part, have), [want[dim] for dim in wide]))
-            converted += tuple(next(found) if dim in wide else ZERO for dim in range(len(want)))
-        return converted
-
     shape = tuple(extent for _, new in groups for extent in new)
-    if shape == x.shape:
-        return x
-    backwards = [(new, old) for old, new in groups]
-    index_map = IndexMap(lambda i: convert(i, backwards), lambda i: (convert(i, groups), TRUE))
-    return x.mapped(shape, index_map)
+    return x if shape == x.shape else x.mapped(shape, Reshaped(tuple(groups)))
 
 
 @rule("flatten.using_ints", "ravel")
@@ -168,13 +158,7 @@ def window(x: View, dim: int, start: IndexLike, length: IndexLike, stride: Index
     """A slice that is known to be in range."""
     if as_index(start) is ZERO and length is x.shape[dim] and as_index(stride) is ONE:
         return x
-
-    def inverse(index: Position) -> tuple[Position, Expr]:
-        offset = index[dim] - start
-        inside = within(offset, 0, as_index(length) * stride) & same_index(offset % stride, 0)
-        return spliced(index, dim, offset // stride), inside
-
-    index_map = IndexMap(lambda index: spliced(index, dim, index[dim] * stride + start), inverse)
+    index_map = Sliced(dim, as_index(start), as_index(length), as_index(stride))
     return x.mapped(spliced(x.shape, dim, length), index_map)
 
 
@@ -237,13 +221,7 @@ def selected(step: Step, x: View, dim: int, at: IndexLike) -> View:
         step.path.require_index(within(place, 0, x.shape[dim]), as_index(at), x.shape[dim])
     else:
         step.path.require(within(place, 0, x.shape[dim]))
-
-    def inverse(index: Position) -> tuple[Position, Expr]:
-        return spliced(index, dim), same_index(index[dim], place)
-
-    is_loaded = isinstance(place.atom, Indirect)  # so that a write is an indexed one
-    index_map = IndexMap(lambda index: inserted(index, dim, place), None if is_loaded else inverse)
-    return x.mapped(spliced(x.shape, dim), index_map)
+    return x.mapped(spliced(x.shape, dim), Selected(dim, place))
 
 
 @rule("unbind.int")
@@ -299,18 +277,8 @@ def diagonal(step: Step, x: View, offset: int, first: int, second: int) -> View:
     sides = (-offset, x.shape[first]), (offset, x.shape[second])
     row, column = (_step_within(min(max(n, 0), FAR), extent) for n, extent in sides)
     length = step.path.minimum(x.shape[first] - row, x.shape[second] - column)
-
-    def source(index: Position) -> Position:
-        rest, place = iter(index), {first: index[-1] + row, second: index[-1] + column}
-        return tuple(place[dim] if dim in place else next(rest) for dim in range(x.rank))
-
-    def inverse(index: Position) -> tuple[Position, Expr]:
-        along = index[first] - row
-        inside = all_of(same_index(along, index[second] - column), at_least(along, 0))
-        return (*dropped(index, (first, second)), along), inside
-
     shape = (*dropped(x.shape, (first, second)), step.path.maximum(length, 0))
-    return x.mapped(shape, IndexMap(source, inverse))
+    return x.mapped(shape, Diagonal((first, second), (as_index(row), as_index(column))))
 
 
 @rule("unfold")
@@ -321,16 +289,7 @@ def _unfold(step: Step, x: View, dim: int, size: IndexLike, stride: IndexLike) -
     step.path.require(within(size, 0, x.shape[dim] + 1), at_least(stride, 1))
     count = (x.shape[dim] - size) // stride + 1
     stride = _step_within(stride, x.shape[dim])
-
-    def inverse(index: Position) -> tuple[Position, Expr]:
-        if not step.path.holds(at_least(stride, size)):
-            way_out = "Add them up with F.fold or index_add_, or write into a clone."
-            raise overlapping_write("windows that overlap", way_out)
-        which, offset = index[dim] // stride, index[dim] % stride
-        inside = at_least(count - 1, which) & at_least(size - 1, offset)
-        return (*spliced(index, dim, which), offset), inside
-
-    index_map = IndexMap(lambda i: spliced(i[:-1], dim, i[dim] * stride + i[-1]), inverse)
+    index_map = Unfolded(dim, count, as_index(size), as_index(stride), step.path)
     return x.mapped((*spliced(x.shape, dim, count), size), index_map)
 
 

@@ -11,7 +11,8 @@ from aot.trace.refusal import refuse
 from aot.trace.rules.build import Operand, element, is_of_sizes
 from aot.trace.rules.pointwise.arithmetic import multiply_add
 from aot.trace.rules.table import Step, rule
-from aot.trace.tensors.view import Position, View, generate
+from aot.trace.tensors.maps import Position
+from aot.trace.tensors.view import View, generate
 
 # Eager counts a range in float64, unless its dtype is int64.
 _EXACT_IN_FLOAT64 = 1 << 53

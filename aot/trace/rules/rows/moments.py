@@ -21,7 +21,8 @@ from aot.trace.rules.build import (
 from aot.trace.rules.pointwise.arithmetic import is_finite, larger
 from aot.trace.rules.pointwise.special import sqrt
 from aot.trace.rules.table import Step, rule
-from aot.trace.tensors.view import Position, View, generate
+from aot.trace.tensors.maps import Position
+from aot.trace.tensors.view import View, generate
 
 
 def moments(step: Step, x: View, dims: Sequence[int], correction: Scalar = 0) -> tuple[View, View]:

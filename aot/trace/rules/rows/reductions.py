@@ -28,7 +28,8 @@ from aot.trace.rules.movement.views import diagonal
 from aot.trace.rules.pointwise.arithmetic import constant_power, is_infinite, is_nan
 from aot.trace.rules.pointwise.special import exp, log
 from aot.trace.rules.table import Step, rule
-from aot.trace.tensors.view import Position, View, generate
+from aot.trace.tensors.maps import Position
+from aot.trace.tensors.view import View, generate
 
 
 def _kept(x: View, dims: Sequence[int], keepdim: bool) -> View:

@@ -23,7 +23,8 @@ from aot.trace.rules.build import (
 from aot.trace.rules.pointwise.arithmetic import larger
 from aot.trace.rules.pointwise.special import exp, log1p
 from aot.trace.rules.table import Step, rule
-from aot.trace.tensors.view import Position, View, generate, spliced
+from aot.trace.tensors.maps import Position, spliced
+from aot.trace.tensors.view import View, generate
 
 
 def _term(step: Step, x: View, index: Position) -> Expr:
