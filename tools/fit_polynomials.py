@@ -1,6 +1,6 @@
 """Fit the near-minimax polynomials of the CPU's math functions.
 
-python tools/fit_polynomials.py > aot/cpu/coefficients.py && ruff format aot/cpu
+python tools/fit_polynomials.py > aot/cpu/math/coefficients.py && ruff format aot/cpu
 """
 
 from collections.abc import Callable

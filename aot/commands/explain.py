@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("op", metavar="OP")
     add("--variant", metavar="WORDS", help='those whose titles have these words, or "all"')
     add("--target", choices=(*CPU_TIERS, "cuda"), help="default: the best CPU tier, and cuda")
+    add("--loops", action="store_true", help="show each schedule's loop IR")
     add("--no-source", action="store_true", help="leave out the generated source")
 
 
@@ -54,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise AuthorError(f"no variant matches `{arguments.variant}`", f"There are: {labels}.")
     for label, variant in chosen if arguments.variant else chosen[:1]:
         _explain_plan(label, variant.plan, next(iter(project.ops[name].sizes), {}))
-        _explain_cpu(variant, not arguments.no_source)
+        _explain_cpu(variant, arguments.loops, not arguments.no_source)
         if "cuda" in targets:
             _explain_gpu(label, variant, project.root / TUNING_FILE, not arguments.no_source)
     if len(variants) > 1 and not arguments.variant:
@@ -90,16 +91,22 @@ def _explain_plan(label: str, plan: Plan, sizes: Mapping[str, int]) -> None:
     print()
 
 
-def _explain_cpu(variant: LoweredVariant, with_source: bool) -> None:
-    from aot.cpu.explain import describe
+def _explain_cpu(variant: LoweredVariant, with_loops: bool, with_source: bool) -> None:
+    from aot.cpu.scheduled import ScheduledKernel, scheduled_steps
     from aot.cpu.tiers import TIERS
+    from aot.emit.listing import routine_text
 
     for tier, unit in variant.units.items():
-        for number, step in enumerate(variant.plan.steps):
-            if isinstance(step, Kernel):
-                schedules = describe(step, variant.plan, TIERS[tier])
-                print(f"{tier}, kernel {number}:", *schedules, sep="\n  ")
-        print(textwrap.indent(unit.source, "    ") if with_source else "")
+        for step in scheduled_steps(variant.plan, TIERS[tier]):
+            if not isinstance(step, ScheduledKernel):
+                continue
+            print(f"{tier}, kernel {step.position}:")
+            for way in step.variants:
+                print(f"  {way.name}:", "; then ".join(map(str, way.schedules)))
+                for schedule in way.schedules if with_loops else ():
+                    print(textwrap.indent(routine_text(schedule.lower()), "    "))
+        source = "\n".join(part.source for part in unit.with_callees)
+        print(textwrap.indent(source, "    ") if with_source else "")
 
 
 def _explain_gpu(label: str, variant: LoweredVariant, tuning: Path, with_source: bool) -> None:

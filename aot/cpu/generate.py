@@ -1,84 +1,107 @@
-"""A plan as one C++ unit: its kernels, and the function that chooses and runs them."""
+"""A plan as C++: a function for each distinct routine, and one that chooses and runs them."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from aot.cpu.columns import ColumnNest
-from aot.cpu.externs import with_scalars_computed, write_extern_call
-from aot.cpu.nest import Nest
-from aot.cpu.rows import RowNest
-from aot.cpu.schedule import Axes
-from aot.cpu.tiers import Tier
-from aot.cpu.variants import Variant, variants_of
-from aot.emit.cxx import FrameLayout, Unit, make_unit
+from aot.cpu.emit.externs import write_extern_call
+from aot.cpu.emit.routine import Argument, Code, routine_code
+from aot.cpu.schedule.base import Schedule
+from aot.cpu.scheduled import ScheduledKernel, scheduled_steps
+from aot.cpu.target import Target
+from aot.emit.cxx import FrameLayout, Unit, make_function, make_unit
 from aot.emit.writer import Writer
-from aot.fuse.cost import total_cost
 from aot.ir.expr import FALSE, TRUE, Expr
-from aot.ir.index import Index, points_in
-from aot.ir.kernel import ExternalCall, Kernel, Plan
-from aot.ir.node import walk
+from aot.ir.index import Index, Symbol, points_in
+from aot.ir.kernel import ExternalCall, Plan
 from aot.ir.tensor import Buffer
-from aot.loops.memory import share_slots
+from aot.loops.check import check_routine
+from aot.loops.memory import UsesMemory, share_slots
+from aot.loops.statements import Routine
 from aot.manifest.model import Extern
 
+_HEADER = "cpu/include/kernel.h"
 
-def generate(plan: Plan, tier: Tier, externs: Mapping[str, Extern]) -> Unit:
-    steps = [
-        variants_of(step, plan, f"step{at}", tier) if isinstance(step, Kernel) else step
-        for at, given in enumerate(plan.steps)
-        for step in (
-            [given] if isinstance(given, Kernel) else with_scalars_computed(given, f"call{at}")
-        )
+
+@dataclass(frozen=True)
+class _Launch:
+    function: Unit
+    arguments: Sequence[Argument]
+    tasks: Index
+    nanoseconds: Index
+    reads: Sequence[Buffer]
+    writes: Sequence[Buffer]
+
+
+# The launches of each variant of a kernel, after the variant's condition.
+_Choices = list[tuple[Expr, list[_Launch]]]
+
+
+def generate(plan: Plan, target: Target, externs: Mapping[str, Extern]) -> Unit:
+    compiled = functools.cache(_compiled)
+
+    def launch(step: ScheduledKernel, schedule: Schedule) -> _Launch:
+        routine, code, function = compiled(schedule)
+        arguments = [step.actual(x) if isinstance(x, Buffer) else x for x in code.arguments]
+        reads, writes = ([*map(step.actual, x)] for x in (routine.reads, routine.writes))
+        tasks = points_in(routine.grid)
+        return _Launch(function, arguments, tasks, schedule.nanoseconds, reads, writes)
+
+    steps: list[_Choices | ExternalCall] = [
+        [(x.condition, [launch(step, each) for each in x.schedules]) for x in step.variants]
+        if isinstance(step, ScheduledKernel)
+        else step
+        for step in scheduled_steps(plan, target)
     ]
     frame = _frame_layout(plan, steps)
-    functions: dict[str, str] = {}
     declarations, run = Writer(), Writer()
-
-    def launch(kernel: Kernel, axes: Axes, thorough: bool) -> None:
-        nest = make_nest(kernel, axes, tier, thorough)
-        name = functions.setdefault(nest.function_body(frame), f"kernel{len(functions)}")
-        sizes = f"{frame.index(nest.task_count)}, {frame.index(_nanoseconds(kernel, tier))}"
-        run.line(f"if (uint32_t faults = parallel_for({name}, frame, {sizes})) return faults;")
-
+    functions: dict[Unit, None] = {}
     with run.block("uint32_t run([[maybe_unused]] const Frame& frame)"):
         for step in steps:
             if isinstance(step, ExternalCall):
-                write_extern_call(declarations, run, step, externs, frame, tier)
+                write_extern_call(declarations, run, step, externs, frame, target)
                 continue
-            for at, variant in enumerate(step):
-                condition = variant.condition
+            for at, (condition, launches) in enumerate(step):
                 test = "" if condition is TRUE else f"if ({frame.condition(condition)})"
                 with run.block(("else " * bool(at) + test).strip()):
-                    for kernel, axes in variant.kernels.items():
-                        launch(kernel, axes, variant.thorough)
+                    for each in launches:
+                        functions[each.function] = None
+                        run.line(f"if (uint32_t faults = {_call(each, frame)}) return faults;")
         run.line("return 0;")
     frame.write_workspace(declarations)
-    kernels = [f"uint32_t {name}{body}" for body, name in functions.items()]
-    header = "cpu/extern.h" if any(isinstance(x, ExternalCall) for x in steps) else "cpu/kernel.h"
-    body = "\n".join([declarations.text(), *kernels, run.text()])
-    return make_unit(tier.name, header, body, frame.constants)
+    has_externs = any(isinstance(step, ExternalCall) for step in steps)
+    header = "cpu/include/extern.h" if has_externs else "runtime/frame.h"
+    body = "\n".join([declarations.text(), run.text()])
+    return make_unit(target.name, header, body, frame.constants, functions)
 
 
-def make_nest(kernel: Kernel, axes: Axes, tier: Tier, thorough: bool) -> Nest:
-    return (RowNest if axes.vector in kernel.inner else ColumnNest)(kernel, axes, tier, thorough)
+def _compiled(schedule: Schedule) -> tuple[Routine, Code, Unit]:
+    routine = schedule.lower()
+    check_routine(routine)
+    code = routine_code(routine)
+    return routine, code, make_function(schedule.target.name, _HEADER, code.text)
 
 
-def _frame_layout(plan: Plan, steps: list[list[Variant] | ExternalCall]) -> FrameLayout:
-    everything: list[Kernel | ExternalCall] = []
-    planned = {buffer for slot in plan.slots for buffer in slot}
+def _call(launch: _Launch, frame: FrameLayout) -> str:
+    def word(argument: Argument) -> str:
+        if isinstance(argument, Buffer):
+            return frame.pointer(argument)
+        return frame.index(argument + 0) if isinstance(argument, Symbol) else frame.real(argument)
+
+    sizes = f"{frame.index(launch.tasks)}, {frame.index(launch.nanoseconds)}"
+    return f"launch({', '.join([launch.function.symbol, sizes, *map(word, launch.arguments)])})"
+
+
+def _frame_layout(plan: Plan, steps: Sequence[_Choices | ExternalCall]) -> FrameLayout:
+    users: list[UsesMemory] = []
+    planned = {buffer for step in plan.steps for buffer in step.writes}
     needed_if: dict[Buffer, Expr] = {}
     for step in steps:
         if isinstance(step, ExternalCall):
-            everything.append(step)
+            users.append(step)
             continue
-        for variant in step:
-            everything += variant.kernels
-            writes: list[Buffer] = [x for kernel in variant.kernels for x in kernel.writes]
-            for buffer in (x for x in writes if x not in planned):
-                needed_if[buffer] = needed_if.get(buffer, FALSE) | variant.condition
-    return FrameLayout(plan.interface, share_slots(everything), needed_if)
-
-
-def _nanoseconds(kernel: Kernel, tier: Tier) -> Index:
-    """Roughly how long one thread takes."""
-    points = points_in(kernel.outer) * kernel.most_inner_points
-    return points * (total_cost(walk(kernel)) + 4) // (2 * tier.register_bytes)
+        for condition, launches in step:
+            users += launches
+            for buffer in (x for each in launches for x in each.writes if x not in planned):
+                needed_if[buffer] = needed_if.get(buffer, FALSE) | condition
+    return FrameLayout(plan.interface, share_slots(users), needed_if)

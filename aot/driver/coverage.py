@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from aot.cpu.scheduled import ScheduledKernel, scheduled_steps
 from aot.cpu.tiers import TIERS
-from aot.cpu.variants import variants_of
 from aot.driver.lower import LoweredOp, variant_label
 from aot.ir.expr import Expr, all_of
-from aot.ir.kernel import Kernel
 from aot.reference.check import Coverage
 from aot.reference.schedules import Schedule
 from aot.trace.model import TracedOp
@@ -26,10 +25,12 @@ def _schedules(op: LoweredOp, tier: str) -> Iterator[Schedule]:
     for at, (label, variant, lowered) in enumerate(op.labelled(op.traced.declaration.name)):
         plan, is_gradient = lowered.plan, at >= len(op.variants)
         left_out = variant.absent.difference(op.traced.parameters)
-        for number, step in enumerate(plan.steps, 1):
+        for step in scheduled_steps(plan, TIERS[tier]):
+            if not isinstance(step, ScheduledKernel):
+                continue
             earlier: list[Expr] = []
-            for way in variants_of(step, plan, "", TIERS[tier]) if isinstance(step, Kernel) else ():
-                name = f"{label}, kernel {number}: {way.name}"
+            for way in step.variants:
+                name = f"{label}, kernel {step.position + 1}: {way.name}"
                 condition = all_of(way.condition, *(~x for x in earlier))
                 if not any(follows(x, conjuncts(way.condition)) for x in earlier):
                     yield Schedule(

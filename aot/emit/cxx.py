@@ -20,7 +20,7 @@ _LONGEST_REPEATED = 300
 
 @dataclass(frozen=True)
 class Unit:
-    """C++ that defines `extern const aot::Code <symbol>` at global scope.
+    """C++ that defines one symbol: an `aot::Code`, or the function of a CPU kernel.
 
     The symbol is a hash of the code, so equal variants share one unit. Units may be concatenated.
     """
@@ -29,19 +29,39 @@ class Unit:
     source: str
     # What it reads as `frame.constants`.
     constants: tuple[Buffer, ...] = ()
+    # The units of the functions that it calls, which other units may share.
+    callees: tuple["Unit", ...] = ()
+
+    @property
+    def with_callees(self) -> tuple["Unit", ...]:
+        return (*self.callees, self)
 
 
-def make_unit(prefix: str, header: str, body: str, constants: Iterable[Buffer]) -> Unit:
+def _symbol(prefix: str, text: str) -> str:
+    return f"aot_{prefix}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+
+
+def make_function(prefix: str, header: str, text: str) -> Unit:
+    """Name the parameters and body of an `aot::Tasks`."""
+    symbol = _symbol(prefix, text)
+    return Unit(symbol, f'#include "{header}"\n\nnamespace aot {{\nuint32_t {symbol}{text}}}\n')
+
+
+def make_unit(
+    prefix: str, header: str, body: str, constants: Iterable[Buffer], callees: Iterable[Unit] = ()
+) -> Unit:
     """Wrap a body that defines the functions `workspace_bytes` and `run`."""
-    symbol = f"aot_{prefix}_{hashlib.sha256(body.encode()).hexdigest()[:16]}"
+    symbol, callees = _symbol(prefix, body), tuple(callees)
     scope = f"{symbol}_code"
+    declared = "".join(f"uint32_t {x.symbol}(const Word*, int64_t, int64_t);\n" for x in callees)
     return Unit(
         symbol,
         f'#include "{header}"\n\n'
-        f"namespace aot {{\nnamespace {{\nnamespace {scope} {{\n\n{body}\n}}\n}}\n}}\n\n"
+        f"namespace aot {{\n{declared}namespace {{\nnamespace {scope} {{\n\n{body}\n}}\n}}\n}}\n\n"
         f"extern const aot::Code {symbol} = {{\n"
         f"    aot::{scope}::workspace_bytes, aot::{scope}::run}};\n",
         tuple(constants),
+        callees,
     )
 
 

@@ -143,6 +143,16 @@ class Kernel(Node):
         return list(dict.fromkeys(store.buffer for store in self.stores))
 
 
+def with_buffers(kernel: Kernel, new: Mapping[Buffer, Buffer]) -> Kernel:
+    """The same kernel on other memory."""
+    rebuilt: dict[Any, Node] = dict(new.items())
+    for node in walk(kernel):
+        rebuilt[node] = node.with_fields(rebuilt)
+    result = rebuilt[kernel]
+    assert isinstance(result, Kernel)
+    return result
+
+
 @dataclass(frozen=True)
 class ExternalCall:
     callee: str | TritonLaunch

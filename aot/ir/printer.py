@@ -1,6 +1,6 @@
 """The IR as text, for people."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from aot.ir import expr
 from aot.ir.index import Atom, Axis, Index, Indirect, Minimum, Quotient, Variable
@@ -12,9 +12,13 @@ from aot.ir.tensor import Buffer
 
 def polynomial_text(index: Index, atom_text: Callable[[Atom], str]) -> str:
     """A sum of products, as C++ and Python both write it."""
+    return sum_text(([*map(atom_text, atoms)], factor) for atoms, factor in index.terms)
+
+
+def sum_text(terms: Iterable[tuple[Sequence[str], int]]) -> str:
     text = ""
-    for atoms, factor in sorted(index.terms, key=lambda term: term[1] < 0):
-        factors = [str(abs(factor))] * (abs(factor) != 1 or not atoms) + [*map(atom_text, atoms)]
+    for atoms, factor in sorted(terms, key=lambda term: term[1] < 0):
+        factors = [str(abs(factor))] * (abs(factor) != 1 or not atoms) + [*atoms]
         sign = (" - " if factor < 0 else " + ") if text else "-" * (factor < 0)
         text += sign + " * ".join(factors)
     return text or "0"

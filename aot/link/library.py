@@ -114,7 +114,8 @@ def _kernel_sources(
     defined: set[str] = set()
     for op, targets in code.units.items():
         for target, units in targets.items():
-            new = {unit.symbol: unit.source for unit in units if unit.symbol not in defined}
+            every = (part for unit in units for part in unit.with_callees)
+            new = {unit.symbol: unit.source for unit in every if unit.symbol not in defined}
             defined.update(new)
             tier_flags = (*cpu_flags, *TIERS[target].flags) if target in TIERS else ()
             for text in _concatenated(new.values()):

@@ -45,12 +45,32 @@ struct Code {
   uint32_t (*run)(const Frame&);
 };
 
+// One argument of a kernel. It takes them by position, so that equal kernels share their code.
+union Word {
+  Word(void* value) : pointer(value) {}
+  Word(int64_t value) : integer(value) {}
+  Word(double value) : real(value) {}
+
+  void* pointer;
+  int64_t integer;
+  double real;
+};
+
 // Runs tasks [begin, end) and returns their Fault bits.
-using Tasks = uint32_t (*)(const Frame&, int64_t begin, int64_t end);
+using Tasks = uint32_t (*)(const Word* arguments, int64_t begin, int64_t end);
 
 // Runs tasks [0, count) on as many threads as `work` repays, which is an estimate of the
 // nanoseconds that one thread would need. A kernel uses under 128 KiB of stack.
-uint32_t parallel_for(Tasks tasks, const Frame& frame, int64_t count, int64_t work);
+uint32_t parallel_for(Tasks tasks, const Word* arguments, int64_t count, int64_t work);
+
+template <class... Values>
+static inline uint32_t launch(Tasks tasks, int64_t count, int64_t work, Values... values) {
+  const Word arguments[] = {values..., int64_t{0}};
+  return parallel_for(tasks, arguments, count, work);
+}
+
+// Page-aligned memory, until this thread asks again. Null if there is none.
+char* thread_memory(int64_t bytes);
 
 // Rounds down, and gives 0 for a divisor of 0, which only an empty loop can have.
 static inline int64_t floor_divide(int64_t dividend, int64_t divisor) {

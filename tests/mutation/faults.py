@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from aot.cpu.variants import variants_of
+from aot.cpu.schedule.variants import variants_of
 from aot.ir import expr, node
 from aot.ir.dtypes import DType
 from aot.ir.expr import Apply, Const, Load, NonNegative, at_least, cast, const, select
@@ -129,29 +129,29 @@ class ScheduleFault:
     def text(self):
         return f"`{self.schedule}` " + (f"ignores {self.stride.name}" if self.stride else "adds 1")
 
-    def variants_of(self, kernel, plan, tag, tier):
+    def variants_of(self, kernel, plan, target):
         return [
-            replace(x, kernels=self._changed(x.kernels, plan)) if x.name == self.schedule else x
-            for x in variants_of(kernel, plan, tag, tier)
+            replace(x, schedules=self._changed(x.schedules, plan)) if x.name == self.schedule else x
+            for x in variants_of(kernel, plan, target)
         ]
 
-    def _changed(self, kernels, plan):
+    def _changed(self, schedules, plan):
         if self.stride:
             dense = {self.stride: _contiguous_strides(plan)[self.stride]}
-            return {node.substitute(kernel, dense): axes for kernel, axes in kernels.items()}
-        *first, (last, axes) = kernels.items()
-        stores = (type(x)(*x.fields[:3], x.value + 1, *x.fields[4:]) for x in last.stores)
-        return dict(first) | {Kernel(last.outer, tuple(stores)): axes}
+            return tuple(replace(x, kernel=node.substitute(x.kernel, dense)) for x in schedules)
+        *first, last = schedules
+        stores = (type(x)(*x.fields[:3], x.value + 1, *x.fields[4:]) for x in last.kernel.stores)
+        return (*first, replace(last, kernel=Kernel(last.kernel.outer, tuple(stores))))
 
 
-def schedule_faults_of(plan, tier):
+def schedule_faults_of(plan, target):
     (kernel,) = plan.steps
-    for schedule in variants_of(kernel, plan, "", tier):
-        yield ScheduleFault("constant", schedule.name)
-        used = {symbol for each in schedule.kernels for symbol in each.free}
+    for variant in variants_of(kernel, plan, target):
+        yield ScheduleFault("constant", variant.name)
+        used = {symbol for each in variant.schedules for symbol in each.kernel.free}
         for stride in _contiguous_strides(plan):
             if stride in used:
-                yield ScheduleFault("stride", schedule.name, stride)
+                yield ScheduleFault("stride", variant.name, stride)
 
 
 def _contiguous_strides(plan):

@@ -104,7 +104,7 @@ def _compiled(table, faults, tier):
         # The program is the sound one, so its code must stay out of the real cache.
         with (
             tempfile.TemporaryDirectory() as scratch,
-            mock.patch("aot.cpu.generate.variants_of", fault.variants_of),
+            mock.patch("aot.cpu.scheduled.variants_of", fault.variants_of),
         ):
             return lower(project, traced, tiers, Cache(Path(scratch)))
 

@@ -118,8 +118,8 @@ bool has_changed(const File& file) {
          now.st_mtim.tv_sec != then.st_mtim.tv_sec || now.st_mtim.tv_nsec != then.st_mtim.tv_nsec;
 }
 
-uint32_t read_tasks(const Frame& frame, int64_t first, int64_t last) {
-  const auto& checkpoint = *reinterpret_cast<const Checkpoint*>(frame.workspace);
+uint32_t read_tasks(const Word* arguments, int64_t first, int64_t last) {
+  const auto& checkpoint = *static_cast<const Checkpoint*>(arguments[0].pointer);
   for (int at = 0; at < weights().count; ++at) {
     const Source& source = checkpoint.sources[at];
     const int64_t begin = maximum(first * kBytesPerTask - source.start, 0);
@@ -132,10 +132,8 @@ uint32_t read_tasks(const Frame& frame, int64_t first, int64_t last) {
 aot_status read_files(Checkpoint& checkpoint, const char* path) {
   if (!path) return fail(AOT_VALUE_ERROR, "the path is NULL");
   if (find_sources(checkpoint, path) || check_all_found(checkpoint, path)) return last_status();
-  Frame frame = {};
-  frame.workspace = reinterpret_cast<char*>(&checkpoint);
   const int64_t tasks = checkpoint.bytes / kBytesPerTask + 1;
-  bool ok = !parallel_for(read_tasks, frame, tasks, checkpoint.bytes / 4);
+  bool ok = !launch(read_tasks, tasks, checkpoint.bytes / 4, static_cast<void*>(&checkpoint));
   for (File* file = checkpoint.files; file; file = file->next) ok &= !has_changed(*file);
   close_files(checkpoint, false);
   return ok ? AOT_OK : fail(AOT_VALUE_ERROR, "%s changed or failed while it was read", path);

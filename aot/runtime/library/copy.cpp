@@ -98,8 +98,8 @@ void transpose_tile(char* target, int64_t target_step, const char* source, int64
 }
 
 template <int kBytes>
-uint32_t copy_blocks(const Frame& frame, int64_t begin, int64_t end) {
-  const Blocks& blocks = *reinterpret_cast<const Blocks*>(frame.workspace);
+uint32_t copy_blocks(const Word* arguments, int64_t begin, int64_t end) {
+  const Blocks& blocks = *static_cast<const Blocks*>(arguments[0].pointer);
   const Copy& copy = blocks.copy;
   const int rows = copy.rank - 2, columns = copy.rank - 1;
   for (int64_t task = begin; task < end; ++task) {
@@ -186,11 +186,8 @@ void copy_on_cpu(const Copy& simplified) {
   for (int dim = 0; dim < rows; ++dim) planes *= copy.shape[dim];
 
   constexpr Tasks kByItemsize[] = {copy_blocks<1>, copy_blocks<2>, copy_blocks<4>, copy_blocks<8>};
-  Frame frame = {};
-  frame.workspace = reinterpret_cast<char*>(&blocks);
-  parallel_for(kByItemsize[__builtin_ctz(copy.itemsize)], frame,
-               planes * blocks.down * blocks.across,
-               planes * copy.shape[rows] * copy.shape[columns] / 2);
+  launch(kByItemsize[__builtin_ctz(copy.itemsize)], planes * blocks.down * blocks.across,
+         planes * copy.shape[rows] * copy.shape[columns] / 2, static_cast<void*>(&blocks));
 }
 
 }  // namespace aot

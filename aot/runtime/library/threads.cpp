@@ -90,7 +90,7 @@ class alignas(64) Share {
 
 struct Loop {
   Tasks tasks;
-  const Frame* frame;
+  const Word* arguments;
   int64_t count;
   int64_t chunks;
   int threads;
@@ -111,7 +111,7 @@ void work_on(void* data, int thread) {
   for (int step = 0; step < loop.threads; ++step) {
     Share& share = loop.shares[(thread + step) % loop.threads];
     for (int64_t chunk; (chunk = share.take(step == 0)) >= 0;) {
-      faults |= loop.tasks(*loop.frame, loop.start_of(chunk), loop.start_of(chunk + 1));
+      faults |= loop.tasks(loop.arguments, loop.start_of(chunk), loop.start_of(chunk + 1));
     }
   }
   if (faults) __atomic_fetch_or(&loop.faults, faults, __ATOMIC_RELAXED);
@@ -131,15 +131,15 @@ int set_num_threads(int count) {
   return AOT_OK;
 }
 
-uint32_t parallel_for(Tasks tasks, const Frame& frame, int64_t count, int64_t work) {
+uint32_t parallel_for(Tasks tasks, const Word* arguments, int64_t count, int64_t work) {
   if (count <= 0) return 0;
   int64_t threads = minimum(count, work / kWorkPerThread);
   if (threads > 1) threads = minimum(threads, thread_limit(team.size));
-  if (threads <= 1) return tasks(frame, 0, count);
+  if (threads <= 1) return tasks(arguments, 0, count);
 
   Loop loop;
   loop.tasks = tasks;
-  loop.frame = &frame;
+  loop.arguments = arguments;
   loop.count = count;
   loop.threads = threads;
   loop.thread_number = team.thread_number;

@@ -13,11 +13,11 @@ namespace {
 std::atomic<int> mistakes, tasks_on_workers;
 thread_local bool is_caller;
 
-uint32_t count_runs(const aot::Frame& frame, int64_t begin, int64_t end) {
+uint32_t count_runs(const aot::Word* arguments, int64_t begin, int64_t end) {
   if (!is_caller) ++tasks_on_workers;
   // Long enough that whoever waits for this chunk stops spinning and sleeps.
-  if (frame.device) usleep(600);
-  for (int64_t task = begin; task < end; ++task) ++frame.workspace[task];
+  if (arguments[1].integer) usleep(600);
+  for (int64_t task = begin; task < end; ++task) ++static_cast<char*>(arguments[0].pointer)[task];
   return begin == 0 ? aot::kIndexOutOfRange : 0;
 }
 
@@ -26,10 +26,9 @@ void call_repeatedly(int caller) {
   for (int turn = 0; turn < 400; ++turn) {
     std::vector<char> runs(1 + (turn * 37 + caller) % 300);
     aot::set_num_threads(2 + turn % 5);
-    aot::Frame frame = {};
-    frame.workspace = runs.data();
-    frame.device = turn % 50 == 0;
-    const uint32_t faults = aot::parallel_for(count_runs, frame, runs.size(), turn * 2000 + 20000);
+    const aot::Word arguments[] = {static_cast<void*>(runs.data()), int64_t{turn % 50 == 0}};
+    const uint32_t faults =
+        aot::parallel_for(count_runs, arguments, runs.size(), turn * 2000 + 20000);
     mistakes += faults != aot::kIndexOutOfRange;
     for (const char count : runs) mistakes += count != 1;
     if (turn % 40 == 0) usleep(2000);

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from aot.cpu.tiers import Tier
+from aot.cpu.nodes import MOST_STRIDE, is_shuffled
+from aot.cpu.schedule.vectors import Width
+from aot.cpu.target import Target
 from aot.fuse.cost import total_cost
 from aot.fuse.loops import unroll_axis
 from aot.ir.dtypes import DType
@@ -13,8 +15,6 @@ from aot.ir.kernel import Kernel, Store
 from aot.ir.node import find, walk
 from aot.ir.reduce import Scan, SerialProduct
 
-# A constant stride up to this is loaded whole and shuffled.
-MOST_STRIDE = 8
 # Rows up to this long would leave too many lanes idle.
 SHORT_ROW = 12
 # A multiple of any step's span, as every block of a vector axis is.
@@ -111,10 +111,6 @@ def _is_transposed(access: Load | Store, axes: Axes) -> bool:
     )
 
 
-def is_shuffled(stride: int | None) -> bool:
-    return stride is not None and -1 <= stride <= MOST_STRIDE
-
-
 def _memory_cost(kernel: Kernel, axes: Axes) -> float:
     assert axes.vector
     cost = 0.0
@@ -141,31 +137,20 @@ def _memory_cost(kernel: Kernel, axes: Axes) -> float:
     return cost + bool(axes.vector in kernel.inner and find(Scan, kernel))
 
 
-@dataclass(frozen=True)
-class Width:
-    lanes: int
-    # The size of the elements that fill one register at that many lanes.
-    lane_bytes: int
-    # How many vectors one trip of the main loop takes.
-    copies: int
-    # Whether they take even and odd elements in turn.
-    alternate: bool
-
-
-def choose_width(kernel: Kernel, axes: Axes, tier: Tier, thorough: bool) -> Width:
-    """For a lowered kernel. One that is not `thorough` saves compile time instead of cycles."""
+def choose_width(kernel: Kernel, axes: Axes, target: Target, thorough: bool) -> Width:
+    """For a legalized kernel. One that is not `thorough` saves compile time instead of cycles."""
     vector = axes.vector
     values = [x for x in find(Expr, kernel) if vector in x.free and x.dtype is not DType.bool]
     sizes: Sequence[int] = [value.dtype.itemsize for value in values] or [4]
     lane_bytes = max(sizes)
     if lane_bytes == 8 and 4 * sizes.count(8) < len(sizes):
         lane_bytes = 4
-    lane_bytes = max(lane_bytes, tier.register_bytes // 32)
-    lanes = tier.register_bytes // lane_bytes
+    lane_bytes = max(lane_bytes, target.register_bytes // 32)
+    lanes = target.register_bytes // lane_bytes
     by_lane = vector and any(
         not (stride := access.index[0].stride(vector)) or not is_shuffled(stride.constant)
         for access in kernel.accesses
-        if access.free.issuperset(kernel.inner[-1:])
+        if access.free.issuperset(kernel.inner[-1:]) and not _is_transposed(access, axes)
     )
     extent = vector.extent.constant if vector else 1
     if axes.tile:
@@ -176,7 +161,7 @@ def choose_width(kernel: Kernel, axes: Axes, tier: Tier, thorough: bool) -> Widt
     # Each vector has accumulators of its own, which may fill half of the registers.
     folds = [current.reductions or find(Scan, *current.stores) for current in kernel.passes]
     state = max((sum(len(fold.operands) for fold in group) for group in folds), default=0)
-    while copies > 1 and copies * state > tier.registers // 2:
+    while copies > 1 and copies * state > target.registers // 2:
         copies //= 2
     return Width(
         lanes,

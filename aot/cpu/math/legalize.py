@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Generic, TypeVar, cast
 
-from aot.cpu import convert
-from aot.cpu.floats import extremum
-from aot.cpu.functions import Functions, Range
-from aot.cpu.tiers import Tier
+from aot.cpu.math import convert
+from aot.cpu.math.floats import extremum
+from aot.cpu.math.functions import Functions, Range
+from aot.cpu.target import Target
 from aot.fuse.division import times_reciprocal
 from aot.fuse.precision import erf_argument
 from aot.ir import expr
@@ -22,14 +22,14 @@ from aot.ir.reduce import Component, Reduce, arg_extremum, elementary
 N = TypeVar("N", bound=Node)
 
 
-def lower_kernel(kernel: Kernel, vector: Axis | None, tier: Tier) -> Kernel:
+def legalized_kernel(kernel: Kernel, vector: Axis | None, target: Target) -> Kernel:
     divisions = (x for x in find(Apply, kernel) if x.leeway is Leeway.RECIPROCAL)
     kernel = _expand(kernel, {x: times_reciprocal(*x.operands) for x in divisions})
-    return _Lowering(kernel, vector, tier).run()
+    return _Legalizing(kernel, vector, target).run()
 
 
-def lower_value(value: Expr, tier: Tier) -> Expr:
-    return _Lowering(value, None, tier).run()
+def legalized(value: Expr, target: Target) -> Expr:
+    return _Legalizing(value, None, target).run()
 
 
 def find_positions_separately(kernel: Kernel) -> Kernel:
@@ -68,10 +68,10 @@ def _expand(root: N, definitions: Mapping[Node, Expr]) -> N:
     return cast(N, new[root])
 
 
-class _Lowering(Generic[N]):
-    def __init__(self, root: N, vector: Axis | None, tier: Tier) -> None:
+class _Legalizing(Generic[N]):
+    def __init__(self, root: N, vector: Axis | None, target: Target) -> None:
         self._root = root
-        self._tier = tier
+        self._target = target
         self._users: dict[Node, list[Node]] = {}
         for node in walk(root):
             for child in node.children:
@@ -92,15 +92,15 @@ class _Lowering(Generic[N]):
         match node:
             case Const(dtype, value) if dtype.is_narrow_float:
                 wide = expr.const(value, DType.float32)
-                return convert.narrow(wide, dtype, self._tier, plain_nans=False)
+                return convert.narrow(wide, dtype, self._target, plain_nans=False)
             case Round(_, source, precision):
                 return convert.round_like(
-                    operands[0], precision, self._tier, source in self._plain_nans
+                    operands[0], precision, self._target, source in self._plain_nans
                 )
             case Cast(dtype, source) if dtype.is_narrow_float:
-                return convert.narrow(operands[0], dtype, self._tier, source in self._plain_nans)
+                return convert.narrow(operands[0], dtype, self._target, source in self._plain_nans)
             case Cast(_, source) if source.dtype.is_narrow_float:
-                return convert.widen(operands[0], self._tier)
+                return convert.widen(operands[0], self._target)
             case Cast(dtype, source) if dtype.is_integer and source.dtype.is_float:
                 # Through a signed type that is wide enough, so that the result wraps as eager's.
                 wide_type = (
@@ -119,14 +119,14 @@ class _Lowering(Generic[N]):
                 (x,) = operands
                 return select(x < 0, -x, x) if dtype.kind is Kind.SIGNED else x
             case Apply(dtype, Op.ADD, _, Leeway.APPROXIMATE) if erf_argument(node):
-                return Functions(dtype, self._tier).one_plus_erf(*operands)
+                return Functions(dtype, self._target).one_plus_erf(*operands)
             case Apply(dtype, Op.EXP, _, leeway):
                 coarse = leeway is Leeway.APPROXIMATE
-                return Functions(dtype, self._tier).exp(
+                return Functions(dtype, self._target).exp(
                     operands[0], self._needed_range(node), coarse
                 )
             case Apply(dtype, op) if dtype.is_float and op in _EXPANDED:
-                return Functions(dtype, self._tier).expand(op, *operands)
+                return Functions(dtype, self._target).expand(op, *operands)
         return None
 
     def _needed_range(self, exponential: Apply) -> Range:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from aot.cpu.nodes import Native
-from aot.cpu.tiers import Tier
+from aot.cpu.target import Target
 from aot.ir.dtypes import DType, unsigned
 from aot.ir.expr import Apply, Bitcast, Cast, Const, Expr, Load, Round, bitcast, cast, const, select
 from aot.ir.index import Axis
@@ -21,9 +21,9 @@ _MOVES = frozenset([Op.SELECT, Op.NEG, Op.ABS, Op.COPYSIGN])
 _FIELDS = {DType.float16: (5, 10), DType.float8_e5m2: (5, 2), DType.float8_e4m3fn: (4, 3)}
 
 
-def widen(narrow: Expr, tier: Tier) -> Expr:
+def widen(narrow: Expr, target: Target) -> Expr:
     dtype = narrow.dtype
-    if dtype is DType.float16 and tier.has_f16c:
+    if dtype is DType.float16 and target.has_f16c:
         return Native(DType.float32, "from_float16", (narrow,))
     bits = cast(bitcast(narrow, unsigned(dtype.itemsize)), _BITS)
     if dtype is DType.bfloat16:
@@ -38,18 +38,18 @@ def widen(narrow: Expr, tier: Tier) -> Expr:
     return bitcast(wide | (bits & sign) << 32 - dtype.bits, DType.float32)
 
 
-def narrow(wide: Expr, dtype: DType, tier: Tier, plain_nans: bool) -> Expr:
+def narrow(wide: Expr, dtype: DType, target: Target, plain_nans: bool) -> Expr:
     """To nearest even. `plain_nans` promises that a NaN has no payload in its low half."""
-    if dtype is DType.float16 and tier.has_f16c:
+    if dtype is DType.float16 and target.has_f16c:
         return Native(dtype, "to_float16", (wide,))
     bits = _bfloat16_bits(wide, plain_nans) >> 16 if dtype is DType.bfloat16 else _bits(wide, dtype)
     return bitcast(cast(bits, unsigned(dtype.itemsize)), dtype)
 
 
-def round_like(wide: Expr, dtype: DType, tier: Tier, plain_nans: bool) -> Expr:
+def round_like(wide: Expr, dtype: DType, target: Target, plain_nans: bool) -> Expr:
     if dtype is DType.bfloat16:
         return bitcast(_bfloat16_bits(wide, plain_nans) & 0xFFFF0000, DType.float32)
-    return widen(narrow(wide, dtype, tier, plain_nans), tier)
+    return widen(narrow(wide, dtype, target, plain_nans), target)
 
 
 def plain_nans(root: Node, vector: Axis | None) -> tuple[set[Node], set[Node]]:

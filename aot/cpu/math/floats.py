@@ -3,18 +3,18 @@
 import math
 from collections.abc import Sequence
 
-from aot.cpu.tiers import Tier
+from aot.cpu.target import Target
 from aot.ir.dtypes import DType, signed, unsigned
 from aot.ir.expr import FALSE, Const, Expr, ExprLike, apply, bitcast, cast, const, select
 from aot.ir.ops import Op
 
 
 class Floats:
-    """Helpers for one of float32 and float64, on one tier."""
+    """Helpers for one of float32 and float64, on one target."""
 
-    def __init__(self, dtype: DType, tier: Tier) -> None:
+    def __init__(self, dtype: DType, target: Target) -> None:
         self.dtype = dtype
-        self.tier = tier
+        self.target = target
         self.single = dtype is DType.float32
         self.fraction_bits = 23 if self.single else 52
         self.bias = 127 if self.single else 1023
@@ -35,7 +35,7 @@ class Floats:
         return x if isinstance(x, Expr) else const(x, self.dtype)
 
     def fma(self, a: ExprLike, b: ExprLike, c: ExprLike) -> Expr:
-        return apply(Op.FMA, a, b, c) if self.tier.has_fma else self.number(a) * b + c
+        return apply(Op.FMA, a, b, c) if self.target.has_fma else self.number(a) * b + c
 
     def polynomial(self, x: Expr, coefficients: Sequence[float]) -> Expr:
         value = self.number(coefficients[-1])

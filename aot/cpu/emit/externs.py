@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from aot.cpu.body import element_type
-from aot.cpu.tiers import Tier
+from aot.cpu.emit.types import element_type
+from aot.cpu.target import Target
 from aot.emit.cxx import FrameLayout
 from aot.emit.writer import Writer
 from aot.ir.dtypes import DType, Kind
@@ -46,7 +46,7 @@ def write_extern_call(
     call: ExternalCall,
     externs: Mapping[str, Extern],
     frame: FrameLayout,
-    tier: Tier,
+    target: Target,
 ) -> None:
     assert isinstance(call.callee, str), "only a GPU's program launches Triton kernels"
     extern = externs[call.callee]
@@ -66,7 +66,7 @@ def write_extern_call(
                 assert isinstance(operand, Load) and isinstance(operand.tensor, Buffer)
                 types.append("bool" if operand.dtype is DType.bool else element_type(operand.dtype))
                 arguments.append(f"*static_cast<{types[-1]}*>({frame.pointer(operand.tensor)})")
-        function = f"{extern.symbol}_{tier.name}"
+        function = f"{extern.symbol}_{target.name}"
         declarations.line(f'extern "C" int {function}({", ".join(types)}, const aot_call*);')
         with run.block("const auto call = [&](const aot_call* context)", "};"):
             run.line(f"return {function}({', '.join(arguments)}, context);")

@@ -1,7 +1,7 @@
 // Transposing a 2-D tile through registers, for elements of 1, 2, 4 and 8 bytes.
 #pragma once
 
-#include "cpu/memory.h"
+#include "cpu/include/memory.h"
 
 namespace aot {
 namespace {

@@ -2,7 +2,7 @@
 // the gaps of a small constant stride.
 #pragma once
 
-#include "cpu/native.h"
+#include "cpu/include/native.h"
 
 namespace aot {
 namespace {

@@ -5,8 +5,8 @@
 
 #include <exception>
 
-#include "cpu/kernel.h"
 #include "runtime/error.h"
+#include "runtime/frame.h"
 
 namespace aot {
 namespace {

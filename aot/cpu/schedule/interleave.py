@@ -1,6 +1,6 @@
 """Several rows in one step, so that they share their loads and their latencies overlap."""
 
-from aot.cpu.schedule import Axes
+from aot.cpu.schedule.axes import Axes
 from aot.fuse.cost import total_cost
 from aot.ir.expr import TRUE, Expr, at_least
 from aot.ir.index import Axis, axes_of, ceil_divide, minimum, points_in

@@ -7,12 +7,13 @@ import math
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 
-from aot.cpu import coefficients
-from aot.cpu.floats import Floats, at_most, no_less_than
-from aot.cpu.nodes import Native, rarely
+from aot.cpu.math import coefficients
+from aot.cpu.math.floats import Floats, at_most, no_less_than
+from aot.cpu.nodes import Native
 from aot.ir.dtypes import DType
 from aot.ir.expr import Apply, Expr, Leeway, apply, cast, select
 from aot.ir.ops import Op
+from aot.loops.tiles import rarely
 
 # Each constant as a sum of floats. A logarithm's head is short, so its multiples are exact.
 _LN2 = {
@@ -77,7 +78,7 @@ class Functions(Floats):
             # A power of two scales exactly, so a sum that fuses this product gets the same term.
             factors = self.polynomial(r, [term * 2.0**-lift for term in terms]), self.of_bits(power)
             return Apply(self.dtype, Op.MUL, factors, Leeway.FUSED)
-        if self.tier.has_avx512:
+        if self.target.has_avx512:
             return Native(self.dtype, "scale", (self.polynomial(r, terms), n))
         half = self.bits(shifted) << self.fraction_bits - 1 & self.bits(math.inf)
         return self.polynomial(r, terms) * self.of_bits(half) * self.of_bits(power - half)
@@ -174,7 +175,7 @@ class Functions(Floats):
         return self.signed_like(self.log1p((size + size) / (1 - size)) * 0.5, x)
 
     def _circular(self, op: Op, x: Expr) -> Expr:
-        if not self.tier.has_fma:
+        if not self.target.has_fma:
             return apply(op, x)
         shifter = self.shifter + (op is Op.COS)
         shifted = self.fma(x, 2 / math.pi, shifter)
@@ -256,7 +257,7 @@ class Functions(Floats):
     def erfc(self, x: Expr) -> Expr:
         if not self.single:
             return apply(Op.ERFC, x)
-        wide = Functions(DType.float64, self.tier)
+        wide = Functions(DType.float64, self.target)
         size = cast(at_most(self.abs(x), 10.25), wide.dtype)
         tail = cast(wide.exp2(size * wide._fitted(size, coefficients.LOG2_ERFC_TAIL)), self.dtype)
         return select(x < 0, 2 - tail, tail)
@@ -265,7 +266,7 @@ class Functions(Floats):
         """Stirling's series at x + 8, less the logarithms of the eight factors between."""
         if not self.single:
             return apply(Op.LGAMMA, x)
-        wide = Functions(DType.float64, self.tier)
+        wide = Functions(DType.float64, self.target)
         near = cast(x, wide.dtype)
         far, pair = near + 8, near * (near + 7)
         factors = pair * (pair + 6) * ((pair + 10) * (pair + 12))
@@ -281,7 +282,7 @@ class Functions(Floats):
 
     def pow(self, x: Expr, y: Expr) -> Expr:
         """y * log(x) needs more digits than the result, so it is kept as a head and a tail."""
-        if not self.tier.has_fma:
+        if not self.target.has_fma:
             return self._wide_pow(x, y)
         logarithm, tail = self._long_log(x)
         power, error = self._exact_product(y, logarithm)
@@ -297,7 +298,7 @@ class Functions(Floats):
     def _wide_pow(self, x: Expr, y: Expr) -> Expr:
         if not self.single:
             return apply(Op.POW, x, y)
-        wide = Functions(DType.float64, self.tier)
+        wide = Functions(DType.float64, self.target)
         power = cast(y, wide.dtype) * wide.log2(cast(self.abs(x), wide.dtype))
         usual = cast(wide.exp2(power), self.dtype)
         return rarely((self.signed_bits(x) < 0) | usual.ne(usual), apply(Op.POW, x, y), usual)
@@ -336,7 +337,7 @@ class Functions(Floats):
         return rarely(unusual, apply(Op.HYPOT, x, y), apply(Op.SQRT, square))
 
     def rem(self, x: Expr, y: Expr) -> Expr:
-        if not self.tier.has_fma:
+        if not self.target.has_fma:
             return apply(Op.REM, x, y)
         size, step = self.abs(x), self.abs(y)
         # If this is in [0, step), the count was right and the one rounding was exact.

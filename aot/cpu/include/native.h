@@ -4,7 +4,7 @@
 // and Clang; <immintrin.h> would cost each file a second.
 #pragma once
 
-#include "cpu/vector.h"
+#include "cpu/include/vector.h"
 
 namespace aot {
 namespace {

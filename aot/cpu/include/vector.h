@@ -118,18 +118,6 @@ template <int First, int Step = 1>
 struct Ramp {
   static constexpr int at(int i, int) { return First + i * Step; }
 };
-template <int Distance>
-struct Swapped {
-  static constexpr int at(int i, int) { return i ^ Distance; }
-};
-template <int Place>
-struct Replaced {
-  static constexpr int at(int i, int lanes) { return i == Place ? lanes + i : i; }
-};
-template <int Width>
-struct EndOfLowerHalf {
-  static constexpr int at(int i, int lanes) { return i & Width ? (i & -Width) - 1 : lanes + i; }
-};
 
 template <int Part, class V>
 AOT_INLINE auto half(V x) {
@@ -139,36 +127,6 @@ AOT_INLINE auto half(V x) {
 template <class V>
 AOT_INLINE auto join(V low, V high) {
   return shuffle<Ramp<0>>(low, high, Count<2 * kLanes<V>>{});
-}
-
-template <class V>
-AOT_INLINE V last_lane(V x) {
-  return shuffle<Ramp<kLanes<V> - 1, 0>>(x, x);
-}
-
-// One step of a reduction across lanes: each lane gets its partner's value.
-template <int Distance, class V>
-AOT_INLINE V swap_lanes(V x) {
-  return shuffle<Swapped<Distance>>(x, x);
-}
-
-// One step of a scan across lanes. In each group of 2 * Width, the upper half gets the lower
-// half's last value, and the lower half the identity.
-template <int Width, class V>
-AOT_INLINE V preceding(V x, V identity) {
-  return shuffle<EndOfLowerHalf<Width>>(x, identity);
-}
-
-// Turns factors into running products, one lane after another. Every lane of `product` is alike.
-template <class V, int... I>
-AOT_INLINE void multiply_in_order(V& product, V& factors, Sequence<I...>) {
-  const V given = factors;
-  ((product *= shuffle<Ramp<I, 0>>(given, given), factors = shuffle<Replaced<I>>(factors, product)),
-   ...);
-}
-template <class V>
-AOT_INLINE void multiply_in_order(V& product, V& factors) {
-  multiply_in_order(product, factors, Count<kLanes<V>>{});
 }
 
 // Applies a scalar function to each lane, away from the loop that needs it.

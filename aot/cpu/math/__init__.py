@@ -1,0 +1,1 @@
+"""Math functions and narrow floats, expanded into what vector units have."""

@@ -1,0 +1,1 @@
+"""The schedules of kernels other than products, and the choice among them."""

@@ -1,0 +1,90 @@
+"""What the schedules of one kernel share, whichever axis their lanes run along."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+from aot.cpu.math.legalize import legalized_kernel
+from aot.cpu.schedule.axes import Axes, choose_width
+from aot.cpu.schedule.base import Schedule
+from aot.cpu.schedule.folds import merging
+from aot.cpu.schedule.stretches import straighten_loads
+from aot.cpu.schedule.vectors import Width
+from aot.fuse.cost import total_cost
+from aot.ir.expr import all_of, at_least
+from aot.ir.index import Index, points_in
+from aot.ir.kernel import Kernel, Store
+from aot.ir.node import Node, walk
+from aot.ir.printer import index_text
+from aot.loops.builder import Builder
+from aot.loops.placement import Placement
+from aot.loops.statements import Write
+from aot.loops.tiles import Lane
+
+
+@dataclass(frozen=True)
+class Nest(Schedule):
+    # With offsets for indices.
+    kernel: Kernel
+    axes: Axes
+    # Whether it is worth the compile time of the fastest code.
+    thorough: bool = True
+
+    @cached_property
+    def legal(self) -> Kernel:
+        """The kernel in the target's own operations."""
+        vector = self.axes.vector
+        straight = (
+            straighten_loads(self.kernel, vector) if self.thorough and vector else self.kernel
+        )
+        return legalized_kernel(straight, vector, self.target)
+
+    @cached_property
+    def width(self) -> Width:
+        return choose_width(self.legal, self.axes, self.target, self.thorough)
+
+    @property
+    def nanoseconds(self) -> Index:
+        points = points_in(self.kernel.outer) * self.kernel.most_inner_points
+        return points * (total_cost(walk(self.kernel)) + 4) // (2 * self.target.register_bytes)
+
+    def __str__(self) -> str:
+        vector, tile, inner = self.axes.vector, self.axes.tile, self.kernel.inner
+        if vector is None:
+            return "one element"
+        text = f"{self.width.copies} x {self.width.lanes} lanes along {index_text(vector.extent)}"
+        if tile:
+            text += f", transposing tiles along {index_text(tile.extent)}"
+        if inner:
+            count = len(self.kernel.passes)
+            direction = "along rows" if vector in inner else "down columns"
+            text += f", {count} pass{'es' * (count > 1)} {direction}"
+        return text
+
+    @contextmanager
+    def pass_over(self, out: Builder, place: Placement, roots: Sequence[Node]) -> Iterator[None]:
+        """Guards a pass, since what is hoisted out of an empty loop may not be safe to load."""
+        with out.only_if(all_of(*(at_least(place(x.extent), 1) for x in self.kernel.inner))):
+            hoist(out, place, roots)
+            yield
+
+    def writes(
+        self, stores: Sequence[Store], place: Placement, lanes: tuple[Lane, ...] = ()
+    ) -> list[Write]:
+        return [
+            Write(
+                store.buffer,
+                place(store.index[0]),
+                place(store.value),
+                place(store.mask) & place.inside,
+                lanes,
+                store.combine and merging(store.combine, store.buffer.dtype, self.target),
+            )
+            for store in stores
+        ]
+
+
+def hoist(out: Builder, place: Placement, roots: Sequence[Node]) -> None:
+    """Computes here what the roots, which are stores and folds, need that has a place already."""
+    out.let(*place.invariants([child for root in roots for child in root.children]))

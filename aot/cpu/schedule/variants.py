@@ -1,0 +1,165 @@
+"""The ways to run one of a plan's kernels, among which a call chooses by its sizes and strides.
+
+The choice never depends on the number of threads, so neither do the results.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from aot.cpu.math.legalize import find_positions_separately
+from aot.cpu.schedule.axes import (
+    SHORT_ROW,
+    Axes,
+    across_rows,
+    choose_axes,
+    has_slow_scan,
+    unroll_short_axes,
+)
+from aot.cpu.schedule.base import Schedule
+from aot.cpu.schedule.columns import SCANNED_COLUMNS, DownColumns, strip_width
+from aot.cpu.schedule.interleave import ROWS_IN_A_STEP, interleave_rows
+from aot.cpu.schedule.nest import Nest
+from aot.cpu.schedule.rows import AlongRows
+from aot.cpu.schedule.tables import tabulate_columns
+from aot.cpu.target import Target
+from aot.fuse.address import addressed, is_dense
+from aot.fuse.cost import total_cost
+from aot.fuse.packing import pack_reused_operands
+from aot.fuse.split import split_rows
+from aot.ir.expr import FALSE, TRUE, Expr, at_least
+from aot.ir.index import (
+    Index,
+    as_index,
+    ceil_divide,
+    maximum,
+    minimum,
+    points_in,
+    product,
+)
+from aot.ir.kernel import Kernel, Plan
+from aot.ir.node import walk
+
+# Enough for several threads, with a row in each lane.
+_MANY_SCANNED_ROWS = 8 * SCANNED_COLUMNS
+# Of a product whose operands are packed: the longest row, and the fewest columns.
+_PACKED_ROW, _PACKED_COLUMNS = 256, 16
+# Past these, the best code for unusual sizes would take too long to compile.
+_FEW_PASSES, _SMALL_KERNEL = 3, 150
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    condition: Expr
+    # They run one after another.
+    schedules: tuple[Schedule, ...]
+
+
+def variants_of(kernel: Kernel, plan: Plan, target: Target) -> list[Variant]:
+    """In the order in which to try them; the last one takes whatever is left."""
+    strided, dense = (unroll_short_axes(addressed(kernel, plan, dense)) for dense in (False, True))
+    layouts = [("any strides", TRUE, strided, target.is_tuned)]
+    if target.is_tuned and _loop_shape(dense) != _loop_shape(strided):
+        layouts = [
+            ("contiguous", is_dense(kernel, plan), dense, True),
+            ("strided", TRUE, strided, False),
+        ]
+    every = (
+        replace(variant, name=f"{layout}, {variant.name}", condition=fits & variant.condition)
+        for layout, fits, whole, thorough in layouts
+        for variant in _reachable(_by_size(whole, layout, target, thorough))
+    )
+    return list(_reachable(every))
+
+
+def nest_of(kernel: Kernel, target: Target, thorough: bool, axes: Axes | None = None) -> Nest:
+    """The schedule of an addressed kernel, by default along its cheapest way through memory."""
+    kernel = find_positions_separately(kernel)
+    axes = axes or choose_axes(kernel)
+    kind = AlongRows if axes.vector in kernel.inner else DownColumns
+    return kind(target, kernel, axes, thorough)
+
+
+def _reachable(variants: Iterable[Variant]) -> Iterator[Variant]:
+    for variant in variants:
+        if variant.condition is not FALSE:
+            yield variant
+        if variant.condition is TRUE:
+            return
+
+
+def _by_size(kernel: Kernel, tag: str, target: Target, thorough: bool) -> Iterator[Variant]:
+    def nests(kernels: Iterable[Kernel], thorough: bool) -> tuple[Nest, ...]:
+        return tuple(nest_of(each, target, thorough) for each in kernels)
+
+    if thorough and (packed := pack_reused_operands(kernel, f"{tag} packed")):
+        length = points_in(kernel.inner)
+        pays = at_least(_PACKED_ROW, length) & at_least(kernel.outer[-1].extent, _PACKED_COLUMNS)
+        yield from _by_rows("operands packed", pays & packed.reused, nests(packed.kernels, True))
+    usual = nest_of(kernel, target, thorough)
+    is_small = len(kernel.passes) <= _FEW_PASSES and total_cost(walk(kernel)) <= _SMALL_KERNEL
+    if thorough and is_small and (short := across_rows(usual.kernel, usual.axes, short=True)):
+        assert short.vector and short.tile
+        pays = at_least(SHORT_ROW, short.tile.extent)
+        pays &= at_least(short.vector.extent, target.few_tasks)
+        yield Variant("short rows", pays, (nest_of(kernel, target, False, short),))
+    is_slow_scan = len(kernel.passes) == 1 and has_slow_scan(kernel)
+    if thorough and is_slow_scan and (tiled := across_rows(usual.kernel, usual.axes, short=False)):
+        assert tiled.vector
+        pays = at_least(tiled.vector.extent, SCANNED_COLUMNS)
+        pays &= at_least(points_in(kernel.outer), _MANY_SCANNED_ROWS)
+        yield Variant("a row to a lane", pays, (nest_of(kernel, target, True, tiled),))
+    too_long, part = _splitting(kernel, target)
+    if too_long is not FALSE:
+        parts, _ = split_rows(kernel, part, tag)
+        yield Variant("split", too_long, nests(parts, thorough and is_small))
+    if thorough and (tabulated := tabulate_columns(kernel, f"{tag} table")):
+        across = tuple(nest_of(x, target, True, Axes(x.outer[-1])) for x in tabulated.kernels)
+        yield Variant("columns tabulated", tabulated.reused, across)
+        usual = replace(usual, thorough=False)
+    if usual.thorough and (is_small or not kernel.inner):
+        yield from _by_rows("any size", TRUE, (usual,))
+    else:
+        yield Variant("any size", TRUE, (usual,))
+
+
+def _by_rows(name: str, condition: Expr, nests: tuple[Nest, ...]) -> Iterator[Variant]:
+    """With several rows in each step of the last nest where that pays, and then as it is."""
+    *first, last = nests
+    if interleaved := interleave_rows(last.kernel, last.axes):
+        kernel, pays = interleaved
+        # Short rows keep the processor as busy as more vectors would.
+        several = replace(last, kernel=kernel, thorough=last.axes.vector in kernel.outer)
+        yield Variant(f"{name}, {ROWS_IN_A_STEP} rows a step", condition & pays, (*first, several))
+    yield Variant(name, condition, nests)
+
+
+def _loop_shape(kernel: Kernel) -> tuple[object, ...]:
+    """What matters to speed. More outer loops around the same inner ones cost little."""
+    axes = choose_axes(kernel)
+    return tuple(axis and axis.extent for axis in (axes.vector, axes.tile, *kernel.inner))
+
+
+def _splitting(kernel: Kernel, target: Target) -> tuple[Expr, Index]:
+    """When to split the inner domain, and into parts of how many points."""
+    if not kernel.inner:
+        return FALSE, as_index(1)
+    vector = choose_axes(kernel).vector
+    length = points_in(kernel.inner)
+    if vector in kernel.inner:
+        few = at_least(target.few_tasks - 1, points_in(kernel.outer))
+        too_long = at_least(length, target.longest_row + 1) | (
+            few & at_least(length, target.long_row)
+        )
+        return too_long, as_index(target.row_part)
+    strips = product(
+        ceil_divide(x.extent, strip_width(kernel, target)) if x is vector else x.extent
+        for x in kernel.outer
+    )
+    points = points_in(kernel.outer) * length
+    few = at_least(target.few_tasks // len(kernel.passes) ** 2 - 1, strips)
+    few &= at_least(points, target.small_work)
+    too_long = at_least(length, target.tallest_column + 1) | (
+        few & at_least(length, target.tall_column)
+    )
+    return too_long, minimum(maximum(length // 256, target.column_part), target.tallest_column)

@@ -1,0 +1,139 @@
+"""The loop whose trips take vectors: several at once in the middle, and masked ones at the ends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from aot.cpu.nodes import VECTOR, FirstLanes, Vectors
+from aot.cpu.schedule.stretches import unmasked_stretches
+from aot.ir.dtypes import DType
+from aot.ir.expr import FALSE, TRUE, Expr, NonNegative, all_of, at_least
+from aot.ir.index import ZERO, Axis, Index, IndexLike, as_index, axes_of, minimum
+from aot.ir.node import Node, substitute
+from aot.loops.builder import Builder
+from aot.loops.placement import Placement
+from aot.loops.statements import Break
+from aot.loops.tiles import Lane, lane, lanes_of
+
+
+@dataclass(frozen=True)
+class Width:
+    lanes: int
+    # The size of the elements that fill one register at that many lanes.
+    lane_bytes: int
+    # How many vectors a whole trip takes.
+    copies: int = 1
+    # Whether they take even and odd elements in turn.
+    alternate: bool = False
+
+    @property
+    def lane(self) -> Lane:
+        return Lane(VECTOR, as_index(self.lanes))
+
+    @property
+    def span(self) -> int:
+        return self.lanes * self.copies
+
+    @property
+    def single(self) -> Width:
+        return replace(self, copies=1, alternate=False)
+
+    @property
+    def tile(self) -> tuple[Lane, ...]:
+        """The lanes of a whole trip, with the register's own last."""
+        return (*lanes_of(self.slot - self.lane), self.lane)
+
+    @property
+    def slot(self) -> Index:
+        """Each lane's place if the vectors are laid end to end."""
+        if not self.alternate:
+            return lane("copy", self.copies) * self.lanes + self.lane
+        return (lane("copy", self.copies // 2) * 2 + lane("odd", 2)) * self.lanes + self.lane
+
+    @property
+    def element(self) -> Index:
+        """Each lane's element, from the start of the trip."""
+        if not self.alternate:
+            return self.slot
+        return (lane("copy", self.copies // 2) * self.lanes + self.lane) * 2 + lane("odd", 2)
+
+    def block(self, out: Builder) -> AbstractContextManager[None]:
+        return out.nested(lambda body: [Vectors(body, self.lanes, self.lane_bytes)])
+
+
+@dataclass(frozen=True)
+class Span:
+    """The positions [begin, end) of an axis."""
+
+    begin: Index
+    end: Index
+
+    @staticmethod
+    def block(number: IndexLike, length: IndexLike, extent: Index) -> Span:
+        begin = as_index(number) * length
+        return Span(begin, minimum(begin + length, extent))
+
+    @property
+    def length(self) -> Index:
+        return self.end - self.begin
+
+
+@dataclass(frozen=True)
+class Trip:
+    """One trip of a vector loop. Its width is `single` if it is a masked one."""
+
+    place: Placement
+    width: Width
+    start: Index
+    active: Expr = TRUE
+
+    def knowing(self, known: Mapping[Any, Node]) -> Trip:
+        return replace(self, place=self.place.within(known))
+
+
+def vector_loop(
+    out: Builder, place: Placement, axis: Axis, span: Span, width: Width, roots: Sequence[Node] = ()
+) -> Iterator[Trip]:
+    """Yields once for each body of the loop. The masks of the roots' loads go where they can."""
+    at = out.cursor("at", span.begin)
+
+    def whole_trips(bounds: Sequence[NonNegative]) -> Iterator[Trip]:
+        fits = [at_least(span.end, at + width.span)]
+        for bound in bounds:
+            # It is tested at whichever end of the trip it would fail first.
+            fall = minimum((bound.index.stride(axis) or ZERO) * (width.span - 1), 0)
+            fits.append(at_least(place(substitute(bound.index, {axis: at + 0})) + fall, 0))
+        known: dict[Node, Node] = {axis: at + width.element}
+        known |= dict.fromkeys(bounds, TRUE) | {~x: FALSE for x in bounds}
+        with out.repeat_while(all_of(*fits)):
+            yield Trip(place.within(known), width, at + 0)
+            out.move(at, at + width.span)
+
+    # A kept row is in the order of its trips, so alternating ones must be the same in every pass.
+    stretches = [] if width.alternate else _testable_stretches(roots, axis, place)
+    if not stretches:
+        yield from whole_trips(())
+        if (extent := axis.extent.constant) is not None and extent % width.span == 0:
+            return
+    with out.repeat_while(at_least(span.end - 1, at)):
+        for bounds in stretches:
+            yield from whole_trips(bounds)
+        with out.only_if(at_least(at, span.end) if stretches else FALSE):
+            out.add(Break())
+        active = FirstLanes(DType.bool, width.lane, minimum(span.end - at, width.lanes))
+        masked = place.within({axis: at + width.lane}, {axis: active})
+        yield Trip(masked, width.single, at + 0, active)
+        out.move(at, at + width.lanes)
+
+
+def _testable_stretches(
+    roots: Sequence[Node], axis: Axis, place: Placement
+) -> list[tuple[NonNegative, ...]]:
+    def is_testable(bound: NonNegative) -> bool:
+        return all(x is axis or x in place for x in axes_of(bound))
+
+    stretches = (tuple(filter(is_testable, x)) for x in unmasked_stretches(roots, axis))
+    return list(dict.fromkeys(filter(None, stretches)))
