@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from aot.emit import cxx
 from aot.errors import AuthorError
+from aot.fuse.separable import separable_sizes
 from aot.host.constants import Constants
 from aot.host.model import CompiledVariant
 from aot.host.refusals import bad_indices, needs
@@ -254,7 +255,14 @@ class OpTable:
             for array in interface.arrays
             if array.role is not Role.CONSTANT
         }
-        slots = (braces(at, plan.dense_ranks.get(array, 0)) for array, at in operands.items())
+        separable = {
+            array: statics.array("int8_t", [self._slot(x) if x else -1 for x in sizes] or [-1])
+            for array, sizes in separable_sizes(plan).items()
+        }
+        slots = (
+            braces(at, plan.dense_ranks.get(array, 0), separable[array])
+            for array, at in operands.items()
+        )
         aliases = sorted((operands[written], operands[other]) for written, other in plan.may_alias)
         temporaries = dict.fromkeys(
             product(array.shape) * array.dtype.itemsize for slot in plan.slots for array in slot

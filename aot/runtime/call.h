@@ -94,6 +94,8 @@ struct Call {
   int64_t frame_integers[kMaxIntegers];
   double frame_reals[kMaxOperands];
   int64_t packed_bytes;
+  bool runs_in_blocks;
+  int64_t block[kMaxIntegers];  // the integers of a whole block
 };
 
 // Checks everything, picks the code, and sizes the workspace. Writes to no array.

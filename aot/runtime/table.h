@@ -94,6 +94,9 @@ inline constexpr uint8_t kAbsent = 255;
 struct ArraySlot {
   int operand;
   int dense_rank;
+  // For each dimension in the frame: the integer along which the plan's slices are independent,
+  // or -1. The dimension may exceed that integer by a margin, which each slice then keeps.
+  const int8_t* separable_sizes;
 };
 
 // One that `load` replaces.

@@ -91,7 +91,9 @@ aot_status size_workspace(Call& call) {
   for (int at = 0; at < binding.reals.count; ++at) {
     call.frame_reals[at] = call.operands[binding.reals[at]].real;
   }
-  const size_t bytes = call.packed_bytes + call.executable->code->workspace_bytes(frame_of(call));
+  const Code& code = *call.executable->code;
+  const size_t bytes =
+      call.runs_in_blocks ? 0 : call.packed_bytes + code.workspace_bytes(frame_of(call));
   // With room to align it, so that the caller need not.
   call.workspace_bytes = bytes ? bytes + kWorkspaceAlignment : 0;
   call.tiny = is_tiny(call);
@@ -139,6 +141,10 @@ aot_status launch(void* data) {
   if (call.executable->constants.count) {
     frame.constants = constants_for(*call.executable, weights, call.device);
     if (!frame.constants) return last_status();
+  }
+  if (call.runs_in_blocks) {
+    const uint32_t faults = run_in_blocks(call, frame);
+    return faults ? explain(faults) : AOT_OK;
   }
   for (int at = 0; at < binding.arrays.count; ++at) {
     const int operand = binding.arrays[at].operand;

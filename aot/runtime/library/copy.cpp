@@ -6,7 +6,7 @@
 namespace aot {
 namespace {
 
-constexpr int64_t kTile = 64, kBlockElements = kTile * kTile;
+constexpr int64_t kTile = 64, kBlockElements = kTile * kTile, kWidest = 1024;
 
 // A task is a block of the last two dimensions. Where the two sides run different ways, it is a
 // tile.
@@ -77,23 +77,32 @@ void transpose_square(char* target, int64_t target_step, const char* source, int
   for (int row = 0; row < kSide; ++row) memcpy(target + row * target_step, &rows[row], 16);
 }
 
-// By way of a buffer, so that each side's cache lines are used up one row after another.
+// In strips as wide as a cache line of the target, so that each line is used up at once. The
+// processor does not fetch ahead across the source's long steps by itself.
 template <int kBytes>
 void transpose_tile(char* target, int64_t target_step, const char* source, int64_t source_step,
                     int64_t height, int64_t width) {
-  constexpr int kSide = 16 / kBytes;
-  alignas(64) char tile[kTile][kTile * kBytes];
-  // The last square of each side steps back to stay inside.
-  for (int64_t column = 0; column < width; column += kSide) {
-    const int64_t left = minimum(column, width - kSide);
+  constexpr int kSide = 16 / kBytes, kStrip = kLineBytes / kBytes, kAhead = 32;
+  for (int64_t strip = 0; strip < width; strip += kStrip) {
+    // The last square of each side steps back to stay inside.
     for (int64_t row = 0; row < height; row += kSide) {
       const int64_t top = minimum(row, height - kSide);
-      transpose_square<kBytes>(&tile[top][left * kBytes], sizeof tile[0],
-                               source + left * source_step + top * kBytes, source_step);
+      const char* ahead = source + (strip + kAhead + row % kStrip) * source_step;
+      ahead += minimum(row | (kStrip - 1), height - 1) * kBytes;
+#pragma GCC unroll 16
+      for (int at = 0; at < kSide; ++at) __builtin_prefetch(ahead + at * source_step, 0, 2);
+      for (int64_t column = strip; column < minimum(strip + kStrip, width); column += kSide) {
+        const int64_t left = minimum(column, width - kSide);
+        transpose_square<kBytes>(target + top * target_step + left * kBytes, target_step,
+                                 source + left * source_step + top * kBytes, source_step);
+      }
     }
-  }
-  for (int64_t row = 0; row < height; ++row) {
-    memcpy(target + row * target_step, tile[row], width * kBytes);
+    if (reinterpret_cast<uintptr_t>(source) % kLineBytes == 0 && source_step % kLineBytes == 0) {
+      continue;
+    }
+    for (int at = 0; at < kStrip; ++at) {
+      __builtin_prefetch(source + (strip + kAhead + at) * source_step, 0, 2);
+    }
   }
 }
 
@@ -178,7 +187,8 @@ void copy_on_cpu(const Copy& simplified) {
                       minimum(copy.shape[rows], copy.shape[columns]) >= 16 / copy.itemsize;
   const bool tiled = nearest != columns || narrow;
   const int64_t height = blocks.transposes ? kTile : tiled ? minimum(copy.shape[rows], kTile) : 1;
-  blocks.width = minimum(copy.shape[columns], kBlockElements / height);
+  blocks.width =
+      minimum(copy.shape[columns], blocks.transposes ? kWidest : kBlockElements / height);
   blocks.height = blocks.transposes ? kTile : kBlockElements / blocks.width;
   blocks.across = (copy.shape[columns] + blocks.width - 1) / blocks.width;
   blocks.down = (copy.shape[rows] + blocks.height - 1) / blocks.height;

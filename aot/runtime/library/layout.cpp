@@ -4,6 +4,9 @@
 namespace aot {
 namespace {
 
+// A copy of this size stays in the cache whole.
+constexpr int64_t kSmallCopyBytes = 1 << 15;
+
 // Where the `...` is cut into parts. Bit d is a cut after its dimension d.
 using Cuts = uint32_t;
 
@@ -35,22 +38,24 @@ struct Parts {
   }
 };
 
+enum Fit { kFits, kNotDense, kSplitsElements };
+
 // Fills in the frame's strides, and says whether kernels can work with them.
-bool fit(const Operand& array, const int64_t* strides, const Shape& shape, const Parts& parts,
-         int dense_rank, Array& frame) {
+Fit fit(const Operand& array, const int64_t* strides, const Shape& shape, const Parts& parts,
+        int dense_rank, Array& frame) {
   const int shift = __builtin_ctz(array.itemsize());
   int at = shape.rank + (shape.leading < 0 ? 0 : kLeadingParts - 1);
   const int first_dense = at - dense_rank;
   int64_t continued = 1;
-  bool usable = true;
+  bool is_whole = true, is_dense = true;
   auto add = [&](int64_t extent, int dim) {
     int64_t stride = continued;
     if (extent != 1 && array.elements) {
       stride = strides[dim] >> shift;
-      usable &= !(strides[dim] & (array.itemsize() - 1));
+      is_whole &= !(strides[dim] & (array.itemsize() - 1));
     }
     frame.strides[--at] = stride;
-    usable &= at < first_dense || stride == continued;
+    is_dense &= at < first_dense || stride == continued;
     continued = stride * extent;
   };
   for (int dim = shape.rank - 1; dim >= 0; --dim) {
@@ -63,7 +68,7 @@ bool fit(const Operand& array, const int64_t* strides, const Shape& shape, const
       add(parts.extents[part], dim + parts.innermost[part]);
     }
   }
-  return usable;
+  return !is_whole ? kSplitsElements : is_dense ? kFits : kNotDense;
 }
 
 // Gives the array a row-major copy, and returns its bytes. Dimensions that repeat the rest, ahead
@@ -110,12 +115,28 @@ aot_status lay_out(Call& call) {
     call.integers[kLeading + 1 + part] = parts.extents[part];
   }
   call.packed_bytes = 0;
+  Fit worst = kFits;
+  bool is_large = false;
   for (int at = 0; at < slots.count; ++at) {
-    const auto [operand, dense_rank] = slots[at];
-    Operand& array = call.operands[operand];
-    const Shape& shape = *call.variant->shapes[operand];
+    Operand& array = call.operands[slots[at].operand];
+    const Shape& shape = *call.variant->shapes[slots[at].operand];
+    const Fit found = array.packed_at < 0 ? fit(array, array.strides, shape, parts,
+                                                slots[at].dense_rank, call.arrays[at])
+                                          : kSplitsElements;
+    if (found == kFits) continue;
+    array.packed_at = 0;
+    is_large |= pack(call, array, shape, slots[at].dense_rank) > kSmallCopyBytes;
+    if (found > worst) worst = found;
+  }
+  if (worst == kNotDense && permute_axes(call)) worst = kFits;
+  call.runs_in_blocks = worst == kNotDense && is_large && cut_into_blocks(call);
+  if (worst == kFits || call.runs_in_blocks) return AOT_OK;
+  for (int at = 0; at < slots.count; ++at) {
+    const int dense_rank = slots[at].dense_rank;
+    Operand& array = call.operands[slots[at].operand];
+    const Shape& shape = *call.variant->shapes[slots[at].operand];
     Array& frame = call.arrays[at];
-    if (array.packed_at < 0 && fit(array, array.strides, shape, parts, dense_rank, frame)) continue;
+    if (array.packed_at < 0) continue;
     array.packed_at = call.packed_bytes;
     const int64_t bytes = pack(call, array, shape, dense_rank);
     call.packed_bytes += (bytes + kWorkspaceAlignment - 1) & -kWorkspaceAlignment;

@@ -8,6 +8,8 @@
 
 namespace aot {
 
+inline constexpr int64_t kLineBytes = 64;
+
 // Checks an array by itself, and fills in its elements and span.
 aot_status measure(const Call&, int operand);
 // Finds the variant, and binds the call's integers.
@@ -17,6 +19,14 @@ aot_status check_results(Call&);
 aot_status check_overlaps(const Call&);
 // Gives the frame its strides, and a place in the workspace to each array that needs repacking.
 aot_status lay_out(Call&);
+
+// Where arrays need repacking only for their strides, these may spare a whole copy. The first
+// reorders the dimensions of an elementwise op, if all its arrays agree on a contiguous one.
+bool permute_axes(Call&);
+// The second plans a call on one block after another, with each repacked by itself.
+bool cut_into_blocks(Call&);
+uint32_t run_in_blocks(const Call&, const Frame&);
+inline constexpr int kMostArraysInBlocks = 32;
 
 // Orders the dimensions by the target's strides, and merges those that both sides allow.
 void simplify(Copy&);

@@ -119,7 +119,13 @@ void work_on(void* data, int thread) {
 
 }  // namespace
 
-void use_team(Team new_team) { team = new_team; }
+Team use_team(Team new_team) {
+  const Team before = team;
+  team = new_team;
+  return before;
+}
+
+int team_size() { return thread_limit(team.size); }
 
 int num_threads() { return thread_limit(0); }
 

@@ -9,8 +9,10 @@ inline constexpr int kMaxThreads = 256;
 // Keeps a call on its own thread, whatever the settings.
 inline constexpr Team kNoThreads = {-1, nullptr, nullptr};
 
-// The team that `parallel_for` uses on this thread.
-void use_team(Team);
+// The team that `parallel_for` uses on this thread. Returns the one before.
+Team use_team(Team);
+// The most threads that `parallel_for` would use here.
+int team_size();
 
 // Runs `body(data, 0)` here, and offers `body(data, n)`, for n in [1, threads), to the pool's
 // workers. An offer that is still open when ours returns is withdrawn, so each body must be able

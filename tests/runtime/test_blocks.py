@@ -1,0 +1,95 @@
+"""Arrays whose rows are not contiguous run a block at a time, where slices are independent."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from aot.fuse.plan import make_plan
+from aot.fuse.separable import separable_sizes
+from tests.harness import build, op
+from tests.trace.tracing import trace
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: x.exp(), "MN"),
+        (lambda x: x.T.contiguous(), "MN"),
+        (lambda x: x.softmax(1), "M"),
+        (lambda x: x.cumsum(0), "N"),
+        (lambda x: x.flip(0), "N"),
+        (lambda x: x[1:], "N"),
+        (lambda x: x / x.shape[0], "N"),
+        (lambda x: x + torch.arange(x.shape[1]), "M"),
+        (lambda x: x[x.argmax(1) * 0], ""),
+        (lambda x: x - x[0], "N"),
+        (lambda x: x.flatten(), ""),
+        (lambda x: x.tril(), ""),
+        (lambda x: x @ x.T, ""),
+        (lambda x: (x * 2, x.sum()), ""),
+        (lambda x: F.pad(x, (1, 0)), "M"),
+    ],
+)
+def test_which_sizes_are_separable(function, expected):
+    traced = trace(function, {"x": "float32[M, N]"}, require=["M > 1", "N > 1"])
+    sizes = next(iter(separable_sizes(make_plan(traced.variants[0].program)).values()))
+    assert "".join(size.name for size in sizes if size) == expected
+
+
+def stencil(u):
+    return u[:-2, 1:-1] + u[2:, 1:-1] - u[1:-1, :-2] * u[1:-1, 2:]
+
+
+def step(x, y):
+    x.add_(y)
+
+
+OPS = {
+    "stencil": op(stencil, {"u": "int32[M+2, N+2]"}),
+    "centre": op(lambda x, w: (x - x.amax(-1, True)) * w, {"x": "int32[..., N]", "w": "int32[N]"}),
+    "step": op(step, {"x": "int32[..., N]!", "y": "int16[..., N]"}),
+    "pick": op(lambda x, at: x.gather(1, at), {"x": "int32[M, N]", "at": "int64[M, 1]"}),
+}
+
+
+@pytest.fixture(scope="module")
+def blocks():
+    return build(OPS, name="blocks").module
+
+
+def reversed_layout(*shape, dtype=torch.int32):
+    return torch.randint(-99, 99, shape[::-1], dtype=dtype).permute(*reversed(range(len(shape))))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    "shape", [(3, 5), (90, 101), (1031, 1517), (70_001, 3), (3, 70_001), (33, 40_000)]
+)
+def test_blocks_give_the_whole_result(blocks, shape, threads):
+    blocks.runtime.set_num_threads(threads)
+    x, w = reversed_layout(*shape), reversed_layout(shape[1] * 2)[::2]
+    assert torch.equal(blocks.stencil(x), stencil(x))
+    out = reversed_layout(*shape)
+    assert torch.equal(blocks.centre(x, w, out=out), OPS["centre"]["function"](x, w))
+    at = torch.randint(shape[1], (shape[0], 1))
+    assert torch.equal(blocks.pick(x, at), x.gather(1, at))
+    at[-1] = shape[1]
+    with pytest.raises(IndexError):
+        blocks.pick(x, at)
+
+
+@pytest.mark.parametrize("agree", [False, True])
+@pytest.mark.parametrize("shape", [(700, 900), (50, 61, 70), (9, 1, 40, 33, 17)])
+def test_an_argument_is_written_in_its_own_layout(blocks, shape, agree):
+    x, y = reversed_layout(*shape), reversed_layout(*shape, dtype=torch.int16)
+    expected = x + y
+    blocks.step(x, y if agree else y.contiguous())
+    assert torch.equal(x, expected)
+
+
+def test_no_copy_is_in_the_workspace(blocks):
+    ffi, tensor = blocks.runtime.ffi, blocks.runtime.tensor
+    size, x = ffi.new("size_t*"), np.zeros((3000, 2000), np.int32, order="F")
+    assert blocks.runtime.lib.blocks_centre_plan(tensor(x), tensor(x[0]), ffi.NULL, size) == 0
+    assert size[0] == 0
