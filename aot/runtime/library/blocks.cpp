@@ -274,20 +274,17 @@ uint32_t run_in_blocks(const Call& call, const Frame& frame) {
   for (int size = 0; size < call.op->integer_names.count; ++size) count *= blocks_along(call, size);
   // With few blocks, threads share each one instead.
   if (count < 2 * team_size()) return run_blocks(call, frame, 0, count);
-  struct Job {
-    const Call& call;
-    const Frame& frame;
-  } job = {call, frame};
-  auto tasks = [](const Frame& carrier, int64_t begin, int64_t end) {
-    const Job& job = *reinterpret_cast<const Job*>(carrier.workspace);
+  auto tasks = [](const Word* arguments, int64_t begin, int64_t end) {
     const Team team = use_team(kNoThreads);
-    const uint32_t faults = run_blocks(job.call, job.frame, begin, end);
+    const uint32_t faults =
+        run_blocks(*static_cast<const Call*>(arguments[0].pointer),
+                   *static_cast<const Frame*>(arguments[1].pointer), begin, end);
     use_team(team);
     return faults;
   };
-  Frame carrier = {};
-  carrier.workspace = reinterpret_cast<char*>(&job);
-  return parallel_for(tasks, carrier, count, count * (block_bytes(call, false) / 8));
+  return launch(tasks, count, count * (block_bytes(call, false) / 8),
+                static_cast<void*>(const_cast<Call*>(&call)),
+                static_cast<void*>(const_cast<Frame*>(&frame)));
 }
 
 }  // namespace aot
