@@ -5,6 +5,7 @@ from aot.ir.expr import Load
 from aot.ir.index import Axis
 from aot.ir.kernel import Kernel
 from aot.ir.node import find
+from aot.ir.reduce import Contract
 
 _MOST_COMPONENTS = 4
 
@@ -15,7 +16,7 @@ def counts_components(axis: Axis) -> bool:
 
 def with_components_together(kernel: Kernel) -> Kernel:
     """Writes out such an axis if the terms have a factor in common, which is then computed once."""
-    if len(kernel.passes) != 1 or kernel.passes[0].stores:
+    if len(kernel.passes) != 1 or kernel.passes[0].stores or find(Contract, kernel):
         return kernel
     loads = find(Load, *kernel.passes[0].reductions)
     looped = [x for x in loads if x.free.issuperset(kernel.inner)]

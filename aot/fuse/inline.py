@@ -5,11 +5,12 @@ import math
 from collections.abc import Mapping
 from typing import TypeVar, cast
 
+from aot.ir import expr
 from aot.ir.dtypes import DType
 from aot.ir.expr import Checked, Expr, Fault, Load, Parameter, Tensor, at_least, checked, load
 from aot.ir.index import ONE, Axis, as_index, is_short, points_in
 from aot.ir.node import Node, rewrite, substitute, walk
-from aot.ir.reduce import Component, Reduce, Values, accumulated, scanned_alone
+from aot.ir.reduce import Component, Contract, Reduce, Values, accumulated, scanned_alone
 from aot.ir.tensor import Buffer, Computed
 
 N = TypeVar("N", bound=Node)
@@ -20,7 +21,7 @@ _WANTED = Parameter(DType.bool, "the element is wanted")
 
 
 def _unroll_short_fold(body: Expr) -> Expr:
-    if not isinstance(body, Component):
+    if not isinstance(body, Component) or isinstance(body.fold, Contract):
         return body
     if not isinstance(reduce := body.fold, Reduce):
         # A variant's conditions can leave a scan with one element.
@@ -127,7 +128,7 @@ def load_from_homes(root: N, homes: Mapping[Tensor, Buffer]) -> N:
 
     def rule(node: Node) -> Node:
         if isinstance(node, Load) and node.tensor in homes:
-            return load(homes[node.tensor], node.index, node.mask)
+            return expr.cast(load(homes[node.tensor], node.index, node.mask), node.dtype)
         return node
 
     return rewrite(root, rule)

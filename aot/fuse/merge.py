@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from aot.fuse.hazards import depends, is_safe_in_place
 from aot.fuse.loops import rename
+from aot.fuse.products.sides import product_of
 from aot.ir.expr import TRUE, Expr, Load
 from aot.ir.index import Axis, Index, axes_of
 from aot.ir.kernel import Kernel, Step
 from aot.ir.node import Node, find, replace, walk
-from aot.ir.reduce import Fold, Scan
+from aot.ir.reduce import Contract, Fold, Scan
 from aot.ir.tensor import Role
 
 # These keep the search, and the code of any one kernel, linear in the size of the program.
@@ -79,7 +80,10 @@ def _merged(first: Kernel, second: Kernel) -> Kernel | None:
         if (a.inner or b.inner) and not (first.inner or second.inner):
             continue
         if (merged := forwarded(a, b)) and _is_acceptable(merged):
-            return merged
+            # A product must keep the shape that its schedules need.
+            is_product = any(find(Contract, x) and product_of(x) for x in (first, second))
+            if not is_product or product_of(merged):
+                return merged
     return None
 
 

@@ -8,13 +8,16 @@ from aot.fuse.hazards import aliasable_pairs
 from aot.fuse.merge import merge_kernels
 from aot.fuse.pieces import cut_at_seams
 from aot.fuse.precision import relaxed
+from aot.fuse.products.chain import gather_chains
+from aot.fuse.products.codes import without_exact_roundings
+from aot.fuse.products.find import with_contracts
 from aot.fuse.regroup import regrouped
 from aot.fuse.selections import with_known_selections
 from aot.fuse.stages import unfused_steps
 from aot.fuse.weights import with_weights_folded
 from aot.ir.check import check_kernel
 from aot.ir.index import ZERO
-from aot.ir.kernel import ExternalCall, Kernel, Plan, Step
+from aot.ir.kernel import Chain, ExternalCall, Kernel, Plan, Step
 from aot.ir.layout import memory_shape
 from aot.ir.tensor import Buffer, Program, Role
 from aot.loops.memory import share_slots
@@ -30,19 +33,27 @@ def make_plan(program: Program, serial: bool = False) -> Plan:
 
 def plan_of_relaxed(program: Program) -> Plan:
     interface = program.interface
-    unfused = unfused_steps(program)
+    unfused = unfused_steps(with_contracts(program))
     merged = merge_kernels([step for step in unfused if not _is_empty(step)])
     steps: list[Step] = []
     for step in merged:
         if isinstance(step, Kernel):
             check_kernel(step)
             simpler = with_exact_reciprocals(with_known_selections(step))
+            simpler = without_exact_roundings(simpler)
             steps += cut_at_seams(with_components_together(simpler))
         else:
             steps.append(step)
+    steps, chains = gather_chains(steps)
     dense_ranks = {array: _dense_rank(array, steps) for array in interface.arrays}
     may_alias = aliasable_pairs(interface, merged) - program.reads_after_writes
-    return Plan(interface, tuple(steps), share_slots(steps), dense_ranks, may_alias)
+    if chains:  # they move steps, and write some rows before they have read the others
+        may_alias = frozenset(x for x in may_alias if not _is_read_by(chains, x[1]))
+    return Plan(interface, tuple(steps), share_slots(steps), dense_ranks, may_alias, tuple(chains))
+
+
+def _is_read_by(chains: Sequence[Chain], argument: Buffer) -> bool:
+    return any(argument in kernel.reads for chain in chains for kernel in chain.kernels)
 
 
 def _is_empty(step: Step) -> bool:

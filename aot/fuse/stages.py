@@ -4,7 +4,7 @@ from aot.fuse.hazards import is_safe_in_place
 from aot.fuse.inline import Bodies, Inliner, load_from_homes
 from aot.fuse.loops import store_kernel
 from aot.fuse.storage import scatter_depths, stored_tensors
-from aot.ir.expr import TRUE, Expr, Load, Tensor, cast, load
+from aot.ir.expr import TRUE, Expr, Load, Round, Tensor, cast, load
 from aot.ir.index import Axis
 from aot.ir.kernel import ExternalCall, Kernel, Step, Store, filling
 from aot.ir.node import find
@@ -48,6 +48,10 @@ class _Stages:
         self._inline = Inliner(self._bodies, stored)
         self._homes: dict[Tensor, Buffer] = {}
         self._temporaries = 0
+        # A scatter or a call takes over their memory, which must therefore have their own dtype.
+        self._taken_whole = {
+            source for x in tensors if not isinstance(x, Computed) for source in inputs_of(x)
+        }
         self.steps: list[Step] = []
 
         # A scatter waits for all that can go before it, and so for the readers of its base.
@@ -127,7 +131,10 @@ class _Stages:
         match tensor:
             case Computed(_, _, axes):
                 value = load_from_homes(self._inline(self._bodies.of(tensor)), self._homes)
-                self._homes[tensor] = self._new_home(tensor)
+                dtype = tensor.dtype
+                if isinstance(value, Round) and tensor not in self._taken_whole:
+                    dtype = value.precision
+                self._homes[tensor] = self._temporary(Tensor(dtype, tensor.shape))
                 self.steps.append(_filled(self._homes[tensor], value, axes))
             case Scattered():
                 self._scatter(tensor)

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from aot.fuse.components import counts_components
 from aot.fuse.cost import total_cost
 from aot.fuse.inline import Bodies
-from aot.ir.expr import TRUE, Expr, Load, Tensor, load
+from aot.fuse.products.codes import is_dequantized
+from aot.ir.expr import TRUE, Expr, Load, Round, Tensor, load
 from aot.ir.index import ONE, ZERO, Axis, Index, axes_of, is_short, written_length
 from aot.ir.node import Node, find, walk
-from aot.ir.reduce import Component, Fold
+from aot.ir.reduce import Component, Contract, Fold
 from aot.ir.tensor import Buffer, Computed, Returned, Scattered, inputs_of, make_axes, positions
 
 # What a trip through memory costs, in the units of `cost`.
@@ -19,6 +20,8 @@ _ROUND_TRIP = 48
 _ROUND_TRIP_IN_STEP = 160
 # A value that is read many times over is recomputed only if it costs no more than this.
 _CHEAP = 12
+# A product unpacks quantized weights as it reads them, if that costs no more than this.
+_MOST_DEQUANTIZING = 64
 # Inlining composes indices, masks and values. These bound the work on any one kernel, and the depth
 # of any recursion over an index or a mask, however long the program is.
 _LONGEST_INDEX = 1000
@@ -54,6 +57,14 @@ class _Access:
         return bool(used and unused) and self.domain.index(unused[0]) < max(
             self.domain.index(axis) for axis in used
         )
+
+    @property
+    def is_operand(self) -> bool:
+        """Whether a product reads it as one of its two sides, and not through a window."""
+        is_product = isinstance(self.reader, Computed) and bool(find(Contract, self.reader.body))
+        long_axes = [axis for axis in self.domain if axis.extent is not ONE]
+        is_window = any(len(axes_of(at)) > 1 for at in self.load.index)
+        return is_product and not (is_window or self.load.free.issuperset(long_axes))
 
     @property
     def is_unwieldy(self) -> bool:
@@ -142,6 +153,11 @@ def _is_worth_storing(body: Expr, cost: int, accesses: Sequence[_Access]) -> boo
         return True
     if isinstance(body, Load) and len(find(Load, body)) == 1:
         return False
+    operands = [access for access in accesses if access.is_operand]
+    if operands and cost <= _MOST_DEQUANTIZING and is_dequantized(body):
+        accesses = [access for access in accesses if not access.is_operand]
+    elif operands and isinstance(body, Round):
+        return True  # as a narrow float, which matrix units read in place
     if cost > _CHEAP and any(access.repeats for access in accesses):
         return True
     # A fold that also reads the first element of each row computes it once for the row.

@@ -169,6 +169,27 @@ Step = Kernel | ExternalCall
 
 
 @dataclass(frozen=True)
+class Chain:
+    """Steps of a plan that may run a few rows at a time, so that a product is never stored whole.
+
+    Running them one by one is always right too.
+    """
+
+    # The first one's place in the plan. The others follow it.
+    start: int
+    rows: tuple[Axis, ...]
+    # The steps again, with the rows as their first outer axes. The first is a product, whose last
+    # outer axis is its columns.
+    kernels: tuple[Kernel, ...]
+    # The temporaries that no other step reads. Each row has a part of them that it alone touches.
+    private: frozenset[Buffer]
+
+    @property
+    def positions(self) -> range:
+        return range(self.start, self.start + len(self.kernels))
+
+
+@dataclass(frozen=True)
 class Plan:
     """A program as steps that run in order. Here a load sees the buffer's latest contents."""
 
@@ -181,3 +202,4 @@ class Plan:
     dense_ranks: Mapping[Buffer, int]
     # Pairs (written, argument) for which a call may pass the very same array.
     may_alias: frozenset[tuple[Buffer, Buffer]]
+    chains: tuple[Chain, ...] = ()

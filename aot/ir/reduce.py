@@ -67,6 +67,14 @@ class Reduce(Fold):
         return self.axes
 
 
+class Contract(Reduce):
+    """One whose term joins a value of the row with one of the column, as a matrix product's does.
+
+    `fuse/products` finds them, and their sides. It is never written out, and a back end that knows
+    no better may run it as any other reduce.
+    """
+
+
 class Scan(Fold):
     """The elements of its one axis up to and including the current one, combined in order."""
 

@@ -5,7 +5,18 @@ import math
 from collections.abc import Hashable, Sequence
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import FALSE, TRUE, Expr, apply, at_least, cast, const, index_value, select
+from aot.ir.expr import (
+    FALSE,
+    TRUE,
+    Expr,
+    apply,
+    at_least,
+    cast,
+    const,
+    index_value,
+    round_to,
+    select,
+)
 from aot.ir.index import ONE, Index, maximum, product
 from aot.ir.ops import Op
 from aot.trace.dtypes import Scalar, convert
@@ -268,6 +279,8 @@ def _attention(
     peak = mapped(reduce_dims(Op.MAX, scores, last), lambda x: select(x.eq(-math.inf), 0, x))
     powers = elementwise(step, lambda x, peak: apply(Op.EXP, x - peak), scores, peak)
     sums = mapped(reduce_dims(Op.ADD, powers, last), lambda x: select(x.eq(0), 1, x))
+    if step.dtype.is_narrow_float:  # as eager's fused kernels do, for the sake of matrix units
+        powers = mapped(powers, lambda x: round_to(x, step.dtype))
     return elementwise(step, Expr.__truediv__, matmul(step, powers, value), sums)
 
 

@@ -1,0 +1,1 @@
+"""What both back ends know of products: which sums they are, their sides, and their chains."""

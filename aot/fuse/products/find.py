@@ -1,0 +1,68 @@
+"""Finds a program's products from their structure, however the author spelled them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from aot.fuse.inline import Bodies
+from aot.fuse.products.sides import Side, widest
+from aot.ir.expr import Expr, Load
+from aot.ir.index import Axis, Quotient, axes_of, points_in
+from aot.ir.node import Node, find, walk
+from aot.ir.node import replace as replace_nodes
+from aot.ir.reduce import Component, Contract, Reduce
+from aot.ir.tensor import Computed, Program
+
+# With no more terms, or no more rows or columns, loops that are written out do better.
+_FEW_TERMS, _FEW_ROWS = 8, 3
+# How many ops may stand between the factors and their sum.
+_MOST_OPS_IN_A_TERM = 6
+
+
+def with_contracts(program: Program) -> Program:
+    """Makes each product's `Reduce` a `Contract`."""
+    nodes, bodies = program.nodes(), Bodies()
+    products = {x for x in nodes if type(x) is Reduce and _is_product(x, bodies)}
+    if not products:
+        return program
+    new: dict[Node, Any] = {}
+    for node in nodes:
+        new[node] = result = node.with_fields(new)
+        if node in products:
+            new[node] = Contract(*result.fields)
+    return replace(program, outputs={out: new[x] for out, x in program.outputs.items()})
+
+
+def _is_product(reduce: Node, bodies: Bodies) -> bool:
+    assert isinstance(reduce, Reduce)
+    outer = frozenset(axes_of(reduce))
+    if len(reduce.operands) > 1 or len(outer) < 2 or _is_few(reduce.axes, _FEW_TERMS):
+        return False
+    (term,) = reduce.operands
+    for _ in range(_MOST_OPS_IN_A_TERM):
+        loads = {x: _axes_read(x) & outer for x in find(Load, term) if x.free & {*reduce.axes}}
+        if len(sides := widest(loads.values())) == 2:
+            own = (axes_of(*(a - b)) for a, b in (sides, sides[::-1]))
+            return not any(_is_few([x for x in axes if x in outer], _FEW_ROWS) for axes in own)
+        wide: dict[Load, Expr] = {
+            x: bodies.expand(x) for x, side in loads.items() if side in sides and _is_pointwise(x)
+        }
+        if not wide:
+            break
+        term = replace_nodes(term, wide)
+    return False
+
+
+def _is_pointwise(access: Load) -> bool:
+    return isinstance(access.tensor, Computed) and not isinstance(access.tensor.body, Component)
+
+
+def _axes_read(access: Load) -> Side:
+    """Without those that it only divides, as grouped heads share their keys."""
+    nodes = walk(*access.index, into=lambda x: () if isinstance(x, Quotient) else x.children)
+    return frozenset(node for node in nodes if isinstance(node, Axis))
+
+
+def _is_few(axes: Sequence[Axis], most: int) -> bool:
+    count = points_in(axes).constant
+    return count is not None and count <= most
