@@ -17,14 +17,12 @@ from aot.driver.options import Options
 from aot.driver.progress import Progress, size_text
 from aot.link import wheel
 from aot.link.folder import check_destination, publish
-from aot.link.linker import rehearsing_a_link
 from aot.link.notices import NOTICES_FILE
 from aot.link.platform_tag import binaries_in, foreign_needs
 from aot.link.toolchain import MACHINES, find_toolchain
 from aot.manifest.model import Project
 from aot.manifest.targets import parse_cpu, parse_cuda
 from aot.runtime.sources import INCLUDE_FOLDER, LIBRARY_FOLDER
-from aot.store.cache import Cache
 
 if TYPE_CHECKING:
     from aot.pipeline import Build
@@ -71,12 +69,12 @@ def build(arguments: argparse.Namespace) -> tuple[Path, bool]:
         jobs=arguments.jobs,
         machine=arguments.machine,
     )
-    with rehearsing_a_link(find_toolchain(options.compiler, options.machine), Cache(options.cache)):
-        from aot import pipeline
+    find_toolchain(options.compiler, options.machine)  # to fail before torch's slow import
+    from aot import pipeline
 
-        with pipeline.build(project, options, Progress()) as built:
-            path = _write(project, built, arguments)
-            _summarize(built, path, time.monotonic() - start)
+    with pipeline.build(project, options, Progress()) as built:
+        path = _write(project, built, arguments)
+        _summarize(built, path, time.monotonic() - start)
     return path, not built.failures
 
 

@@ -118,4 +118,5 @@ def library_code(ops: Ops, gpu: Gpu, derived: Derivations, host: Host) -> Code:
             for tier, unit in variant.units.items():
                 units[name].setdefault(tier, []).append(unit)
         units[name][derived.tier] += derived.by_op[name]
-    return Code(units, {**host.sources, "gpu_images.cpp": gpu.code.images})
+    callers = [name for name, op in ops.items() if op.calls_externs]
+    return Code(units, {**host.sources, "gpu_images.cpp": gpu.code.images}, callers)

@@ -22,7 +22,7 @@ from aot.errors import AuthorError
 from aot.fuse.plan import make_plan
 from aot.fuse.regroup import regrouped
 from aot.ir.kernel import Plan
-from aot.ir.tensor import Program
+from aot.ir.tensor import Program, Returned
 from aot.manifest.model import OpDeclaration, Project
 from aot.store.cache import Cache, digest, digest_of_modules
 from aot.store.graphs import dump_graph, graph_digest, load_graph
@@ -48,12 +48,21 @@ class LoweredOp:
     variants: tuple[LoweredVariant, ...]
     gradient: LoweredOp | None
 
+    @property
+    def calls_externs(self) -> bool:
+        return any(externs_of(variant.program) for _, variant, _ in self.labelled(""))
+
     def labelled(self, name: str) -> Iterator[tuple[str, Variant, LoweredVariant]]:
         """Every variant, the gradient's too."""
         for variant, lowered in zip(self.traced.variants, self.variants, strict=True):
             yield variant_label(name, self.traced, variant), variant, lowered
         if self.gradient:
             yield from self.gradient.labelled(f"{name} backward")
+
+
+def externs_of(program: Program) -> list[str]:
+    callees = (x.call.callee for x in program.tensors() if isinstance(x, Returned))
+    return sorted({callee for callee in callees if isinstance(callee, str)})
 
 
 def variant_label(name: str, op: TracedOp, variant: Variant) -> str:
@@ -121,7 +130,7 @@ def _lower_variant(
         plain = _lower_variant(project, replace(variant, cuda_program=None), tiers, cache)
         spare = plain.cuda_plan or plain.plan
         return LoweredVariant(plain.plan, make_plan(variant.cuda_program), plain.units, spare)
-    symbols = {name: extern.symbol for name, extern in project.externs.items()}
+    symbols = [project.externs[name].symbol for name in externs_of(variant.program)]
     # Code does not depend on the values of weights.
     program = graph_digest(_in_order(variant.program) | {"constants": None})
     key = digest(compiler_digest(), program, repr(symbols), *tiers)

@@ -107,7 +107,7 @@ def _verify_on_cpu(
         for name, op in ops.items()
         if name in fingerprints
         # The trace does not show what these do in eager.
-        if not project.externs and not isinstance(op.traced.declaration.samples, str)
+        if not op.calls_externs and not isinstance(op.traced.declaration.samples, str)
     }
 
     def on_tier(tier: str, name: str, /, *args: object, **keywords: object) -> Any:

@@ -1,7 +1,8 @@
 """Links the C library and the Python extension."""
 
+import functools
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +34,8 @@ class Code:
     units: Mapping[str, Mapping[str, Sequence[Unit]]]
     # The other files, by name.
     files: Mapping[str, str]
+    # The ops that call the author's C++.
+    extern_callers: Collection[str]
 
 
 @dataclass(frozen=True)
@@ -60,19 +63,19 @@ def link_library(
 ) -> Library:
     flags = (*runtime.COMPILE_FLAGS, *_LEAN_FLAGS, *extra_flags)
     tiers = sorted({target for units in code.units.values() for target in units} & set(TIERS))
-    kernels = dict(_kernel_sources(code, flags, _cpu_flags(compiler.toolchain, project)))
+    kernels = dict(_kernel_sources(code, flags, _cpu_flags(compiler.toolchain)))
     externs = {tier: extern_sources(compiler, project, tier, extra_flags) for tier in tiers}
     generated = [Source(Path(name).name, text, flags) for name, text in code.files.items()]
     has_gpu = any(units[GPU_LAUNCHERS] for units in code.units.values())
     files = [*runtime.LIBRARY_SOURCES, *runtime.CUDA_SOURCES * has_gpu]
     files += runtime.CHECKPOINT_SOURCES if project.weights else ()
-    files += [CONSTRUCTORS_SOURCE] if project.externs else []
     fixed = [_runtime_source(file, flags) for file in files]
-    shared = [*fixed, *(source for tier in tiers for source in externs[tier])]
-    sources = [*kernels, *generated, *shared]
+    constructors = [_runtime_source(CONSTRUCTORS_SOURCE, flags)] if project.externs else []
+    own = [source for tier in tiers for source in externs[tier]]
+    sources = [*kernels, *generated, *fixed, *constructors, *own]
     compiled = dict(zip(sources, compiler.compile(sources, progress), strict=True))
 
-    objects = [_object(source, compiled[source]) for source in (*generated, *fixed)]
+    objects = [_object(source, compiled[source]) for source in (*generated, *fixed, *constructors)]
     for tier, group in externs.items():
         objects += isolate_tier([_object(s, compiled[s]) for s in group], tier, project)
     if refused := {op: compiled[s].messages for s, op in kernels.items() if not compiled[s].file}:
@@ -84,8 +87,21 @@ def link_library(
     options = [f"-Wl,-soname,{file.name}", "-Wl,--version-script=exports.map", *extra_flags]
     # A sanitizer's own library comes in with the program.
     options += [] if extra_flags else ["-s", "-Wl,--no-undefined"]
-    _link(compiler, objects, [*options, *extern_link_flags(project)], file, bool(project.externs))
-    keys = {op: [compiled[source].key for source in shared] for op in code.units}
+    link_with = functools.partial(
+        _link, compiler, objects, [*options, *extern_link_flags(project)], file
+    )
+    toolchain = compiler.toolchain
+    if project.externs or extra_flags:
+        link_with(toolchain.link_command if project.externs else toolchain.plain_link_command)
+    else:
+        try:
+            link_with(toolchain.bare_link_command)
+        except AuthorError:  # a kernel needs one of the compiler's routines after all
+            link_with(toolchain.plain_link_command)
+    keys = {
+        op: [compiled[x].key for x in (*fixed, *own * (op in code.extern_callers))]
+        for op in code.units
+    }
     for source, op in kernels.items():
         keys[op].append(compiled[source].key)
     fingerprints = {op: digest(*parts) for op, parts in keys.items()}
@@ -96,16 +112,19 @@ def link_extension(compiler: Compiler, extra_flags: Sequence[str]) -> Path:
     includes = [f"-I{folder}" for folder in python_include_dirs()]
     # The macro puts Python's version into the cache's key; its headers are not hashed.
     flags = (*runtime.COMPILE_FLAGS, *_LEAN_FLAGS, *includes, f"-DAOT_BUILT_BY={sys.hexversion}")
-    sources = [_runtime_source(file, (*flags, *extra_flags)) for file in runtime.EXTENSION_SOURCES]
+    # As one file, since Python's headers take longer than its code does.
+    text = "".join(_runtime_source(file, flags).text for file in runtime.EXTENSION_SOURCES)
+    sources = [Source("extension.cpp", text, (*flags, *extra_flags))]
     objects = list(map(_object, sources, compiler.compile(sources)))
     file = compiler.folder / runtime.EXTENSION_FILE
-    _link(compiler, objects, list(extra_flags) or ["-s"], file, needs_standard_library=False)
+    _link(
+        compiler, objects, list(extra_flags) or ["-s"], file, compiler.toolchain.bare_link_command
+    )
     return file
 
 
-def _cpu_flags(toolchain: Toolchain, project: Project) -> tuple[str, ...]:
-    tuning = CLANG_FLAGS if toolchain.is_clang and toolchain.machine == "x86_64" else ()
-    return (*tuning, "-fexceptions") if project.externs else tuning
+def _cpu_flags(toolchain: Toolchain) -> tuple[str, ...]:
+    return CLANG_FLAGS if toolchain.is_clang and toolchain.machine == "x86_64" else ()
 
 
 def _kernel_sources(
@@ -113,11 +132,12 @@ def _kernel_sources(
 ) -> Iterable[tuple[Source, str]]:
     defined: set[str] = set()
     for op, targets in code.units.items():
+        exceptions = ["-fexceptions"] * (op in code.extern_callers)
         for target, units in targets.items():
             every = (part for unit in units for part in unit.with_callees)
             new = {unit.symbol: unit.source for unit in every if unit.symbol not in defined}
             defined.update(new)
-            tier_flags = (*cpu_flags, *TIERS[target].flags) if target in TIERS else ()
+            tier_flags = (*cpu_flags, *exceptions, *TIERS[target].flags) if target in TIERS else ()
             for text in _concatenated(new.values()):
                 yield Source(f"{target}.cpp", text, (*flags, *tier_flags), about=op), op
 
@@ -148,10 +168,8 @@ def _link(
     objects: Sequence[Path],
     options: Sequence[str],
     file: Path,
-    needs_standard_library: bool,
+    command: Sequence[str],
 ) -> None:
-    toolchain = compiler.toolchain
-    command = toolchain.link_command if needs_standard_library else toolchain.plain_link_command
     write_text(compiler.folder / "objects.txt", "\n".join(file.name for file in objects))
     words = ["@objects.txt", "-Wl,--gc-sections", *options, "-o", file.name]
-    link(toolchain, compiler.cache, command, words, compiler.folder)
+    link(compiler.toolchain, compiler.cache, command, words, compiler.folder)

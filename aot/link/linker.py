@@ -5,16 +5,11 @@ Zig trusts its own cache blindly, so each build gives it a private one, from a c
 
 import contextlib
 import io
-import multiprocessing
-import os
-import signal
-import tempfile
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from aot.link.toolchain import ZIG_CACHE, Toolchain, run
-from aot.processes import end_with_parent
 from aot.runtime.sources import LINK_FLAGS
 from aot.store.cache import Cache, digest
 
@@ -42,33 +37,6 @@ def link(
         run(whole, folder)
         if (after := _kept_files(support)) != before or not stored:
             cache.put(key, _archive(support, after))
-
-
-@contextlib.contextmanager
-def rehearsing_a_link(toolchain: Toolchain, cache: Cache) -> Iterator[None]:
-    """In the background, while importing torch leaves cores idle. Its outcome does not matter."""
-    if not toolchain.is_zig or cache.get(_key(toolchain, toolchain.plain_link_command)):
-        yield
-        return
-    with tempfile.TemporaryDirectory(prefix="aot-") as folder:
-        arguments = (toolchain, cache, Path(folder), os.getpid())
-        process = multiprocessing.get_context("fork").Process(target=_rehearse, args=arguments)
-        process.start()
-        try:
-            yield
-        finally:
-            process.terminate()
-            process.join()
-
-
-def _rehearse(toolchain: Toolchain, cache: Cache, folder: Path, parent: int) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `run` ends the linker
-    end_with_parent(parent, signal.SIGTERM)
-    with contextlib.suppress(BaseException):
-        (folder / "empty.cpp").touch()
-        words = ["empty.cpp", "-s", "-o", "out"]
-        link(toolchain, cache, toolchain.plain_link_command, words, folder)
-    os._exit(0)
 
 
 def _key(toolchain: Toolchain, command: Sequence[str]) -> str:

@@ -30,6 +30,8 @@ class Toolchain:
     # With a private copy of the C++ standard library, which only externs need, and without.
     link_command: tuple[str, ...]
     plain_link_command: tuple[str, ...]
+    # Leaves out the compiler's support routines, where those would first have to be built.
+    bare_link_command: tuple[str, ...]
     # Changes whenever the compiler's output may.
     identity: str
     is_clang: bool
@@ -48,11 +50,13 @@ def find_toolchain(compiler: str | None = None, machine: str | None = None) -> T
         command = _installed(named, "CXX", _OTHER_COMPILER)
         plain_link_command = (*command, "-Wl,--as-needed", "-static-libgcc")
         link_command = (*plain_link_command, "-static-libstdc++")
+        bare_link_command = plain_link_command
         version = _checked_version(command, machine)
     else:
         zig, target = _zig(), ("-target", f"{machine}-linux-gnu.{OLDEST_GLIBC}")
         command = link_command = (zig, "c++", *target)
         plain_link_command = (zig, "cc", *target)
+        bare_link_command = (*plain_link_command, "-rtlib=none")
         version = run([zig, "version"])
     launcher = os.environ.get("AOT_COMPILER_LAUNCHER", "")
     flags = (_BASELINES[machine],) if named else ()
@@ -61,6 +65,7 @@ def find_toolchain(compiler: str | None = None, machine: str | None = None) -> T
         command,
         link_command,
         plain_link_command,
+        bare_link_command,
         digest(version, *command[1:], *flags),
         not named or "clang" in version,
         not named,

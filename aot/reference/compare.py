@@ -34,7 +34,8 @@ def differs(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """Where they are unequal, NaN being equal to itself."""
     if not found.is_floating_point():
         return found.long() != expected.long()
-    found, expected = found.double(), expected.double()
+    if found.dtype is not expected.dtype or found.itemsize == 1:
+        found, expected = found.double(), expected.double()
     return (found != expected) & ~(found.isnan() & expected.isnan())
 
 
