@@ -24,6 +24,8 @@ from aot.trace.samples import fails_on_samples
 __all__ = ["Coverage", "Expected", "check_built_op", "check_op"]
 
 _SPREAD = Form(len(LEADING_PARTS))
+# For all of a variant's calls, in the units of `Costs.total`. Only whole models come near it.
+_BUDGET = 1 << 30
 
 
 @dataclass
@@ -67,6 +69,7 @@ class _Check:
     coverage: Coverage = field(default_factory=Coverage)
     _met_leading_dimensions: set[Schedule] = field(default_factory=set)
     _met_hard_values: set[Schedule] = field(default_factory=set)
+    _spent: int = 0
 
     def run(self) -> Coverage:
         for variant in self.traced.variants:
@@ -75,7 +78,7 @@ class _Check:
 
     def _check_variant(self, variant: Variant) -> None:
         trials, before = Trials(self.traced, variant), self.coverage.calls
-        seeds = itertools.count()
+        seeds, self._spent = itertools.count(), 0
         errors = [(self._try(trials, trial, next(seeds)), trial) for trial in trials.plain]
         if self.coverage.calls == before:
             failure = next((x for x, trial in errors if 0 not in trial.sizes.values()), None)
@@ -132,7 +135,9 @@ class _Check:
     def _try(self, trials: Trials, trial: Trial, seed: int) -> Exception | None:
         """Returns eager's error, if it has no answer: no index is valid in an empty array, say."""
         # Eager runs on the CPU. On a GPU it breaks some ties otherwise, and its errors are asserts.
-        failure = None
+        failure, cost = None, trials.costs.total(trial.sizes)
+        if self._spent and self._spent + cost > _BUDGET:
+            return None
         for hard_integers in (True, False) if trial.hard else (False,):
             arguments = None
             try:
@@ -146,6 +151,7 @@ class _Check:
             for expected in answers:
                 self._judge(trials, trial, expected)
             self.coverage.calls += 1
+            self._spent += cost
             return None
         return failure
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +10,14 @@ import torch
 
 from aot.ir.dtypes import DType
 from aot.ir.expr import FALSE, Const
-from aot.ir.index import Index, Size, evaluate, product
+from aot.ir.index import Index, Size, evaluate
 from aot.ir.node import find, substitute
-from aot.ir.reduce import Fold, Reduce
+from aot.ir.reduce import Fold
 from aot.ir.tensor import LEADING, Returned
 from aot.manifest.forms import Form, leading_sizes
 from aot.manifest.model import ArrayType
 from aot.manifest.signature import named_integers
+from aot.reference.costs import Costs
 from aot.reference.forms import form_symbols, gradients_of, in_form
 from aot.reference.interpret import constant_value
 from aot.reference.schedules import Schedule, sizes_reaching
@@ -40,9 +41,10 @@ _THREADED_ELEMENTS = 1 << 17
 _MOST_ELEMENTS = 1 << 21
 # A variant whose every call costs more is not run.
 MOST_COST = 1 << 26
-_STEPS_PER_ELEMENT = 16  # of a reduction, which takes time but no memory
 # For all calls on hard values, in elements that eager's ops give. Starting one op costs as many as
 _HARD_WORK, _OP_OVERHEAD = 1 << 24, 1 << 11
+# Judging hard values takes dozens of eager runs, which a model with more weights cannot afford.
+_MOST_WEIGHTS_FOR_HARD_VALUES = 1 << 24
 _MOST_CAPTURED_LANDMARKS = 64
 
 
@@ -84,15 +86,14 @@ class Trials:
         }
         self._names = [name for name, x in named_integers(declared).items() if isinstance(x, Size)]
         self._found: dict[Schedule, Sizes | None] = {}
-        self._schedules: dict[Schedule, Schedule] = {}
+        self._schedules: dict[Hashable, Schedule] = {}
+        self._is_reached = functools.cache(
+            lambda schedule, padded, *sizes: schedule.is_reached(dict(sizes), padded)
+        )
         self._ragged = self._from_the_last(_RAGGED)
-        counts = {product(x.shape) for x in (*variant.program.interface.arrays, *self._tensors)}
-        counts |= {
-            product(tensor.shape) * product(axis.extent for axis in fold.axes) // _STEPS_PER_ELEMENT
-            for tensor in self._tensors
-            for fold in find(Reduce, tensor)
-        }
-        self._counts = {substitute(count, self._symbols) for count in counts}
+        self.costs = Costs(variant.program, self._symbols)
+        self.cost = self.costs.peak
+        self._affords_hard_values = self.costs.weights <= _MOST_WEIGHTS_FOR_HARD_VALUES
         self._gradients = gradients_of(traced, variant)
         programs = (variant, *(x for group in self._gradients.values() for x in group))
         self._checked_integers = {
@@ -101,10 +102,6 @@ class Trials:
             if x.form in (Form(), self.form)
             for integer in x.checked_integers
         }
-
-    def cost(self, sizes: Mapping[str, int]) -> int:
-        """Counts each shape once. An outer product is far larger than its arguments."""
-        return sum(evaluate(count, sizes) for count in self._counts)
 
     def is_too_large(self) -> bool:
         return self._fit(self._ragged) is not None and not self.plain
@@ -126,7 +123,7 @@ class Trials:
         ]
 
     def reaches(self, schedule: Schedule, trial: Trial, padded: bool) -> bool:
-        return self._localised(schedule).is_reached(trial.sizes, padded)
+        return self._is_reached(self._localised(schedule), padded, *trial.sizes.items())
 
     @functools.cached_property
     def plain(self) -> list[Trial]:
@@ -145,7 +142,9 @@ class Trials:
     def hard(self) -> Iterator[Trial]:
         """Every kind of value along each reduction, as far as the op's size allows."""
         work = 0
-        for trial in self._hard() if self.plain and self._arrays else ():
+        for trial in (
+            self._hard() if self.plain and self._arrays and self._affords_hard_values else ()
+        ):
             cost = self.cost(trial.sizes)
             if cost <= _MOST_ELEMENTS and work < _HARD_WORK:
                 work += len(self._tensors) * (cost + _OP_OVERHEAD)
@@ -176,24 +175,25 @@ class Trials:
 
     def hard_reaching(self, schedule: Schedule) -> Iterator[Trial]:
         """Schedules differ in how they reduce, so only such code needs hard values of its own."""
-        sizes = self._sizes_for(schedule) if self._rows else None
+        sizes = self._sizes_for(schedule) if self._rows and self._affords_hard_values else None
         if sizes is not None and len(self._tensors) * self.cost(sizes) <= _HARD_WORK:
             yield Trial(sizes, HardValues(self._rows[0]), padded=True)
 
     def _sizes_for(self, schedule: Schedule) -> Sizes | None:
-        if schedule not in self._found:
-            start, ours = self._affordable(self._ragged, _SMALL_ELEMENTS), self._localised(schedule)
-            self._found[schedule] = (
+        if (ours := self._localised(schedule)) not in self._found:
+            start = self._affordable(self._ragged, _SMALL_ELEMENTS)
+            self._found[ours] = (
                 None
                 if start is None
                 else sizes_reaching(ours, start, self._fit, self.cost, 4 * _MOST_ELEMENTS)
             )
-        return self._found[schedule]
+        return self._found[ours]
 
     def _localised(self, schedule: Schedule) -> Schedule:
-        if schedule not in self._schedules:
-            self._schedules[schedule] = schedule.in_form(self.form, self._traced.declaration.args)
-        return self._schedules[schedule]
+        """One stands for all that the same calls reach, as those of a model's equal layers."""
+        if (key := (id(schedule.variant), schedule.condition)) not in self._schedules:
+            self._schedules[key] = schedule.in_form(self.form, self._traced.declaration.args)
+        return self._schedules[key]
 
     def arguments(self, trial: Trial, seed: int, hard_integers: bool = True) -> dict[str, Any]:
         drawn = None
