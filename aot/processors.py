@@ -1,4 +1,4 @@
-"""The processors that a build may use. The runtime's library/cpus.cpp asks the same for calls."""
+"""The processors that a build may use. The runtime's threads/cpus.cpp asks the same for calls."""
 
 import contextlib
 import math

@@ -275,6 +275,7 @@ class OpTable:
             statics.list("Alias", (braces(*pair) for pair in aliases)),
             self._formula(total(temporaries)) if temporaries else None,
             any(isinstance(step, ExternalCall) for step in plan.steps),
+            len(plan.steps),
         )
 
 

@@ -63,6 +63,9 @@ using Tasks = uint32_t (*)(const Word* arguments, int64_t begin, int64_t end);
 // nanoseconds that one thread would need. A kernel uses under 128 KiB of stack.
 uint32_t parallel_for(Tasks tasks, const Word* arguments, int64_t count, int64_t work);
 
+// The most threads that `parallel_for` would use here. No result may depend on it.
+int64_t threads_for_call();
+
 template <class... Values>
 static inline uint32_t launch(Tasks tasks, int64_t count, int64_t work, Values... values) {
   const Word arguments[] = {values..., int64_t{0}};

@@ -8,7 +8,7 @@ FOLDER = Path(__file__).parent
 INCLUDE_DIRS = (FOLDER.parent, FOLDER / "include")
 
 # Every library links these, beside the generated sources.
-LIBRARY_SOURCES = tuple(sorted(FOLDER.glob("library/*.cpp")))
+LIBRARY_SOURCES = tuple(sorted([*FOLDER.glob("library/*.cpp"), *FOLDER.glob("threads/*.cpp")]))
 # And these, if it has GPU code.
 CUDA_SOURCES = tuple(sorted(FOLDER.glob("cuda*.cpp")))
 # And these, if it can load weights.

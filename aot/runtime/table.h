@@ -156,6 +156,7 @@ struct Binding {
   List<Alias> aliases;
   Formula temporary_bytes;  // null if there are none; only to catch an overflow
   bool calls_externs;
+  int steps;
 };
 
 enum Target { kBaseline, kAvx2, kAvx512, kCuda, kTargetCount };

@@ -119,7 +119,8 @@ def test_the_c_format_holds_nothing_of_python(project, built, tmp_path):
     files = {str(file.relative_to(tmp_path)) for file in tmp_path.rglob("*") if file.is_file()}
     headers = {f"include/{name}.h" for name in ("Awkward_Kernels", "aot/abi", "aot/extern")}
     notices = "share/doc/Awkward_Kernels/THIRD-PARTY-NOTICES.txt"
-    assert files == {"lib/libAwkward_Kernels.so", notices, *headers}
+    library = {"lib/libAwkward_Kernels.so", "lib/libAwkward_Kernels.weights"}
+    assert files == {*library, notices, *headers}
     assert "Triton" not in (tmp_path / notices).read_text()
 
 

@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 
 from aot.driver.failures import FailedOpsError
+from aot.link.objects import Compiler
+from aot.manifest.model import Extern
 from aot.store import cache
 from tests.harness import build, op
 
@@ -39,3 +42,25 @@ def test_a_module_edited_during_a_build_has_a_key_of_its_own(tmp_path, monkeypat
     during = cache.digest_of_modules([file])
     monkeypatch.setattr(cache, "_IMPORTED_AT", file.stat().st_ctime + 1)
     assert cache.digest_of_modules([file]) == cache.digest("new") != during
+
+
+def test_adding_an_extern_recompiles_no_other_op(tmp_path, monkeypatch):
+    @torch.library.custom_op("rebuilds::nothing", mutates_args=())
+    def nothing(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    nothing.register_fake(torch.empty_like)
+    (source := tmp_path / "nothing.c").write_text("int nothing(void) { return 0; }")
+    keys, compile_ = [], Compiler.compile
+
+    def noting_keys(compiler, sources, *rest):
+        results = compile_(compiler, sources, *rest)
+        keys.extend(x.key for each, x in zip(sources, results, strict=True) if each.about == "f")
+        return results
+
+    monkeypatch.setattr(Compiler, "compile", noting_keys)
+    ops = {"f": op(lambda x: x * 2, {"x": "float32[N]"})}
+    build(ops)
+    ops["g"] = op(lambda x: nothing(x), {"x": "float32[N]"})
+    build(ops, externs=[Extern("rebuilds::nothing", "nothing", (source,))])
+    assert len(keys) == 2 and keys[0] == keys[1]

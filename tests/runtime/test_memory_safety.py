@@ -80,9 +80,7 @@ def test_arbitrary_descriptors_under_sanitizers(sanitized):
 
 @needs_gcc
 def test_the_pool_under_thread_sanitizer(tmp_path):
-    files = [
-        sources.FOLDER / "library" / f"{name}.cpp" for name in ("cpus", "pool", "threads", "error")
-    ]
+    files = [*sources.FOLDER.glob("threads/*.cpp"), sources.FOLDER / "library" / "error.cpp"]
     includes = [f"-I{folder}" for folder in sources.INCLUDE_DIRS]
     flags = ["-std=c++17", "-O1", "-fsanitize=thread", "-pthread", *includes]
     program = tmp_path / "stress"

@@ -6,10 +6,10 @@
 
 #include "runtime/checkpoint/checkpoint.h"
 #include "runtime/library/constants.h"
-#include "runtime/library/floating_point.h"
 #include "runtime/library/steps.h"
-#include "runtime/library/threads.h"
 #include "runtime/loader.h"
+#include "runtime/threads/floating_point.h"
+#include "runtime/threads/threads.h"
 
 namespace aot {
 namespace {

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "runtime/library/steps.h"
-#include "runtime/library/threads.h"
+#include "runtime/threads/threads.h"
 
 namespace aot {
 namespace {
@@ -273,7 +273,7 @@ uint32_t run_in_blocks(const Call& call, const Frame& frame) {
   int64_t count = 1;
   for (int size = 0; size < call.op->integer_names.count; ++size) count *= blocks_along(call, size);
   // With few blocks, threads share each one instead.
-  if (count < 2 * team_size()) return run_blocks(call, frame, 0, count);
+  if (count < 2 * threads_for_call()) return run_blocks(call, frame, 0, count);
   auto tasks = [](const Word* arguments, int64_t begin, int64_t end) {
     const Team team = use_team(kNoThreads);
     const uint32_t faults =

@@ -1,10 +1,9 @@
 // A call from end to end: `prepare` refuses whatever is wrong, so that `run` only has to work.
-#include <stdlib.h>
-
+#include "runtime/library/arena.h"
 #include "runtime/library/constants.h"
-#include "runtime/library/floating_point.h"
 #include "runtime/library/steps.h"
-#include "runtime/library/threads.h"
+#include "runtime/threads/floating_point.h"
+#include "runtime/threads/threads.h"
 
 namespace aot {
 namespace {
@@ -127,6 +126,14 @@ aot_status explain(uint32_t faults) {
   return fail(AOT_RUNTIME_ERROR, "a value is outside the range that its operation accepts");
 }
 
+// Enough of them, on enough data, to repay threads that wait for each. An extern may have its own.
+bool has_many_kernels(const Call& call) {
+  constexpr int64_t kSteps = 8, kBytes = 256 << 10;
+  const Binding& binding = *call.binding;
+  if (call.device != kCpu || binding.calls_externs || binding.steps < kSteps) return false;
+  return call.executable->constant_bytes + call.workspace_bytes >= kBytes;
+}
+
 struct Launch {
   Call& call;
   char* workspace;
@@ -156,7 +163,10 @@ aot_status launch(void* data) {
   }
   frame.workspace = workspace + call.packed_bytes;
   frame.stream = stream;
-  if (const uint32_t faults = call.executable->code->run(frame)) return explain(faults);
+  const auto run = call.executable->code->run;
+  if (const uint32_t faults = has_many_kernels(call) ? run_in_region(run, frame) : run(frame)) {
+    return explain(faults);
+  }
   for (const ArraySlot& slot : binding.arrays) {
     const Operand& array = call.operands[slot.operand];
     if (array.packed_at < 0 || !call.op->operands[slot.operand].written) continue;
@@ -221,11 +231,11 @@ aot_status run(Call& call, const aot_call& options, Team team) {
                             "the workspace has %zu bytes, but this call needs %zu; ask _plan",
                             options.workspace ? options.workspace_bytes : 0, needed));
   }
-  void* workspace = malloc(needed);
+  const Arena arena(needed);
+  void* workspace = arena.memory();
   const aot_status status =
       workspace ? run_with(call, workspace, options, team)
                 : fail(AOT_MEMORY_ERROR, "cannot allocate a workspace of %zu bytes", needed);
-  free(workspace);
   return named(call, status);
 }
 

@@ -1,4 +1,4 @@
-// Runs loops of every shape on the pool from several threads, and checks that each task ran once.
+// Runs loops of every shape from several threads, alone and in regions. Each task must run once.
 #include <stdio.h>
 #include <unistd.h>
 
@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "runtime/call.h"
+#include "runtime/threads/threads.h"
 
 namespace {
 
@@ -21,17 +21,29 @@ uint32_t count_runs(const aot::Word* arguments, int64_t begin, int64_t end) {
   return begin == 0 ? aot::kIndexOutOfRange : 0;
 }
 
+void run_loop(int64_t turn) {
+  std::vector<char> runs(1 + turn * 37 % 300);
+  const aot::Word arguments[] = {static_cast<void*>(runs.data()), int64_t{turn % 50 == 0}};
+  const uint32_t faults =
+      aot::parallel_for(count_runs, arguments, runs.size(), turn % 400 * 2000 + 2000);
+  mistakes += faults != aot::kIndexOutOfRange;
+  for (const char count : runs) mistakes += count != 1;
+  if (turn % 40 == 0) usleep(2000);
+}
+
+uint32_t run_loops(const aot::Frame& frame) {
+  for (int step = 0; step < 20; ++step) run_loop(*frame.integers + 7 * step);
+  return 5;
+}
+
 void call_repeatedly(int caller) {
   is_caller = true;
-  for (int turn = 0; turn < 400; ++turn) {
-    std::vector<char> runs(1 + (turn * 37 + caller) % 300);
+  for (int64_t turn = caller; turn < 400; ++turn) {
     aot::set_num_threads(2 + turn % 5);
-    const aot::Word arguments[] = {static_cast<void*>(runs.data()), int64_t{turn % 50 == 0}};
-    const uint32_t faults =
-        aot::parallel_for(count_runs, arguments, runs.size(), turn * 2000 + 20000);
-    mistakes += faults != aot::kIndexOutOfRange;
-    for (const char count : runs) mistakes += count != 1;
-    if (turn % 40 == 0) usleep(2000);
+    run_loop(turn);
+    aot::Frame frame = {};
+    frame.integers = &turn;
+    if (turn % 8 == 0) mistakes += aot::run_in_region(run_loops, frame) != 5;
   }
 }
 

@@ -1,4 +1,4 @@
-#include "runtime/library/cpus.h"
+#include "runtime/threads/cpus.h"
 
 #include <dlfcn.h>
 #include <limits.h>

@@ -11,8 +11,10 @@ inline constexpr Team kNoThreads = {-1, nullptr, nullptr};
 
 // The team that `parallel_for` uses on this thread. Returns the one before.
 Team use_team(Team);
-// The most threads that `parallel_for` would use here.
-int team_size();
+
+// Starts the threads once for all the kernels of a call, and has them wait between two. No task
+// of such a kernel may call `parallel_for`.
+uint32_t run_in_region(uint32_t (*run)(const Frame&), const Frame&);
 
 // Runs `body(data, 0)` here, and offers `body(data, n)`, for n in [1, threads), to the pool's
 // workers. An offer that is still open when ours returns is withdrawn, so each body must be able

@@ -1,23 +1,16 @@
 // Our own workers. They start at the first call that needs them, spin briefly between calls, and
 // then sleep. One call has them at a time; any other does its work alone.
-#include <limits.h>
-#include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
 
-#include "runtime/library/cpus.h"
-#include "runtime/library/threads.h"
+#include "runtime/threads/cpus.h"
+#include "runtime/threads/threads.h"
+#include "runtime/threads/waiting.h"
 
 namespace aot {
 namespace {
 
-// In nanoseconds.
-constexpr int64_t kSpinBeforeYielding = 20'000;
-constexpr int64_t kSpinBeforeSleeping = 250'000;
 constexpr size_t kStackBytes = 4 << 20;
 
 enum State : uint32_t { kIdle, kOffered, kRunning, kRunningAndAwaited };
@@ -36,57 +29,18 @@ struct Pool {
   Worker workers[kMaxThreads];  // by thread number, so the first is unused
 } pool;
 
-uint32_t get(const uint32_t& word) { return __atomic_load_n(&word, __ATOMIC_SEQ_CST); }
-
-uint32_t set(uint32_t& word, uint32_t value) {
-  return __atomic_exchange_n(&word, value, __ATOMIC_SEQ_CST);
-}
-
-bool change(uint32_t& word, uint32_t from, uint32_t to) {
-  return __atomic_compare_exchange_n(&word, &from, to, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
-}
-
-void sleep_while(uint32_t& word, uint32_t value, uint32_t group = FUTEX_BITSET_MATCH_ANY) {
-  syscall(SYS_futex, &word, FUTEX_WAIT_BITSET | FUTEX_PRIVATE_FLAG, value, nullptr, nullptr, group);
-}
-
-void wake(uint32_t& word, uint32_t groups = FUTEX_BITSET_MATCH_ANY) {
-  syscall(SYS_futex, &word, FUTEX_WAKE_BITSET | FUTEX_PRIVATE_FLAG, INT_MAX, nullptr, nullptr,
-          groups);
-}
-
 // So that one system call wakes the workers that a call needs, and few others.
 uint32_t group_of(int thread) { return 1u << minimum(thread, 31); }
 
-int64_t now() {
-  timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * 1'000'000'000 + time.tv_nsec;
-}
-
-// Gives up after a while. It yields in case the thread that it waits for wants this processor.
-bool spin_until(const uint32_t& word, uint32_t value) {
-  for (int64_t start = 0;;) {
-    for (int spin = 0; spin < 32; ++spin) {
-      if (get(word) == value) return true;
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#else
-      asm volatile("yield");
-#endif
-    }
-    const int64_t time = now();
-    if (!start) start = time;
-    if (time - start > kSpinBeforeSleeping) return false;
-    if (time - start > kSpinBeforeYielding) sched_yield();
-  }
+bool spin_until_is(const uint32_t& word, uint32_t value) {
+  return spin_until([&] { return get(word) == value; });
 }
 
 void* serve(void* self) {
   Worker& worker = *static_cast<Worker*>(self);
   const int thread = &worker - pool.workers;
   for (;;) {
-    if (!spin_until(worker.state, kOffered)) {
+    if (!spin_until_is(worker.state, kOffered)) {
       const uint32_t alarm = get(pool.alarm);
       set(worker.asleep, true);
       if (get(worker.state) != kOffered) sleep_while(pool.alarm, alarm, group_of(thread));
@@ -119,7 +73,7 @@ void start_workers(int count) {
 }
 
 void finish_with(Worker& worker) {
-  if (change(worker.state, kOffered, kIdle) || spin_until(worker.state, kIdle)) return;
+  if (change(worker.state, kOffered, kIdle) || spin_until_is(worker.state, kIdle)) return;
   change(worker.state, kRunning, kRunningAndAwaited);
   while (get(worker.state) != kIdle) sleep_while(worker.state, kRunningAndAwaited);
 }
