@@ -123,7 +123,7 @@ class Trials:
         ]
 
     def reaches(self, schedule: Schedule, trial: Trial, padded: bool) -> bool:
-        return self._is_reached(self._localised(schedule), padded, *trial.sizes.items())
+        return bool(self._is_reached(self._localised(schedule), padded, *trial.sizes.items()))
 
     @functools.cached_property
     def plain(self) -> list[Trial]:
