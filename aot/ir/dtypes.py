@@ -38,6 +38,9 @@ class DType(Enum):
         # Narrow floats are only loaded, selected, cast and stored; arithmetic is in float32.
         self.is_narrow_float = self.is_float and itemsize < 4
 
+    # Nodes are looked up by their fields, and an enum's own hash runs in Python.
+    __hash__ = object.__hash__
+
     def __str__(self) -> str:
         return self.name
 

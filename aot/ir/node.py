@@ -7,6 +7,7 @@ by themselves. Traversals keep their own stack: a chain of operations may be ver
 from __future__ import annotations
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from operator import attrgetter
@@ -15,6 +16,8 @@ from weakref import WeakValueDictionary
 
 N = TypeVar("N", bound="Node")
 T = TypeVar("T", bound=Hashable)
+
+_is_float = float.__instancecheck__
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -25,30 +28,43 @@ class Interned(type):
         super().__init__(*definition)
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cast(type[Any], cls))
         cls._instances: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
-        cls._defaults = [field.default for field in dataclasses.fields(cast(type[Any], cls))]
+        declared = dataclasses.fields(cast(type[Any], cls))
+        cls._names = [field.name for field in declared]
+        cls._defaults = [field.default for field in declared]
+        cls._fewest = cls._defaults.count(dataclasses.MISSING)
 
     def __call__(cls, *fields: Any) -> Any:
         # A last field that has its default is left out, so that both spellings are one node.
         if fields and fields[-1] is cls._defaults[len(fields) - 1]:
             fields = fields[:-1]
-        # As keys, 0.0 equals -0.0 and NaN differs from itself; their text does neither.
-        key = tuple(field.hex() if isinstance(field, float) else field for field in fields)
+        key = _key(fields) if any(map(_is_float, fields)) else fields
         node = cls._instances.get(key)
         if node is None:
-            node = cls._instances[key] = super().__call__(*fields)
-            children = tuple(dict.fromkeys(_open_nodes(fields)))
+            assert len(fields) >= cls._fewest, f"{cls.__name__} lacks a field"
+            # Builds spend much of their time here, so this goes round the dataclass's `__init__`.
+            node = cls._instances[key] = object.__new__(cast(type[Node], cls))
+            children = tuple(dict.fromkeys([x for x in _nodes_in(fields) if not x.closed]))
             height = 1 + max([child.height for child in children], default=0)
-            vars(node).update(fields=fields, children=children, height=height)
-            vars(node).update(digest=_digest((cls.__name__, key)), free=node.find_free())
+            state = vars(node)
+            state.update(zip(cls._names, fields, strict=False))
+            state.update(fields=fields, children=children, height=height)
+            state["free"] = node.find_free()
         return node
 
 
-def _open_nodes(fields: tuple[Any, ...]) -> Iterator[Node]:
+def _key(fields: tuple[Any, ...]) -> tuple[Any, ...]:
+    """As keys, 0.0 equals -0.0 and NaN differs from itself; their text does neither."""
+    return tuple([field.hex() if isinstance(field, float) else field for field in fields])
+
+
+def _nodes_in(fields: tuple[Any, ...]) -> list[Node]:
+    nodes = []
     for field in fields:
-        if isinstance(field, tuple):
-            yield from _open_nodes(field)
-        elif isinstance(field, Node) and not field.closed:
-            yield field
+        if isinstance(field, Node):
+            nodes.append(field)
+        elif isinstance(field, tuple):
+            nodes += _nodes_in(field)
+    return nodes
 
 
 def _digest(field: Any) -> int:
@@ -71,8 +87,17 @@ class Node(metaclass=Interned):
     height: ClassVar[int]
     # The variables that the value depends on. A set: sort it before its order can show.
     free: ClassVar[frozenset[Node]]
-    # A structural hash that is the same in every process, for ordering.
-    digest: ClassVar[int]
+
+    @functools.cached_property
+    def digest(self) -> int:
+        """A structural hash that is the same in every process, for ordering."""
+
+        def unhashed(node: Node) -> list[Node]:
+            return [x for x in _nodes_in(node.fields) if "digest" not in vars(x)]
+
+        for node in postorder([self], unhashed):
+            vars(node)["digest"] = value = _digest((type(node).__name__, _key(node.fields)))
+        return value
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.digest & 0xFFFFFF:06x}>"
@@ -97,9 +122,10 @@ class Node(metaclass=Interned):
         return cls(*fields)
 
     def with_children(self, new: Mapping[Node, Node]) -> Node:
-        if all(new.get(child, child) is child for child in self.children):
-            return self
-        return self.build(*_replaced(self.fields, new))
+        for child in self.children:
+            if new.get(child, child) is not child:
+                return self.build(*_replaced(self.fields, new))
+        return self
 
     def with_fields(self, new: Mapping[Node, Node]) -> Node:
         """As `with_children`, and closed nodes are replaced too."""
@@ -107,10 +133,14 @@ class Node(metaclass=Interned):
         return self if fields == self.fields else self.build(*fields)
 
 
-def _replaced(field: Any, new: Mapping[Node, Node]) -> Any:
-    if isinstance(field, tuple):
-        return tuple(_replaced(item, new) for item in field)
-    return new.get(field, field) if isinstance(field, Node) else field
+def _replaced(fields: tuple[Any, ...], new: Mapping[Node, Node]) -> tuple[Any, ...]:
+    replaced = list(fields)
+    for at, field in enumerate(fields):
+        if isinstance(field, Node):
+            replaced[at] = new.get(field, field)
+        elif isinstance(field, tuple):
+            replaced[at] = _replaced(field, new)
+    return tuple(replaced)
 
 
 def postorder(roots: Iterable[T], inputs: Callable[[T], Iterable[T]]) -> list[T]:

@@ -66,6 +66,8 @@ class Op(Enum):
     ERFC = auto()
     LGAMMA = auto()
 
+    __hash__ = object.__hash__  # as in DType
+
     def __str__(self) -> str:
         return self.name.lower()
 
