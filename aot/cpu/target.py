@@ -22,6 +22,7 @@ class Target:
     # Whether it gets schedules for special sizes and layouts, or only the general ones.
     is_tuned: bool = True
     first_level_bytes: int = 32 << 10
+    second_level_bytes: int = 512 << 10
 
     # Fewer tasks than this would leave threads idle, and fewer points are not worth sharing.
     few_tasks: int = 32

@@ -2,8 +2,12 @@
 
 from aot.cpu.target import Target
 
-# For Clang alone, whose scheduler would otherwise undo the interleaving to save registers.
-CLANG_FLAGS = ("-mllvm", "-enable-misched=false", "-mllvm", "-pre-RA-sched=source")
+# For Clang alone. Its scheduler would undo the interleaving to save registers, and its vectorizing
+# and unrolling of loops that have had both would only cost time.
+CLANG_FLAGS = (
+    *("-mllvm", "-enable-misched=false", "-mllvm", "-pre-RA-sched=source"),
+    *("-mllvm", "-unroll-runtime=false", "-fno-vectorize", "-fno-slp-vectorize"),
+)
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 

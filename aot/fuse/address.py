@@ -1,5 +1,8 @@
 """From indices to memory: each access gets one flat offset, and the loops follow the layout."""
 
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
 from aot.fuse.loops import merge_axes, split_axes
 from aot.ir.expr import Expr, Load, Tensor, all_of, load, same_index
 from aot.ir.index import Index, product, ravel, row_major_strides
@@ -8,15 +11,22 @@ from aot.ir.layout import memory_shape, stride_symbols, strided_offset
 from aot.ir.node import Node, rewrite, substitute
 from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer
 
+N = TypeVar("N", bound=Node)
+
 
 def addressed(kernel: Kernel, plan: Plan, dense: bool) -> Kernel:
     """The kernel with element offsets for indices. If `dense`, every array is contiguous."""
+    return merge_axes(split_axes(with_offsets(kernel, {} if dense else plan.dense_ranks)))
+
+
+def with_offsets(root: N, dense_ranks: Mapping[Any, int]) -> N:
+    """A buffer that has no entry is contiguous. The loops stay as they are."""
 
     def offset(buffer: Tensor, index: tuple[Index, ...]) -> tuple[Index]:
         assert isinstance(buffer, Buffer)
-        if dense or buffer not in plan.dense_ranks:
+        if buffer not in dense_ranks:
             return (ravel(index, buffer.shape),)
-        return (strided_offset(buffer, index, plan.dense_ranks[buffer]),)
+        return (strided_offset(buffer, index, dense_ranks[buffer]),)
 
     def rule(node: Node) -> Node:
         match node:
@@ -26,10 +36,8 @@ def addressed(kernel: Kernel, plan: Plan, dense: bool) -> Kernel:
                 return node.build(buffer, axes, offset(buffer, index), *node.fields[3:])
         return node
 
-    kernel = rewrite(kernel, rule)
-    if not dense:
-        kernel = substitute(kernel, {LEADING: product(LEADING_PARTS)})
-    return merge_axes(split_axes(kernel))
+    root = rewrite(root, rule)
+    return substitute(root, {LEADING: product(LEADING_PARTS)}) if dense_ranks else root
 
 
 def is_dense(kernel: Kernel, plan: Plan) -> Expr:

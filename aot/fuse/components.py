@@ -2,7 +2,7 @@
 
 from aot.fuse.loops import rename, unroll_axis
 from aot.ir.expr import Load
-from aot.ir.index import Axis
+from aot.ir.index import Axis, Indirect
 from aot.ir.kernel import Kernel
 from aot.ir.node import find
 from aot.ir.reduce import Contract
@@ -20,6 +20,9 @@ def with_components_together(kernel: Kernel) -> Kernel:
         return kernel
     loads = find(Load, *kernel.passes[0].reductions)
     looped = [x for x in loads if x.free.issuperset(kernel.inner)]
+    # Where the term gathers, the shared factor is a table, and the components are planes.
+    if any(kernel.outer[-1] in x.free for x in find(Indirect, *looped) if kernel.outer):
+        return kernel
     for axis in filter(counts_components, reversed(kernel.outer)):
         if any(axis not in x.free for x in looped):
             unrolled = unroll_axis(kernel, axis)

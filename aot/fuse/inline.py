@@ -7,7 +7,18 @@ from typing import TypeVar, cast
 
 from aot.ir import expr
 from aot.ir.dtypes import DType
-from aot.ir.expr import Checked, Expr, Fault, Load, Parameter, Tensor, at_least, checked, load
+from aot.ir.expr import (
+    Checked,
+    Expr,
+    Fault,
+    Load,
+    Parameter,
+    Tensor,
+    at_least,
+    checked,
+    fused_factors,
+    load,
+)
 from aot.ir.index import ONE, Axis, as_index, is_short, points_in
 from aot.ir.node import Node, rewrite, substitute, walk
 from aot.ir.reduce import Component, Contract, Reduce, Values, accumulated, scanned_alone
@@ -33,6 +44,9 @@ def _unroll_short_fold(body: Expr) -> Expr:
         extent = axis.extent.constant or 0
         if is_short(axis.extent) and extent * math.prod(short.values()) <= _MOST_UNROLLED:
             short = {axis: extent, **short}
+    if fused_factors(reduce.operands[0]):
+        # Down each column of a window in turn, where neighbouring rows of results share loads.
+        short = dict(reversed(short.items()))
     values: Values | None = None
     for point in itertools.product(*map(range, short.values())):
         at = dict(zip(short, map(as_index, point), strict=True))

@@ -119,3 +119,43 @@ def thumbnail(x):
 
 def narrow_layer(x, weight, bias):
     return F.relu(F.linear(x, weight, bias))
+
+
+def coarse_peaks(x):
+    return F.adaptive_max_pool2d(x, 6)
+
+
+def mirrored_border(x):
+    return F.pad(x, (1, 1, 1, 1), "reflect")
+
+
+def wrapped_border(x):
+    return F.pad(x, (2, 2, 2, 2), "circular")
+
+
+def shifted_windows(x):
+    return x.roll((-3, -3), (1, 2))
+
+
+def rotated_rows(x):
+    return x.roll(5, -1)
+
+
+def periodic_laplacian(u):
+    return u.roll(1, -1) + u.roll(-1, -1) + u.roll(1, -2) + u.roll(-1, -2) - 4 * u
+
+
+def shrink(x):
+    return F.interpolate(x, (224, 224), mode="bilinear", antialias=True)
+
+
+def depthwise(x, weight, bias):
+    return F.conv2d(x, weight, bias, padding=1, groups=x.shape[1]).relu()
+
+
+def wide_depthwise(x, weight):
+    return F.conv2d(x, weight, padding=3, groups=x.shape[1])
+
+
+def strided_depthwise(x, weight):
+    return F.conv2d(x, weight, stride=2, padding=1, groups=x.shape[1])

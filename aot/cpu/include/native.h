@@ -56,6 +56,16 @@ AOT_INLINE bool any(M mask) {
 #endif
 }
 
+// The value, computed here. A compiler would move each register's sum down to the branch that
+// stores it, and so undo the sharing of loads among them.
+template <class V>
+AOT_INLINE V pinned(V x) {
+#ifdef __x86_64__
+  if constexpr (kFillsRegisters<V> && sizeof(V) <= kRegisterBytes) asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
 // One bit for each lane that is on.
 template <class M>
 AOT_INLINE uint64_t lane_bits(M mask) {

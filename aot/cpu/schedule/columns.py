@@ -7,15 +7,17 @@ from functools import cached_property
 
 from aot.cpu.nodes import Transpose
 from aot.cpu.schedule import folds
-from aot.cpu.schedule.axes import TILE_COLUMNS, has_slow_scan, transposed_accesses
+from aot.cpu.schedule.axes import TILE_COLUMNS, choose_width, has_slow_scan, transposed_accesses
 from aot.cpu.schedule.base import loops
 from aot.cpu.schedule.nest import Nest, hoist
-from aot.cpu.schedule.vectors import Span, Trip, vector_loop
+from aot.cpu.schedule.stretches import Ends, gathered_ends
+from aot.cpu.schedule.vectors import Span, Trip, Width, vector_loop
 from aot.cpu.target import Target
-from aot.ir.expr import TRUE, Expr, Load, all_of, load, same_index
-from aot.ir.index import ONE, ZERO, Axis, Index, ceil_divide
+from aot.ir.expr import FALSE, TRUE, Expr, Load, all_of, load, same_index, within
+from aot.ir.index import ONE, ZERO, Axis, Index, ceil_divide, maximum, minimum
 from aot.ir.kernel import Kernel, Pass, Store
 from aot.ir.node import Node, find, walk
+from aot.ir.node import replace as replace_nodes
 from aot.ir.reduce import Fold, Reduce, Scan, Values
 from aot.loops.builder import Builder
 from aot.loops.placement import Placement
@@ -138,12 +140,46 @@ class DownColumns(Nest):
 
     def _store_row(self, task: _Task, place: Placement, tile_start: Index = ZERO) -> None:
         """The outer stores. With a tile, `tile_start` and a column add up to an offset in it."""
-        out, stores = task.out, self.legal.outer_stores
+        out, stores = task.out, self._middle.outer_stores
         width = self.width.single if self.kernel.inner else self.width
         hoist(out, place, stores)
-        for trip in vector_loop(out, place, self._vector, task.columns, width, stores):
+        columns = self._store_ends(task, place, self._ends) if self._ends else task.columns
+        for trip in vector_loop(out, place, self._vector, columns, width, stores):
             trip = self._with_totals(task, trip, stores)
             self._store(task, self._with_tiles(task, trip, tile_start), stores, tile_start)
+
+    @cached_property
+    def _ends(self) -> Ends | None:
+        kernel = self.legal
+        is_plain = not (kernel.inner or self.axes.tile) and kernel.writes_once(*kernel.stores)
+        return gathered_ends(kernel, self._vector) if is_plain and self.thorough else None
+
+    @cached_property
+    def _middle(self) -> Kernel:
+        """The kernel between those ends."""
+        bounds = self._ends.bounds if self._ends else ()
+        return replace_nodes(self.legal, dict.fromkeys(bounds, TRUE) | {~x: FALSE for x in bounds})
+
+    @cached_property
+    def width(self) -> Width:
+        width = choose_width(self._middle, self.axes, self.target, self.thorough)
+        return replace(width.single, is_masked=True) if self.is_minor else width
+
+    def _store_ends(self, task: _Task, place: Placement, ends: Ends) -> Span:
+        """One element at a time. Returns the task's columns that are left."""
+        out, columns = task.out, task.columns
+        last = maximum(self._vector.extent - ends.after, ends.before)
+        for start, count in ((ZERO, ends.before), (last, ends.after)):
+            if not count:
+                continue
+            with (
+                out.loop("end", count) as n,
+                out.only_if(within(start + n, columns.begin, columns.end)),
+            ):
+                out.store(*self.writes(self.legal.stores, place.within({self._vector: start + n})))
+        return Span(
+            maximum(columns.begin, ends.before), minimum(columns.end, last), is_trimmed=True
+        )
 
     def _store_tile(self, task: _Task, place: Placement, rows: Span) -> None:
         out, columns, tile = task.out, task.columns, self.axes.tile

@@ -30,6 +30,8 @@ class Nest(Schedule):
     axes: Axes
     # Whether it is worth the compile time of the fastest code.
     thorough: bool = True
+    # Whether its work is so slight that the shortest code will do.
+    is_minor: bool = False
 
     @cached_property
     def legal(self) -> Kernel:
@@ -42,7 +44,8 @@ class Nest(Schedule):
 
     @cached_property
     def width(self) -> Width:
-        return choose_width(self.legal, self.axes, self.target, self.thorough)
+        width = choose_width(self.legal, self.axes, self.target, self.thorough)
+        return width.single if self.is_minor else width
 
     @property
     def nanoseconds(self) -> Index:

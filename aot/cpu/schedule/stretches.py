@@ -1,15 +1,28 @@
 """The long middle of a vector axis, where loads need no masks and indices neither wrap nor turn."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from aot.ir.expr import TRUE, Expr, Load, NonNegative, at_least, load, select, within
-from aot.ir.index import Axis, Index, Indirect, Minimum, Quotient, Size, as_index, axes_of, evaluate
+from aot.ir.index import (
+    Axis,
+    Index,
+    Indirect,
+    Minimum,
+    Quotient,
+    Size,
+    as_index,
+    axes_of,
+    evaluate,
+    is_nonnegative,
+)
 from aot.ir.kernel import Kernel
-from aot.ir.node import Node, find, replace, rewrite, walk
+from aot.ir.node import Node, find, replace, rewrite, substitute, walk
 
 # What every size is taken to be, in guessing where the middle is. A bad guess only costs time.
 # It is small, so that ends of more than a vector or two stay with the gather that suits them.
 _TYPICAL_SIZE = 32
+_LONGEST_END = 4
 
 
 def straighten_loads(kernel: Kernel, vector: Axis) -> Kernel:
@@ -23,6 +36,43 @@ def straighten_loads(kernel: Kernel, vector: Axis) -> Kernel:
         return select(inside, middle, load(node.tensor, node.index, node.mask & ~inside))
 
     return rewrite(kernel, split)
+
+
+def is_gathered(access: Load, vector: Axis) -> bool:
+    """Whether it goes lane by lane even in the middle of the axis."""
+    return not (access.index[0].stride(vector) or _straightened(access.index[0], vector))
+
+
+@dataclass(frozen=True)
+class Ends:
+    """So many positions at each end of an axis, between which the bounds all hold."""
+
+    before: int
+    after: int
+    bounds: tuple[NonNegative, ...]
+
+
+def gathered_ends(kernel: Kernel, vector: Axis) -> Ends | None:
+    """Of a straightened kernel, if they are so short that single elements beat masked vectors."""
+    gathers = [x for x in kernel.loads if not x.index[0].stride(vector)]
+    tests = [x for x in find(NonNegative, *(x.mask for x in gathers)) if vector in x.free]
+    before, after, bounds = 0, 0, []
+    for bound in (side for x in tests for side in (x, ~x) if _holds_in_middle(side, vector)):
+        step = bound.index.stride(vector) if isinstance(bound, NonNegative) else None
+        if not (step and step.constant and isinstance(bound, NonNegative)):
+            return None
+        places = (
+            n if step.constant > 0 else vector.extent - 1 - n for n in range(_LONGEST_END + 1)
+        )
+        holds = [is_nonnegative(substitute(bound.index, {vector: as_index(x)})) for x in places]
+        if True not in holds:
+            return None
+        if step.constant > 0:
+            before = max(before, holds.index(True))
+        else:
+            after = max(after, holds.index(True))
+        bounds.append(bound)
+    return Ends(before, after, tuple(dict.fromkeys(bounds))) if before + after else None
 
 
 def _straightened(offset: Index, vector: Axis) -> tuple[Index, Expr] | None:

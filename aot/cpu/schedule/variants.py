@@ -5,6 +5,7 @@ The choice never depends on the number of threads, so neither do the results.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from aot.cpu.math.legalize import find_positions_separately
 from aot.cpu.schedule.axes import (
@@ -19,8 +20,11 @@ from aot.cpu.schedule.base import Schedule
 from aot.cpu.schedule.columns import SCANNED_COLUMNS, DownColumns, strip_width
 from aot.cpu.schedule.interleave import ROWS_IN_A_STEP, interleave_rows
 from aot.cpu.schedule.nest import Nest
+from aot.cpu.schedule.planes import AcrossPlanes
 from aot.cpu.schedule.rows import AlongRows
+from aot.cpu.schedule.stretches import is_gathered
 from aot.cpu.schedule.tables import tabulate_columns
+from aot.cpu.schedule.windows import Windows
 from aot.cpu.target import Target
 from aot.fuse.address import addressed, is_dense
 from aot.fuse.cost import total_cost
@@ -69,7 +73,23 @@ def variants_of(kernel: Kernel, plan: Plan, target: Target) -> list[Variant]:
         for layout, fits, whole, thorough in layouts
         for variant in _reachable(_by_size(whole, layout, target, thorough))
     )
-    return list(_reachable(every))
+    special = _for_images(kernel, dense, plan, target) if target.is_tuned else ()
+    return list(_reachable(chain(special, every)))
+
+
+def _for_images(kernel: Kernel, dense: Kernel, plan: Plan, target: Target) -> Iterator[Variant]:
+    if (windows := Windows.of(kernel, plan, target)).is_legal():
+        yield Variant("padded bands", windows.fits, (windows,))
+    may_reread = any((x, y) in plan.may_alias for x in kernel.writes for y in kernel.reads)
+    if may_reread or len(dense.outer) < 2:
+        return
+    if any(is_gathered(access, dense.outer[-1]) for access in dense.loads):
+        tabulated = tabulate_columns(dense, "planes table")
+        *tables, last = tabulated.kernels if tabulated else [dense]
+        planes = AcrossPlanes(target, find_positions_separately(last), Axes(last.outer[0]))
+        if planes.is_legal():
+            nests = (*(_across(x, target, is_minor=True) for x in tables), planes)
+            yield Variant("a plane to a lane", is_dense(kernel, plan) & planes.pays, nests)
 
 
 def nest_of(kernel: Kernel, target: Target, thorough: bool, axes: Axes | None = None) -> Nest:
@@ -78,6 +98,15 @@ def nest_of(kernel: Kernel, target: Target, thorough: bool, axes: Axes | None = 
     axes = axes or choose_axes(kernel)
     kind = AlongRows if axes.vector in kernel.inner else DownColumns
     return kind(target, kernel, axes, thorough)
+
+
+def _minor(nest: Nest) -> Nest:
+    return replace(nest, thorough=False, is_minor=True)
+
+
+def _across(kernel: Kernel, target: Target, is_minor: bool) -> Nest:
+    nest = nest_of(kernel, target, True, Axes(kernel.outer[-1]))
+    return _minor(nest) if is_minor else nest
 
 
 def _reachable(variants: Iterable[Variant]) -> Iterator[Variant]:
@@ -92,6 +121,14 @@ def _by_size(kernel: Kernel, tag: str, target: Target, thorough: bool) -> Iterat
     def nests(kernels: Iterable[Kernel], thorough: bool) -> tuple[Nest, ...]:
         return tuple(nest_of(each, target, thorough) for each in kernels)
 
+    def part_or_join(part: Kernel) -> Nest:
+        """A kernel that only joins the parts' results touches none of the arrays in a loop."""
+        in_loops = (x for x in part.accesses if not x.free.isdisjoint(part.inner))
+        arrays = {*kernel.reads, *kernel.writes}
+        if any(access.tensor in arrays for access in in_loops):
+            return nest_of(part, target, thorough and is_small)
+        return _minor(nest_of(part, target, False))
+
     if thorough and (packed := pack_reused_operands(kernel, f"{tag} packed")):
         length = points_in(kernel.inner)
         pays = at_least(_PACKED_ROW, length) & at_least(kernel.outer[-1].extent, _PACKED_COLUMNS)
@@ -102,7 +139,7 @@ def _by_size(kernel: Kernel, tag: str, target: Target, thorough: bool) -> Iterat
         assert short.vector and short.tile
         pays = at_least(SHORT_ROW, short.tile.extent)
         pays &= at_least(short.vector.extent, target.few_tasks)
-        yield Variant("short rows", pays, (nest_of(kernel, target, False, short),))
+        yield Variant("short rows", pays, (_minor(nest_of(kernel, target, False, short)),))
     is_slow_scan = len(kernel.passes) == 1 and has_slow_scan(kernel)
     if thorough and is_slow_scan and (tiled := across_rows(usual.kernel, usual.axes, short=False)):
         assert tiled.vector
@@ -112,9 +149,11 @@ def _by_size(kernel: Kernel, tag: str, target: Target, thorough: bool) -> Iterat
     too_long, part = _splitting(kernel, target)
     if too_long is not FALSE:
         parts, _ = split_rows(kernel, part, tag)
-        yield Variant("split", too_long, nests(parts, thorough and is_small))
+        yield Variant("split", too_long, tuple(map(part_or_join, parts)))
     if thorough and (tabulated := tabulate_columns(kernel, f"{tag} table")):
-        across = tuple(nest_of(x, target, True, Axes(x.outer[-1])) for x in tabulated.kernels)
+        across = tuple(
+            _across(x, target, x is not tabulated.kernels[-1]) for x in tabulated.kernels
+        )
         yield Variant("columns tabulated", tabulated.reused, across)
         usual = replace(usual, thorough=False)
     if usual.thorough and (is_small or not kernel.inner):

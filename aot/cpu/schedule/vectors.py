@@ -28,6 +28,8 @@ class Width:
     copies: int = 1
     # Whether they take even and odd elements in turn.
     alternate: bool = False
+    # Whether every trip is a masked one, which saves a body.
+    is_masked: bool = False
 
     @property
     def lane(self) -> Lane:
@@ -70,6 +72,8 @@ class Span:
 
     begin: Index
     end: Index
+    # Whether it may start or stop short of a block's ends.
+    is_trimmed: bool = False
 
     @staticmethod
     def block(number: IndexLike, length: IndexLike, extent: Index) -> Span:
@@ -113,10 +117,12 @@ def vector_loop(
             out.move(at, at + width.span)
 
     # A kept row is in the order of its trips, so alternating ones must be the same in every pass.
-    stretches = [] if width.alternate else _testable_stretches(roots, axis, place)
-    if not stretches:
+    is_plain = width.alternate or width.is_masked
+    stretches = [] if is_plain else _testable_stretches(roots, axis, place)
+    if not (stretches or width.is_masked):
         yield from whole_trips(())
-        if (extent := axis.extent.constant) is not None and extent % width.span == 0:
+        extent = None if span.is_trimmed else axis.extent.constant
+        if extent is not None and extent % width.span == 0:
             return
     with out.repeat_while(at_least(span.end - 1, at)):
         for bounds in stretches:
