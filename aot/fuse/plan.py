@@ -13,6 +13,7 @@ from aot.fuse.products.codes import without_exact_roundings
 from aot.fuse.products.find import with_contracts
 from aot.fuse.regroup import regrouped
 from aot.fuse.selections import with_known_selections
+from aot.fuse.sorting.rankings import with_rankings_lowered
 from aot.fuse.stages import unfused_steps
 from aot.fuse.weights import with_weights_folded
 from aot.ir.check import check_kernel
@@ -28,6 +29,7 @@ _SHORT_ROW = 8
 
 def make_plan(program: Program, serial: bool = False) -> Plan:
     """Only a `serial` plan, for a target that runs a row in order, holds serial products."""
+    program = with_rankings_lowered(program)
     return plan_of_relaxed(with_weights_folded(relaxed(program if serial else regrouped(program))))
 
 

@@ -9,6 +9,7 @@ from aot.ir.index import Axis
 from aot.ir.kernel import ExternalCall, Kernel, Step, Store, filling
 from aot.ir.node import find
 from aot.ir.reduce import Component, Scan
+from aot.ir.sort import KeySort
 from aot.ir.tensor import (
     Buffer,
     Computed,
@@ -147,6 +148,8 @@ class _Stages:
                     for position, like in enumerate(outputs)
                 ]
                 self._homes |= {each: self._new_home(each) for each in returned}
+                if isinstance(call.callee, KeySort):  # whose keys nothing else reads
+                    self._homes[tensor] = self._buffer(inputs_of(tensor)[0])
                 writes = tuple(self._homes[each] for each in returned)
                 self.steps.append(ExternalCall(call.callee, operands, writes))
 

@@ -18,6 +18,7 @@ from aot.ir.launch import TritonLaunch
 from aot.ir.node import Node, find, substitute, walk
 from aot.ir.ops import Op
 from aot.ir.reduce import Fold, Reduce, renamed_axes
+from aot.ir.sort import Sorting
 from aot.ir.tensor import Buffer, Interface
 
 
@@ -155,7 +156,7 @@ def with_buffers(kernel: Kernel, new: Mapping[Buffer, Buffer]) -> Kernel:
 
 @dataclass(frozen=True)
 class ExternalCall:
-    callee: str | TritonLaunch
+    callee: str | TritonLaunch | Sorting
     operands: tuple[Buffer | Expr, ...]
     writes: tuple[Buffer, ...]
 

@@ -14,6 +14,7 @@ from aot.ir.index import ONE, ZERO, Axis, Index, IndexLike, Size, Symbol, as_ind
 from aot.ir.launch import TritonLaunch
 from aot.ir.node import Node, find, postorder
 from aot.ir.ops import Op
+from aot.ir.sort import Sorting
 from aot.ir.weights import Weight
 
 # A signature's `...` is traced as one dimension of this size. In memory it is up to three, of
@@ -71,10 +72,10 @@ class Scattered(Tensor):
 
 
 class Call(Node):
-    """Code that the author supplies. It takes contiguous tensors and scalars, and fills outputs."""
+    """The author's own code, or a sort. From contiguous tensors and scalars, it fills outputs."""
 
     closed: ClassVar[bool] = True
-    callee: str | TritonLaunch
+    callee: str | TritonLaunch | Sorting
     operands: tuple[Tensor | Expr, ...]
 
 
@@ -84,6 +85,15 @@ class Returned(Tensor):
     call: Call
     outputs: tuple[Tensor, ...]
     position: int
+
+
+def is_sorted(tensor: Tensor) -> bool:
+    return isinstance(tensor, Returned) and isinstance(tensor.call.callee, Sorting)
+
+
+def is_external(tensor: Tensor) -> bool:
+    """Whether the author's own code makes it."""
+    return isinstance(tensor, Returned) and not is_sorted(tensor)
 
 
 def make_axes(prefix: str, shape: Sequence[IndexLike]) -> tuple[Axis, ...]:

@@ -12,7 +12,7 @@ from aot.ir.expr import Apply
 from aot.ir.node import find
 from aot.ir.ops import MATH_FUNCTIONS, Op
 from aot.ir.reduce import Fold
-from aot.ir.tensor import Returned
+from aot.ir.tensor import is_external, is_sorted
 from aot.manifest.model import ArrayType
 from aot.reference.compare import (
     InFloat64,
@@ -28,6 +28,7 @@ from aot.reference.compare import (
 from aot.reference.jitter import Jittered, Rounding, unfused
 from aot.reference.layouts import Layout
 from aot.reference.placement import beside
+from aot.reference.ties import StableTies
 from aot.reference.traps import Repaired, Untrapped
 from aot.trace.functions import Function, call_authors_function
 from aot.trace.model import TracedOp
@@ -175,7 +176,7 @@ class Expected:
         self, arguments: Arguments, forward_mode: Callable[[], Any] = contextlib.nullcontext
     ) -> Outputs:
         def call(given: Arguments) -> Any:
-            with forward_mode():
+            with forward_mode(), StableTies() if self._sorts else contextlib.nullcontext():
                 return call_authors_function(self.traced.declaration, self._function, given)
 
         with warnings.catch_warnings(action="ignore"):
@@ -215,6 +216,10 @@ class Expected:
             f"the gradient of {name}": torch.zeros_like(x) if x.grad is None else x.grad
             for name, x in leaves.items()
         }
+
+    @functools.cached_property
+    def _sorts(self) -> bool:
+        return any(is_sorted(x) for each in self.traced.variants for x in each.program.tensors())
 
     @functools.cached_property
     def _rounds(self) -> bool:
@@ -287,6 +292,6 @@ def _rounds(traced: TracedOp) -> bool:
     is_merged = any(getattr(x, "combine", None) in _INEXACT and x.dtype.is_float for x in tensors)
     return (
         is_merged
-        or any(isinstance(tensor, Returned) for tensor in tensors)
+        or any(map(is_external, tensors))
         or any(x.op in _INEXACT and x.dtype.is_float for x in find(Apply, *tensors, *combined))
     )

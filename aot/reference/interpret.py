@@ -15,8 +15,10 @@ from aot.ir.index import Axis, Index, Indirect, Minimum, Quotient, Variable, eva
 from aot.ir.node import Node, postorder
 from aot.ir.ops import Op
 from aot.ir.reduce import Combiner, Component, Fold, Scan, SerialProduct
-from aot.ir.tensor import Buffer, Computed, Program, Role, Scattered
+from aot.ir.sort import KeySort, Ranking
+from aot.ir.tensor import Buffer, Computed, Program, Returned, Role, Scattered
 from aot.ir.weights import Weight
+from aot.reference.sorting import ranked, sorted_keys
 from aot.trace.dtypes import to_torch
 
 # Narrow floats are held as float32.
@@ -141,6 +143,13 @@ class _Machine:
     def compute(self, tensor: Tensor) -> Array:
         if isinstance(tensor, Scattered):
             return self._scatter(tensor)
+        if isinstance(tensor, Returned) and isinstance(
+            order := tensor.call.callee, Ranking | KeySort
+        ):
+            operands = [self.tensors[x] for x in tensor.call.operands if isinstance(x, Tensor)]
+            if isinstance(order, KeySort):
+                return sorted_keys(evaluate(order.count, self.sizes), *operands)
+            return ranked(order, self.shape(tensor)[-1], *operands)[tensor.position]
         if not isinstance(tensor, Computed):
             raise TypeError("external calls cannot be interpreted")
         if not isinstance(tensor.body, Component):

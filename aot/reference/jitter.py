@@ -47,6 +47,7 @@ _SELECTIONS = _names("""
     max min amax amin aminmax maximum minimum fmax fmin clamp clamp_min clamp_max relu hardtanh
     threshold hardshrink cummax cummin max_pool2d_with_indices max_pool3d_with_indices
     adaptive_max_pool2d adaptive_max_pool3d sign sgn neg floor ceil trunc round
+    sort topk kthvalue median nanmedian
 """)
 # Rounded once, or not at all where a multiply-add is fused or 16 bits are computed in 32.
 _ARITHMETIC = _names("add sub rsub mul div reciprocal sqrt leaky_relu arange to_copy copy")

@@ -13,7 +13,7 @@ from aot.ir.expr import FALSE, Const
 from aot.ir.index import Index, Size, evaluate
 from aot.ir.node import find, substitute
 from aot.ir.reduce import Fold
-from aot.ir.tensor import LEADING, Returned
+from aot.ir.tensor import LEADING, is_external, is_sorted
 from aot.manifest.forms import Form, leading_sizes
 from aot.manifest.model import ArrayType
 from aot.manifest.signature import named_integers
@@ -275,7 +275,9 @@ class Trials:
             )
             for fold in self._folds
         ]
-        if self._calls_own_code:  # which most likely works along the last dimension
+        if self._calls_own_code or any(
+            map(is_sorted, self._tensors)
+        ):  # most likely along the last dimension
             rows += [frozenset(x.extent for x in y.dimensions[-1:]) for y in self._arrays.values()]
         distinct = [row for row in dict.fromkeys(rows) if row]
         return (
@@ -291,7 +293,7 @@ class Trials:
     def _calls_own_code(self) -> bool:
         # Even in a variant that has no launch, since an earlier one may take its calls.
         has_launcher = bool(self._traced.declaration.cuda_function)
-        return has_launcher or any(isinstance(x, Returned) for x in self._tensors)
+        return has_launcher or any(map(is_external, self._tensors))
 
     def _draw_hard(
         self,

@@ -13,7 +13,15 @@ from aot.errors import AuthorError
 from aot.ir.expr import TRUE, Expr, Tensor, all_of, at_least, load, select
 from aot.ir.index import ZERO, ravel, unravel
 from aot.ir.node import substitute
-from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, Program, Returned, Role, compute
+from aot.ir.tensor import (
+    LEADING,
+    LEADING_PARTS,
+    Buffer,
+    Program,
+    Role,
+    compute,
+    is_external,
+)
 from aot.manifest.forms import (
     LEADING_RANK,
     Form,
@@ -195,7 +203,7 @@ def _is_one_of(forms: Sequence[Form], case: Case) -> Expr:
 def _can_stand_alone(branch: Branch) -> bool:
     """An extern is promised a `...` as one dimension."""
     program = branch.outcome.program
-    return not any(isinstance(x, Returned) for x in program.tensors()) and all(
+    return not any(map(is_external, program.tensors())) and all(
         len(x.shape) <= MAX_RANK for x in program.interface.arrays if x.role is Role.RESULT
     )
 

@@ -26,3 +26,10 @@ random_bits = _define(
 )
 # The values. The call fails if one is used where `ok`, which broadcasts to them, is false.
 checked = _define("checked(Tensor values, Tensor ok) -> Tensor", lambda values, _: values.clone())
+# So many of each row's values in ascending order, from its rank in `first` on, and their positions.
+ranked = _define(
+    "ranked(Tensor rows, Tensor first, SymInt count) -> (Tensor, Tensor)",
+    lambda rows, _, count: tuple(
+        rows.new_zeros((*rows.shape[:-1], count), dtype=x) for x in (rows.dtype, torch.int64)
+    ),
+)

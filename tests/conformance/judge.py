@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from aot.errors import AuthorError, Origin
 from aot.link import library
@@ -97,10 +98,10 @@ def moved_to(device, traced, kernel):
     """The kernel, run on a device but with its arguments and results on the CPU."""
 
     def call(**arguments):
-        moved = {name: x.to(device) for name, x in arguments.items()}
+        moved = tree_map_only(torch.Tensor, lambda x: x.to(device), arguments)
         results = kernel(**moved)
         for name, x in arguments.items():
-            if traced.declaration.args[name].written:
+            if torch.is_tensor(x) and traced.declaration.args[name].written:
                 x.copy_(moved[name])
         return results.cpu() if torch.is_tensor(results) else [x.cpu() for x in results or ()]
 
@@ -109,7 +110,8 @@ def moved_to(device, traced, kernel):
 
 def _compared(sample, traced, symbolic, kernel, device="cpu", gradients=False):
     on_device = moved_to(device, traced, kernel)
-    problem = Expected(traced, sample.function, sample.arguments, gradients).mismatch(on_device)
+    arguments = sample.arguments | ({"seed": sample.number} if traced.declaration.is_seeded else {})
+    problem = Expected(traced, sample.function, arguments, gradients).mismatch(on_device)
     return Verdict(
         str(sample), WRONG if problem else RIGHT if symbolic else FIXED_SIZES, problem or ""
     )
@@ -149,7 +151,8 @@ def in_package(samples, tier, device="cpu", jobs=0):
     tables = {name: table for name, (_, table, _, _) in accepted.items()}
 
     def as_traced(project, name):
-        return replace(accepted[name][2], declaration=project.ops[name])
+        traced = accepted[name][2]
+        return replace(traced, declaration=replace(traced.declaration, name=name))
 
     with mock.patch("aot.pipeline.trace", as_traced):  # a second time would give the same
         built = package_for(tables, tier, device, jobs)

@@ -6,11 +6,13 @@ import random
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()  # noqa: SIM905
+_OPINFOS = "torch.testing._internal.common_methods_invocations"
 # A name for each dimension, one for all those of a size, or fixed sizes.
 OWN_NAMES, SHARED_NAMES, NO_NAMES = range(3)
 
@@ -100,6 +102,10 @@ def samples_of(name, dtype):
         ]
 
 
+def _unseeded(operation, *args, **kwargs):
+    return operation(*args, **kwargs)
+
+
 def _as_function(operation, sample):
     leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
     places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
@@ -107,7 +113,9 @@ def _as_function(operation, sample):
     def function(*tensors):
         given = dict(zip(places, tensors, strict=True))
         args, kwargs = tree_unflatten([given.get(at, x) for at, x in enumerate(leaves)], structure)
-        return operation(*args, **kwargs)
+        # OpInfo seeds torch round each random op, and a built op takes its seed as an argument.
+        with mock.patch(f"{_OPINFOS}.wrapper_set_seed", _unseeded):
+            return operation(*args, **kwargs)
 
     return function, {f"t{n}": leaves[at].detach() for n, at in enumerate(places)}
 

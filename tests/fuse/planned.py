@@ -4,11 +4,14 @@ import numpy as np
 
 from aot.fuse.plan import make_plan
 from aot.ir.expr import load
+from aot.ir.index import evaluate
+from aot.ir.kernel import ExternalCall
 from aot.ir.node import rewrite
 from aot.ir.reduce import Component, Scan
 from aot.ir.tensor import Computed, Program, Role, Scattered
 from aot.reference import interpret
 from aot.reference.interpreted import interpreted
+from aot.reference.sorting import sorted_keys
 
 _GARBAGE = 77
 
@@ -43,12 +46,20 @@ def _run(plan, program, arguments, sizes):
         for other in (y for x in kernel.writes for y in sharing.get(x, ()) if y is not x):
             spoil(other)
         with np.errstate(all="ignore"):
-            _run_kernel(machine, kernel)
+            (_run_sort if isinstance(kernel, ExternalCall) else _run_kernel)(machine, kernel)
     return {
         x: interpret._to_torch(machine.tensors[x], x.dtype).reshape(machine.shape(x))
         for x in plan.interface.arrays
         if x in program.outputs
     }
+
+
+def _run_sort(machine, call):
+    count, operands = (
+        evaluate(call.callee.count, machine.sizes),
+        map(machine.tensors.get, call.reads),
+    )
+    machine.tensors[call.writes[0]] = sorted_keys(count, *operands)
 
 
 def _run_kernel(machine, kernel):

@@ -19,8 +19,7 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: x.sort().values, "sort sorts"),
-        (lambda x: x.topk(2).values, "topk sorts"),
+        (lambda x: x.mode().values, "mode is not supported"),
         (lambda x: torch.poisson(x), "distribution that is not supported"),
         (lambda x: x + torch.rand(1, generator=torch.Generator()), "torch.Generator"),
         (lambda x: torch.manual_seed(0) and torch.rand_like(x), "seeds torch's generator"),

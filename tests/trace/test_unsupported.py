@@ -54,4 +54,4 @@ def test_the_rewrite_that_is_offered_builds_and_gives_the_same(name, function):
 
 def test_a_way_round_is_offered_only_where_it_applies():
     assert "torch.where" not in refusal(lambda x: x.unique(), SQUARE).way_out
-    assert "custom op" in refusal(lambda x: x.sort().values, SQUARE).way_out
+    assert "custom op" in refusal(lambda x: x.mode().values, SQUARE).way_out

@@ -30,6 +30,7 @@ from aot.trace.capture.composites import (
 )
 from aot.trace.capture.dataflow import Dataflow
 from aot.trace.capture.layers import LAYERS
+from aot.trace.capture.quantiles import QUANTILES, quantile
 from aot.trace.capture.queries import Queries
 from aot.trace.capture.shapes import WatchedShape, hides_rank, unwatched
 from aot.trace.capture.subscripts import assigned_as_copy, with_places_selected
@@ -211,6 +212,8 @@ class Methods(TorchFunctionMode):
             raise refuse("this names a device, and an op runs on any", "Write x.device.")
         if function in _FROM_NUMBERS and (_has_symbols(given) or _lists_tensors(*given)):
             return _FROM_NUMBERS[function](*args, **kwargs)
+        if function in QUANTILES:
+            return quantile(name == "nanquantile", *args, **kwargs)
         if function is F.dropout and _has_symbols(given):
             return dropout(*args, **kwargs)
         if function in _UNPARSED and _has_symbols(given):

@@ -19,8 +19,6 @@ _EXTERN = (
     " and bind your own C++ to that in [tool.aot.externs]."
 )
 
-_SORTING = {"sort", "argsort", "msort", "topk", "kthvalue", "median", "nanmedian", "mode"}
-_SORTING |= {"quantile", "nanquantile"}
 _SHAPED_BY_DATA = {"nonzero", "nonzero_numpy", "argwhere", "masked_select", "bincount"}
 _SHAPED_BY_DATA |= {"_unique", "_unique2", "unique_dim", "unique_consecutive"}
 _VALUE_TESTS = {"equal", "allclose", "_is_all_true", "_is_any_true"}
@@ -64,7 +62,7 @@ def is_uncompilable(op: OpOverload) -> bool:
 
 
 def _is_listed(op: OpOverload) -> bool:
-    is_named = schema.plain_name(op) in _SORTING | _VALUE_TESTS
+    is_named = schema.plain_name(op) in _VALUE_TESTS
     return is_named or _is_shaped_by_data(op) or op.name() in schema.VALUE_READS
 
 
@@ -82,8 +80,6 @@ def refuse_early(op: OpOverload, externs: Collection[str]) -> None:
                 f"the custom op {schema.custom_name(op)} has no implementation to compile",
                 "Bind it to your C++ in [tool.aot.externs], or call its Python body directly.",
             )
-    elif name in _SORTING:
-        raise refuse(f"{name} sorts, which cannot be fused", f"{_OUTSIDE}. {_EXTERN}")
     elif _is_shaped_by_data(op):
         raise shaped_by_data(name)
     elif op.name() in schema.VALUE_READS:

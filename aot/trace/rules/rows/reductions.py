@@ -101,7 +101,7 @@ def _ordered(x: View, index: Position) -> Expr:
     return cast(value, DType.uint8) if x.dtype is DType.bool else value
 
 
-def _located(op: Op, step: Step, x: View, dim: int | None, keepdim: bool) -> tuple[View, View]:
+def located(op: Op, step: Step, x: View, dim: int | None, keepdim: bool) -> tuple[View, View]:
     """The extremum, and its place along one dimension or in the flattened tensor."""
     along = wrap_dims(dim, x.rank)
     _require_elements(step, x, along)
@@ -135,8 +135,8 @@ def _running(op: Op, step: Step, x: View, dim: int) -> tuple[View, View]:
 
 for _op in (Op.MAX, Op.MIN):
     rule(f"a{_op}", f"{_op}.default")(functools.partial(_extremum, _op))
-    rule(f"{_op}.dim")(functools.partial(_located, _op))
-    rule(f"arg{_op}")(lambda *arguments, op=_op: _located(op, *arguments)[1])
+    rule(f"{_op}.dim")(functools.partial(located, _op))
+    rule(f"arg{_op}")(lambda *arguments, op=_op: located(op, *arguments)[1])
     rule(f"cum{_op}")(functools.partial(_running, _op))
 
 
