@@ -6,8 +6,8 @@ One lane of a tile, named VECTOR, lies in a register. Its other lanes count regi
 import functools
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Expr, apply, at_least, cast, load
-from aot.ir.index import Axis, Index
+from aot.ir.expr import TRUE, Expr, apply, at_least, cast, index_value, load
+from aot.ir.index import ZERO, Axis, Index
 from aot.ir.ops import Op
 from aot.ir.tensor import Buffer
 from aot.loops.statements import Block, Body, For, Primitive, Store, Write
@@ -88,3 +88,43 @@ class Transpose(Primitive):
         places = (self.tile, i * self.columns + j), (self.array, self.corner + j * self.stride + i)
         (source, offset), target = reversed(places) if self.fills_tile else places
         return (For((For((Store((Write(*target, load(source, (offset,)), TRUE, ()),)),), j),), i),)
+
+
+class SortRanks(Primitive):
+    """Permutes `length` keys from `start`, until the ranks from `first` to `end` are in place."""
+
+    keys: Buffer
+    start: Index
+    length: Index
+    first: Index
+    end: Index
+
+    @functools.cached_property
+    def meaning(self) -> Body:
+        """A bubble sort."""
+        turn = Axis("sort_turn", self.length)
+        at = Axis("sort_place", self.length - 1 - turn)
+        places = self.start + at, self.start + at + 1
+        pair = [load(self.keys, (place,)) for place in places]
+        ordered = apply(Op.MIN, *pair), apply(Op.MAX, *pair)
+        writes = (Write(self.keys, *x, TRUE, ()) for x in zip(places, ordered, strict=True))
+        return (For((For((Store(tuple(writes)),), at),), turn),)
+
+
+class SplitKeys(Primitive):
+    """Permutes the keys from `start` to `end` of the row at `row`, and sets `splits[at]` to a place
+    among them. No key before that place is above any from it on.
+    """
+
+    keys: Buffer
+    row: Index
+    start: Index
+    end: Index
+    splits: Buffer
+    at: Index
+
+    @functools.cached_property
+    def meaning(self) -> Body:
+        length, middle = self.end - self.start, index_value((self.start + self.end) // 2)
+        whole = SortRanks(self.keys, self.row + self.start, length, ZERO, length)
+        return whole, Store((Write(self.splits, self.at, middle, TRUE, ()),))

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from aot.cpu.emit.externs import with_scalars_computed
+from aot.cpu.schedule.sorting import sort_variants
 from aot.cpu.schedule.variants import Variant, variants_of
 from aot.cpu.target import Target
 from aot.ir.derived import rebound
 from aot.ir.kernel import ExternalCall, Kernel, Plan, with_buffers
+from aot.ir.sort import KeySort
 from aot.ir.tensor import Buffer, Role
 
 
@@ -30,6 +32,11 @@ class ScheduledKernel:
 def scheduled_steps(plan: Plan, target: Target) -> Iterator[ScheduledKernel | ExternalCall]:
     known: dict[Kernel, Sequence[Variant]] = {}
     for at, given in enumerate(plan.steps):
+        if isinstance(given, ExternalCall) and isinstance(given.callee, KeySort):
+            stand_ins = _stand_ins(given.reads)
+            variants = sort_variants(given.callee, [stand_ins[x] for x in given.reads], target)
+            yield ScheduledKernel(at, variants, {new: x for x, new in stand_ins.items()})
+            continue
         parts = [given] if isinstance(given, Kernel) else with_scalars_computed(given, f"call{at}")
         for step in parts:
             if isinstance(step, ExternalCall):

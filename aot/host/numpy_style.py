@@ -47,7 +47,7 @@ def _write_description(out: Writer, signature: Signature, own: str, position: in
         for dtypes in declaration.dtypes
     )
     numbers = (p for p in signature.parameters if p.kind not in (Kind.ARRAY, Kind.CHOICE))
-    scalars = [p.name for p in numbers if not p.is_seed]
+    scalars = [p.name for p in numbers if not p.is_added]
     out.line(f"{own}plain{position} = {own}FUNCTIONS[{signature.name!r}]")
     with out.indented(f"{own}general{position} = {own}gufunc.Gufunc(", ")"):
         out.line(f"{signature.name!r},")

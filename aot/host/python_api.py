@@ -8,9 +8,13 @@ from collections.abc import Mapping, Sequence
 from aot.emit.writer import Writer
 from aot.host.signature import Kind, Parameter, Signature, in_python_order, literal
 from aot.ir.tensor import Buffer
-from aot.manifest.model import ArrayType
+from aot.manifest.model import CAPACITY, SEED, ArrayType
 from aot.trace.model import Returns
 
+_ADDED = {
+    SEED: "which fixes the random draws",
+    CAPACITY.name: "the room for sizes that no shape bounds; Python finds it by itself",
+}
 _SCALARS = {Kind.REAL: "float", Kind.INTEGER: "int", Kind.BOOL: "bool"}
 
 
@@ -23,7 +27,7 @@ def defaults_of(signature: Signature) -> dict[str, str]:
         value = signature.traced.defaults[parameter.name]
         if parameter.kind is Kind.CHOICE:
             defaults[parameter.name] = literal(value)
-        elif value is None and (parameter.optional or parameter.is_seed):
+        elif value is None and (parameter.optional or parameter.is_added):
             defaults[parameter.name] = "None"
         elif parameter.kind is Kind.REAL and isinstance(value, numbers.Real):
             defaults[parameter.name] = literal(float(value))
@@ -48,8 +52,8 @@ def documentation(signature: Signature) -> str:
     def type_text(at: int, parameter: Parameter) -> str:
         if parameter.kind is Kind.CHOICE:
             return " or ".join(map(literal, parameter.choices))
-        if parameter.is_seed:
-            return "int, which fixes the random draws" + ", or None" * signature.picks_a_seed
+        if parameter.is_added:
+            return f"int, {_ADDED[parameter.name]}"
         declared = declaration.args.get(parameter.name)
         if parameter.kind is Kind.ARRAY:
             text = array_text(at, declared.dtype if isinstance(declared, ArrayType) else None)
@@ -62,7 +66,8 @@ def documentation(signature: Signature) -> str:
     count = len(signature.parameters)
     lines = [f"{p.name}: {type_text(at, p)}" for at, p in enumerate(signature.parameters)]
     results = [array_text(count + at) for at in range(signature.result_count)]
-    lines.append(f"Returns {', '.join(results) or 'nothing'}.")
+    at_most = ", or less where a size depends on the data" * signature.has_report
+    lines.append(f"Returns {', '.join(results) or 'nothing'}{at_most}.")
     if variables := list(declaration.dtypes[0]):
         tables = ("/".join(str(table[name]) for name in variables) for table in declaration.dtypes)
         lines.append(f"{'/'.join(variables)} is {' or '.join(tables)}.")
@@ -83,7 +88,8 @@ def functions_module(signatures: Sequence[Signature]) -> str:
     out = Writer("    ")
     out.line('"""Each op\'s function, and what autograd needs to know of it."""')
     out.line()
-    out.line("from ._seeds import seeded\nfrom .runtime import _library\n")
+    out.line("from ._extents import trimming\nfrom ._seeds import seeded")
+    out.line("from .runtime import _library\n")
     out.line("# The ops that draw random numbers.")
     out.line(f"SEEDED = {literal([x.name for x in signatures if x.picks_a_seed])}\n\n")
     with out.indented("def _native(weights):"), out.indented("return {", "}"):
@@ -100,6 +106,10 @@ def functions_module(signatures: Sequence[Signature]) -> str:
     out.line("\n")
     with out.indented("def bind(weights):"):
         out.line("functions = _native(weights)")
+        for signature in (x for x in signatures if x.has_report):
+            function, traced = f"functions[{signature.name!r}]", signature.traced
+            settings = traced.returns is Returns.TUPLE, CAPACITY.name in traced.declaration.added
+            out.line(f"{function} = trimming({function}, *{settings})")
         out.line("return functions | {name: seeded(functions[name]) for name in SEEDED}")
     out.line("\n")
     with out.indented("def public(functions):"):
@@ -193,7 +203,7 @@ def _annotation(parameter: Parameter) -> str:
         return "_t.Any"
     if parameter.kind is Kind.ARRAY:
         return "_t.Any"
-    return f"_b.{_SCALARS[parameter.kind]}" + " | None" * (parameter.optional or parameter.is_seed)
+    return f"_b.{_SCALARS[parameter.kind]}" + " | None" * (parameter.optional or parameter.is_added)
 
 
 def numpy_style_parameters(signature: Signature, types: Mapping[str, str], equals: str) -> str:
@@ -205,7 +215,9 @@ def numpy_style_parameters(signature: Signature, types: Mapping[str, str], equal
     )
     defaults = defaults_of(signature)
     keywords = ["axis"] * signature.has_axis + ["out"] * bool(signature.result_count)
-    positional = min(in_python_order(names, defaults), len(names) - signature.picks_a_seed)
+    positional = min(
+        in_python_order(names, defaults), len(names) - len(signature.traced.declaration.added)
+    )
     defaults |= dict.fromkeys(keywords, "None")
     return _listed([*names, *keywords], positional, types, defaults, equals)
 

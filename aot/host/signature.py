@@ -11,7 +11,7 @@ from aot.host.model import CompiledOp
 from aot.ir.index import Symbol, as_index
 from aot.ir.printer import index_text
 from aot.ir.tensor import Buffer, Role
-from aot.manifest.model import SEED, ArrayType, Dimension, ScalarType
+from aot.manifest.model import ArrayType, Dimension, ScalarType
 from aot.trace.model import TracedOp, Variant
 
 
@@ -34,8 +34,8 @@ class Parameter:
     # What an integer's value is called in formulas.
     symbol: Symbol | None = None
     choices: tuple[object, ...] = ()
-    # Python's callers may leave it out, and then get a fresh one.
-    is_seed: bool = False
+    # A seed or a capacity. Python's callers may leave it out, and one is then chosen.
+    is_added: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,12 @@ class Signature:
     def result_count(self) -> int:
         if self.forward:
             return len(self.forward.traced.differentiable)
-        return len(self.traced.variants[0].program.results)
+        return len(self.traced.variants[0].program.results) - self.has_report
+
+    @property
+    def has_report(self) -> bool:
+        """Whether one more result follows, with the true extents of the others."""
+        return self.traced.declaration.reports_extents
 
     @property
     def has_numpy_style(self) -> bool:
@@ -92,12 +97,13 @@ class Signature:
     def _columns(self) -> list[list[Buffer]]:
         """Each array, then each result, in every variant that has it."""
         columns = zip(*map(self.operands, self.traced.variants), strict=True)
-        return [arrays for column in columns if (arrays := [x for x in column if x])]
+        found = [arrays for column in columns if (arrays := [x for x in column if x])]
+        return found[: len(found) - self.has_report]
 
     def positional_count(self, defaults: Collection[str]) -> int:
         """Constants are picked by keyword, as is all from a required parameter after a default."""
         names = itertools.takewhile(
-            lambda p: p.kind is not Kind.CHOICE and not p.is_seed, self.parameters
+            lambda p: p.kind is not Kind.CHOICE and not p.is_added, self.parameters
         )
         return in_python_order([parameter.name for parameter in names], defaults)
 
@@ -109,6 +115,7 @@ class Signature:
         if self.forward:
             names, given = self.forward.traced.differentiable, iter(results)
             results = [None if name in variant.absent else next(given) for name in names]
+            results += given
         return [*(arguments.get(parameter.name) for parameter in self.parameters), *results]
 
     def shape(self, array: Buffer) -> Shape:
@@ -190,13 +197,17 @@ def distinct(names: Sequence[str], reserved: Sequence[str] = ()) -> list[str]:
 
 def _parameters(op: TracedOp) -> tuple[Parameter, ...]:
     def parameter(name: str) -> Parameter:
-        if name == SEED and op.declaration.is_seeded:
-            return Parameter(name, Kind.INTEGER, symbol=Symbol(name), is_seed=True)
         match op.declaration.args.get(name):
             case ArrayType(written=written, optional=optional):
                 return Parameter(name, Kind.ARRAY, optional, written)
             case ScalarType(kind, size, optional) if kind is int:
-                return Parameter(name, Kind.INTEGER, optional, symbol=size or Symbol(name))
+                return Parameter(
+                    name,
+                    Kind.INTEGER,
+                    optional,
+                    symbol=size or Symbol(name),
+                    is_added=name in op.declaration.added,
+                )
             case ScalarType(kind, _, optional):
                 return Parameter(name, Kind.REAL if kind is float else Kind.BOOL, optional)
         return Parameter(name, Kind.CHOICE, choices=op.declaration.constants[name])

@@ -70,6 +70,7 @@ class OpTable:
             statics.list("Requirement", requirements),
             statics.list("Variant", variants),
             max(sum(x.role is not Role.CONSTANT for x in plan.interface.arrays) for plan in plans),
+            signature.has_report,
         )
 
     def _readings(self) -> list[str]:
@@ -128,6 +129,7 @@ class OpTable:
     def _results(self) -> list[str]:
         several = self._signature.traced.returns is Returns.TUPLE
         names = [f"out[{at}]" if several else "out" for at in range(self._signature.result_count)]
+        names += ["the report of sizes"] * self._signature.has_report
         return [self._parameter(Parameter(name, Kind.ARRAY, written=True)) for name in names]
 
     def _dimension(self, dimension: Dimension, binds: bool) -> str:
@@ -274,7 +276,7 @@ class OpTable:
             statics.list("ArraySlot", slots),
             statics.list("Alias", (braces(*pair) for pair in aliases)),
             self._formula(total(temporaries)) if temporaries else None,
-            any(isinstance(step, ExternalCall) for step in plan.steps),
+            any(isinstance(x, ExternalCall) and isinstance(x.callee, str) for x in plan.steps),
             len(plan.steps),
         )
 

@@ -11,7 +11,7 @@ from aot.host.python_api import defaults_of, table
 from aot.host.signature import Kind, Parameter, Signature, distinct, literal
 from aot.ir.index import Atom, Index, Minimum, Quotient, Size, Symbol
 from aot.ir.printer import polynomial_text
-from aot.ir.tensor import LEADING, Buffer
+from aot.ir.tensor import LEADING, Buffer, Program
 from aot.manifest.forms import given_extent
 from aot.manifest.model import ArrayType
 from aot.trace.model import Returns, Variant
@@ -74,14 +74,14 @@ def _schema(signature: Signature) -> str:
     named = zip(signature.parameters, distinct(names, _RESERVED), strict=True)
     for at, (parameter, name) in enumerate(named):
         text = _TYPES.get(parameter.kind) or _choice_type(parameter) or "str"
-        text += f"(a{at}!)" * parameter.written + "?" * (parameter.optional or parameter.is_seed)
+        text += f"(a{at}!)" * parameter.written + "?" * (parameter.optional or parameter.is_added)
         text += f" {name}"
         if parameter.name in kept:
             value = ast.literal_eval(kept[parameter.name])
             text += f"={json.dumps(value) if isinstance(value, str | tuple) else value}"
         listed.append(text)
     # A gradient has no result for an absent argument.
-    counts = {len(variant.program.results) for variant in signature.traced.variants}
+    counts = {len(x.program.results) - signature.has_report for x in signature.traced.variants}
     if signature.traced.returns is Returns.ARRAY:
         returned = "Tensor"
     elif len(counts) > 1 or counts == {1}:
@@ -117,7 +117,7 @@ def _write_results(out: Writer, name: str, signature: Signature) -> None:
         for variant in signature.traced.variants:
             by_key.setdefault(_key(signature, variant), []).append(variant)
         for key, variants in by_key.items():
-            answers = [f"[{', '.join(map(_result, v.program.results))}]" for v in variants]
+            answers = [_results(signature, variant.program) for variant in variants]
             with out.indented(f"if {key}:"):
                 # A condition on symbolic sizes makes torch specialize, so only where it matters.
                 for variant, answer in zip(variants, answers[:-1], strict=False):
@@ -181,9 +181,14 @@ def _key(signature: Signature, variant: Variant) -> str:
     return " and ".join(tests) or "True"
 
 
-def _result(array: Buffer) -> str:
-    extents = (
-        "*sizes.leading" if dim == array.leading else _index_text(extent)
-        for dim, extent in enumerate(array.shape)
+def _results(signature: Signature, program: Program) -> str:
+    def extent(position: int, array: Buffer, dim: int) -> str:
+        if (position, dim) in program.counted:
+            return "sizes.from_data()"
+        return "*sizes.leading" if dim == array.leading else _index_text(array.shape[dim])
+
+    forms = (
+        f"('{x.dtype}', [{', '.join(extent(at, x, dim) for dim in range(len(x.shape)))}])"
+        for at, x in enumerate(program.results[: len(program.results) - signature.has_report])
     )
-    return f"('{array.dtype}', [{', '.join(extents)}])"
+    return f"[{', '.join(forms)}]"

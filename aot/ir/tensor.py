@@ -152,6 +152,8 @@ class Program:
     constants: Mapping[Buffer, Weight] = field(default_factory=dict)
     # Pairs (written, argument) where the function reads the second after it writes the first.
     reads_after_writes: frozenset[tuple[Buffer, Buffer]] = field(default=frozenset(), kw_only=True)
+    # Pairs (result's position, dimension) whose extents are only bounds: the data decides them.
+    counted: tuple[tuple[int, int], ...] = field(default=(), kw_only=True)
     origins: Mapping[Tensor, Origin] = field(default_factory=dict, compare=False)
 
     @property

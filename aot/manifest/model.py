@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 
 from aot.errors import Origin
@@ -12,6 +13,20 @@ from aot.ir.index import Index, Size
 # Beside pyproject.toml, from `aot tune`.
 TUNING_FILE = "aot-tuning.json"
 SEED = "seed"
+# The room for each size that depends on data and has no bound.
+CAPACITY = Size("capacity")
+
+
+class DataSizes(IntEnum):
+    """What an op does about sizes that depend on data. Each level includes those before it."""
+
+    NONE = 0
+    # The rows that a mask picks are moved together.
+    COMPACTED = 1
+    # Its last result is a report on them, which callers do not see.
+    REPORTED = 2
+    # It takes CAPACITY.
+    UNBOUNDED = 3
 
 
 @dataclass(frozen=True)
@@ -80,8 +95,18 @@ class OpDeclaration:
     verify: bool = True
     # "numpy" gives the Python function the habits of a generalized ufunc.
     style: str | None = None
-    # Set by the trace of a function that draws random numbers. SEED is then the last of `args`.
-    is_seeded: bool = False
+    # The trace sets these. `added` has the last of `args`, which the function is not given.
+    added: tuple[str, ...] = ()
+    data_sizes: DataSizes = DataSizes.NONE
+
+    @property
+    def is_seeded(self) -> bool:
+        return SEED in self.added
+
+    @property
+    def reports_extents(self) -> bool:
+        return self.data_sizes >= DataSizes.REPORTED
+
     # "tf32" lets a GPU round the factors of float32 products to TF32.
     precision: str | None = None
 

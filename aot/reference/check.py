@@ -210,7 +210,10 @@ class _Check:
         layout: Layout | None,
     ) -> str | None:
         """Results are laid out as the arguments are, where the kernel takes `out=`."""
-        if not (layout and self.is_built and not expected.gradients and expected.results):
+        if (
+            not (layout and self.is_built and not expected.gradients and expected.results)
+            or self.traced.declaration.reports_extents
+        ):
             return expected.mismatch(kernel, arguments, layout)
         names = [x.name for x in variant.program.interface.arrays if x.role is Role.RESULT]
         out = tuple(

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from aot.ir.dtypes import DType
-from aot.ir.index import Index, evaluate
+from aot.ir.index import Index, Size, evaluate
 from aot.ir.node import find
 from aot.ir.printer import index_text
 from aot.ir.tensor import Buffer, Program, Role
 from aot.manifest.forms import LEADING_EXTENTS, LEADING_RANK, form_sizes
-from aot.manifest.model import ArrayType, Dimension, OpDeclaration
+from aot.manifest.model import CAPACITY, ArrayType, Dimension, OpDeclaration
 from aot.reference.interpret import interpret
 from aot.trace.case import leading_dim
 from aot.trace.dtypes import to_torch
@@ -29,7 +29,11 @@ def interpreted(traced: TracedOp, run_program: Runner = interpret) -> Function:
     """It takes keyword arguments, all of them."""
 
     def call(**arguments: Any) -> Any:
-        run = functools.partial(_run, run_program, traced.declaration)
+        run = functools.partial(
+            _run_trimmed if traced.declaration.reports_extents else _run,
+            run_program,
+            traced.declaration,
+        )
         if traced.gradient and torch.is_grad_enabled():
             inputs = [
                 arguments[name] for name in traced.differentiable if arguments[name] is not None
@@ -64,6 +68,21 @@ class _Recorded(torch.autograd.Function):
         return None, None, None, *(sum(x[1:], x[0]) for x in zip(*parts, strict=True))
 
 
+def _run_trimmed(
+    run_program: Runner, declaration: OpDeclaration, traced: TracedOp, arguments: Mapping[str, Any]
+) -> tuple[torch.Tensor, ...]:
+    """Less the report, and cut to the extents that it gives."""
+    *results, report = _run(run_program, declaration, traced, arguments)
+    is_met, need, *lengths = report.tolist()
+    if need > arguments.get(CAPACITY.name, 0):
+        return _run_trimmed(run_program, declaration, traced, {**arguments, CAPACITY.name: need})
+    if not is_met:
+        raise ValueError("needs other sizes than the data gave")
+    for position, dim, extent in zip(*(lengths[at::3] for at in range(3)), strict=True):
+        results[position] = results[position].narrow(dim, 0, extent)
+    return tuple(results)
+
+
 def _run(
     run_program: Runner, declaration: OpDeclaration, traced: TracedOp, arguments: Mapping[str, Any]
 ) -> tuple[torch.Tensor, ...]:
@@ -87,6 +106,9 @@ def _run(
     sizes = _sizes(declaration, flat) | form
     variant = _chosen(traced, arguments, sizes)
     arrays = variant.program.interface.arrays
+    for array in (x for x in arrays if x.role is Role.ARGUMENT and x.name not in declaration.args):
+        given = zip(array.shape, flattened(array.name, array.leading).shape, strict=True)
+        sizes = {x.atom.name: n for x, n in given if isinstance(x.atom, Size)} | sizes
     flat |= {x.name: flattened(x.name, x.leading) for x in arrays if x.role is Role.ARGUMENT}
     outputs = run_program(variant.program, flat, sizes)
     for buffer, value in outputs.items():

@@ -323,6 +323,12 @@ bool upload(char* target, const char* source, size_t bytes) {
   return ok;
 }
 
+bool download(void* target, const char* source, size_t bytes, void* stream) {
+  if (!driver().download) return fail("the driver cannot copy from the GPU");
+  return check(driver().download(target, source, bytes, stream), "read a result's shape") &&
+         synchronize(stream);
+}
+
 bool synchronize(void* stream) {
   return check(driver().stream_synchronize(stream), "finish the GPU's work");
 }

@@ -51,6 +51,7 @@ struct Driver {
   Result (*allocate)(void** pointer, size_t bytes);
   Result (*release)(void* pointer);
   Result (*upload)(void* target, const void* source, size_t bytes, void* stream);
+  Result (*download)(void* target, const void* source, size_t bytes, void* stream);
   Result (*stream_create)(void** stream, unsigned flags);
   Result (*stream_synchronize)(void* stream);
   Result (*stream_destroy)(void* stream);

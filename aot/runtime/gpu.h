@@ -18,12 +18,13 @@ struct Copy {
 
 // A function that returns false or null has set the thread's error.
 struct Gpu {
-  // Runs the body in a context of the device, which the next six need.
+  // Runs the body in a context of the device, which the next seven need.
   aot_status (*within)(int device, aot_status (*body)(void*), void* data);
   uint64_t (*context)();
   char* (*allocate)(size_t bytes);
   void (*release)(char* memory);
   bool (*upload)(char* target, const char* source, size_t bytes);
+  bool (*download)(void* target, const char* source, size_t bytes, void* stream);
   bool (*copy)(const Copy&, void* stream);
   bool (*load_all)();
   aot_status (*synchronize)(int device, void* stream);

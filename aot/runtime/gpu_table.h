@@ -20,6 +20,7 @@ const Gpu cuda_gpu = {
     cuda::allocate_memory,
     cuda::release_memory,
     cuda::upload,
+    cuda::download,
     [](const Copy& copy, void* stream) {
       static_assert(AOT_MAX_RANK <= cuda::kMaxCopyRank);
       return cuda::copy(copy.target, copy.target_strides, copy.source, copy.source_strides,

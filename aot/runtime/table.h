@@ -212,6 +212,8 @@ struct Op {
   List<Requirement> requirements;
   List<Variant> variants;
   int most_arrays;  // in any of its frames
+  // Whether its last result is a report on sizes that depend on data: trace/counted/extents.py.
+  bool has_report;
 };
 
 struct Gpu;

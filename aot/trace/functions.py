@@ -92,8 +92,8 @@ def docstring(function: Function) -> str:
 
 def parameters_of(declaration: OpDeclaration, function: Function) -> dict[str, object]:
     """What a caller passes, in order, each with its default or `inspect.Parameter.empty`."""
-    if declaration.is_seeded:
-        return parameters_of(_unseeded(declaration), function) | {SEED: None}
+    if declaration.added:
+        return parameters_of(_as_declared(declaration), function) | dict.fromkeys(declaration.added)
     given = [*declaration.args, *declaration.constants]
     picked = [name for name, values in declaration.constants.items() if len(values) > 1]
     formals = _formals(function)
@@ -114,9 +114,9 @@ def parameters_of(declaration: OpDeclaration, function: Function) -> dict[str, o
     return {name: _default(declaration, name, defaults.get(name, _Kind.empty)) for name in order}
 
 
-def _unseeded(declaration: OpDeclaration) -> OpDeclaration:
-    args = {name: x for name, x in declaration.args.items() if name != SEED}
-    return replace(declaration, args=args, is_seeded=False)
+def _as_declared(declaration: OpDeclaration) -> OpDeclaration:
+    args = {name: x for name, x in declaration.args.items() if name not in declaration.added}
+    return replace(declaration, args=args, added=())
 
 
 def _default(declaration: OpDeclaration, name: str, default: object) -> object:
@@ -142,9 +142,8 @@ def authors_arguments(
 ) -> tuple[list[object], dict[str, object]]:
     """The function's arguments, from a built op's: constants that have one value are added."""
     keywords = {name: values[0] for name, values in declaration.constants.items()} | dict(arguments)
-    if declaration.is_seeded:
-        declaration = _unseeded(declaration)
-        keywords.pop(SEED, None)
+    keywords = {name: x for name, x in keywords.items() if name not in declaration.added}
+    declaration = _as_declared(declaration)
     formals = _formals(function)
     if formals is None:
         ordered = [keywords.pop(name) for name in declaration.args]

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from aot.errors import AuthorError
-from aot.manifest.model import SEED, OpDeclaration, ScalarType
+from aot.manifest.model import CAPACITY, SEED, DataSizes, OpDeclaration, ScalarType
 from aot.manifest.signature import named_integers
 from aot.trace.case import Case
 from aot.trace.explore import Branch, check_repeatable, explore
@@ -22,6 +22,7 @@ from aot.trace.model import TracedOp
 from aot.trace.random.stream import NeedsSeed
 from aot.trace.refusal import ValueReadError
 from aot.trace.samples import example_reals
+from aot.trace.sizes.counts import NeedsDataSizes
 from aot.trace.weights import Weights
 
 
@@ -37,7 +38,14 @@ def trace_op(
     try:
         return _traced(declaration, function, externs, gpus, weights)
     except NeedsSeed:
-        return trace_op(_seeded(declaration), function, externs, gpus, weights)
+        declaration = _with_argument(declaration, SEED, ScalarType(int), "draws random numbers")
+        return trace_op(declaration, function, externs, gpus, weights)
+    except NeedsDataSizes as need:
+        declaration = replace(declaration, data_sizes=need.level)
+        if need.level is DataSizes.UNBOUNDED:
+            why = "makes a shape that its arguments' shapes do not bound"
+            declaration = _with_argument(declaration, CAPACITY.name, ScalarType(int, CAPACITY), why)
+        return trace_op(declaration, function, externs, gpus, weights)
     except ValueReadError:
         # Libraries look at values to take shortcuts, unless they are told that this is a trace.
         if torch.compiler.is_compiling():
@@ -46,14 +54,15 @@ def trace_op(
             return trace_op(declaration, function, externs, gpus, weights)
 
 
-def _seeded(declaration: OpDeclaration) -> OpDeclaration:
-    if SEED in (*declaration.args, *declaration.constants, *named_integers(declaration.args)):
-        raise AuthorError(
-            f"the function draws random numbers, so the op needs the name `{SEED}` for itself",
-            "Leave yours out, or rename it.",
-            declaration.origin,
-        )
-    return replace(declaration, args={**declaration.args, SEED: ScalarType(int)}, is_seeded=True)
+def _with_argument(
+    declaration: OpDeclaration, name: str, kind: ScalarType, why: str
+) -> OpDeclaration:
+    if name in (*declaration.args, *declaration.constants, *named_integers(declaration.args)):
+        cause = f"the function {why}, so the op needs the name `{name}` for itself"
+        raise AuthorError(cause, "Leave yours out, or rename it.", declaration.origin)
+    return replace(
+        declaration, args={**declaration.args, name: kind}, added=(*declaration.added, name)
+    )
 
 
 def _traced(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 NAMESPACE = "_aot"
+UNBOUNDED_EXAMPLE = 7
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
@@ -32,4 +33,14 @@ ranked = _define(
     lambda rows, _, count: tuple(
         rows.new_zeros((*rows.shape[:-1], count), dtype=x) for x in (rows.dtype, torch.int64)
     ),
+)
+# The values where a mask of their shape holds, in one dimension. Examples have at least two, so
+# that torch takes no shortcut for them.
+compacted = _define(
+    "compacted(Tensor values, Tensor keep) -> Tensor",
+    lambda values, _: values.new_zeros(max(values.numel(), 2)),
+)
+# `arange` up to an int64 that has no dimensions.
+range_of = _define(
+    "range_of(Tensor count) -> Tensor", lambda count: count.new_zeros(UNBOUNDED_EXAMPLE)
 )

@@ -14,13 +14,14 @@ from aot.ir.dtypes import DType
 from aot.ir.expr import Expr, Fault, Parameter, Tensor, all_of, checked
 from aot.ir.index import Index, Symbol, as_index
 from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, Interface, Program, Role, compute
-from aot.manifest.model import ArrayType, OpDeclaration, ScalarType
+from aot.manifest.model import ArrayType, DataSizes, OpDeclaration, ScalarType
 from aot.manifest.signature import MAX_RANK, named_integers
 from aot.trace.capture.autograd import NeedsAutograd, has_own_backward, recording, run_backward
 from aot.trace.capture.disguise import disguised
 from aot.trace.capture.methods import GpuMethods, Methods
 from aot.trace.capture.queries import GRAD_MODE, Queries, Question, other_answers
 from aot.trace.case import Case
+from aot.trace.counted.extents import with_fixed_shapes
 from aot.trace.equivalence import NormalForm
 from aot.trace.functions import call_authors_function
 from aot.trace.model import Returns
@@ -28,6 +29,7 @@ from aot.trace.record.standin import Traced
 from aot.trace.record.tracer import Tracer
 from aot.trace.refusal import EagerError, as_authors, refusals_upheld
 from aot.trace.samples import largest_argument
+from aot.trace.sizes.counts import NeedsDataSizes
 from aot.trace.sizes.integers import Integers
 from aot.trace.sizes.numbers import Numbers
 from aot.trace.sizes.path import Path
@@ -133,7 +135,12 @@ def _answered(case: Case, path: Path, queries: Queries) -> Outcome:
         numbers = Numbers(path, Integers(shapes), is_distorted)
         return Tracer(numbers, case.externs, case.weights, "meta" if is_huge else "cpu")
 
-    outcome = _run(case, tracer := tracer_on(path, False), queries)
+    try:
+        outcome = _run(case, tracer := tracer_on(path, False), queries)
+    except AuthorError as error:
+        if tracer.selections.full_sizes and not isinstance(error, EagerError):
+            raise NeedsDataSizes(DataSizes.COMPACTED) from None
+        raise
     if tracer.numbers.first_loan:
         # A number that left as a double, or as text, was followed only if no trace of it is left.
         again = tracer_on(Path(path.sizes, path.given, path.optimistic), True)
@@ -157,6 +164,7 @@ def _run(case: Case, tracer: Tracer, queries: Queries) -> Outcome:
     launches = Launches(tracer, gpu)
     capturing = launches.capturing if case.launches_kernels else contextlib.nullcontext
     tracer.has_autograd = case.uses_autograd or bool(case.differentiated)
+    tracer.compacts = case.declaration.data_sizes >= DataSizes.COMPACTED
     is_grad_mode = tracer.has_autograd != (GRAD_MODE in queries.affirmed)
     is_own = False
     with _blaming_the_author(case.declaration), recording(tracer.has_autograd, is_grad_mode):
@@ -187,7 +195,7 @@ def _run(case: Case, tracer: Tracer, queries: Queries) -> Outcome:
     if gpu.sizes:
         symbols = (*program.interface.integers, *gpu.sizes)
         program = replace(program, interface=replace(program.interface, integers=symbols))
-    for size in tracer.selections.full_sizes:
+    for size in (*tracer.selections.full_sizes, *tracer.path.counts):
         del tracer.path.sizes[size.name]
     integers = tracer.numbers.integers.checked
     return Outcome(
@@ -299,7 +307,8 @@ def _program(
     outputs = {
         buffer: _final_tensor(view, tracer.numbers.value_checks) for buffer, view in finals.items()
     }
-    settled = tracer.roundings.settle(list(outputs.values()), finals.values())
+    counts = [count.value for count in tracer.path.counts.values()]
+    settled = tracer.roundings.settle([*outputs.values(), *counts], finals.values())
 
     # An `int?` that is present is an `int`.
     given = {name: replace(declared, optional=False) for name, declared in case.present.items()}
@@ -320,6 +329,11 @@ def _program(
     program = rewritten(program, settled)
     for size, full in tracer.selections.full_sizes.items():
         program = specialised(program, {size: full})
+    if counts and tracer.selections.full_sizes:
+        raise NeedsDataSizes(DataSizes.COMPACTED)
+    if counts or case.declaration.reports_extents:
+        level = case.declaration.data_sizes
+        program = with_fixed_shapes(program, tracer.path, tracer.numbers.integers, settled, level)
     return program
 
 

@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 import aot.trace.rules  # noqa: F401
+from aot.trace.counted.segments import SCATTERING_OPS
 from aot.trace.random.distributions import draw, is_drawn
 from aot.trace.rules.table import RULES, Rule
 
@@ -75,6 +76,8 @@ def find_rule(op: OpOverload) -> Rule | None:
 
 def find_decomposition(op: OpOverload) -> Callable[..., Any] | None:
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    if op in SCATTERING_OPS:
+        return SCATTERING_OPS[op]
     if is_drawn(op):
         return functools.partial(draw, op)
     if op.namespace == "aten" and plain_name(op) in _DECOMPOSED:

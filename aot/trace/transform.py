@@ -16,22 +16,25 @@ Rewritten = dict[Tensor, Tensor]
 def rewrite_tensors(roots: Iterable[Tensor], rule: Callable[[Tensor, Tensor], Tensor]) -> Rewritten:
     """Each tensor's replacement. The rule sees it as it was, and with its inputs replaced."""
     new: Rewritten = {}
+    for tensor in postorder(roots, inputs_of):
+        new[tensor] = rule(tensor, with_inputs(tensor, new))
+    return new
 
+
+def with_inputs(tensor: Tensor, new: Rewritten) -> Tensor:
     def redirect(node: Node) -> Node:
         if isinstance(node, Load) and new[node.tensor] is not node.tensor:
             return Load(node.dtype, new[node.tensor], node.index, node.mask)
         return node
 
-    for tensor in postorder(roots, inputs_of):
-        updated = tensor
-        if any(new[source] is not source for source in inputs_of(tensor)):
-            updated = rewrite(tensor, redirect)
-            if isinstance(updated, Scattered):
-                updated = _with_base(updated, new[updated.base])
-            elif isinstance(updated, Returned):
-                updated = _with_operands(updated, lambda x: new.get(cast(Tensor, x), x))
-        new[tensor] = rule(tensor, updated)
-    return new
+    if all(new[source] is source for source in inputs_of(tensor)):
+        return tensor
+    updated = rewrite(tensor, redirect)
+    if isinstance(updated, Scattered):
+        return _with_base(updated, new[updated.base])
+    if isinstance(updated, Returned):
+        return _with_operands(updated, lambda x: new.get(cast(Tensor, x), x))
+    return updated
 
 
 def substitute_sizes(roots: Iterable[Tensor], values: Mapping[Any, Node]) -> Rewritten:
@@ -69,6 +72,7 @@ def rewritten(program: Program, new: Rewritten) -> Program:
         {renamed(buffer): new[tensor] for buffer, tensor in program.outputs.items()},
         {renamed(buffer): data for buffer, data in program.constants.items()},
         origins,
+        counted=program.counted,
         reads_after_writes=frozenset(
             (renamed(a), renamed(b)) for a, b in program.reads_after_writes
         ),

@@ -170,8 +170,8 @@ def test_bench_times_every_contender(project, built, tmp_path):
 
 def test_every_failure_is_reported_and_may_be_left_out(tmp_path):
     functions = {
-        "ordered": "a.sort().values",
-        "noisy": "a + torch.rand_like(a)",
+        "ordered": "a.mode().values",
+        "noisy": "a + torch.poisson(a)",
         "product": "a @ a",
     }
     source = "import torch\n" + "".join(f"def {f}(a): return {x}\n" for f, x in functions.items())
@@ -183,7 +183,7 @@ def test_every_failure_is_reported_and_may_be_left_out(tmp_path):
     checked = aot("check", cwd=tmp_path, status=1)
     built = aot("build", "--keep-going", cwd=tmp_path, status=1)
     for report in (checked.stderr, built.stderr):
-        assert re.search(r"2 ops failed.*ops.py:2: .*sort.*ops.py:3: .*rand", report, re.DOTALL)
+        assert re.search(r"2 ops failed.*ops.py:2: .*mode.*ops.py:3: .*poisson", report, re.DOTALL)
         assert re.search(r"ops.py:4: product .* slower than a BLAS", report)
         assert "Traceback" not in report
     assert checked.stdout.split()[:2] == ["ok", "product"]

@@ -110,7 +110,7 @@ def moved_to(device, traced, kernel):
 
 def _compared(sample, traced, symbolic, kernel, device="cpu", gradients=False):
     on_device = moved_to(device, traced, kernel)
-    arguments = sample.arguments | ({"seed": sample.number} if traced.declaration.is_seeded else {})
+    arguments = sample.arguments | dict.fromkeys(traced.declaration.added, sample.number)
     problem = Expected(traced, sample.function, arguments, gradients).mismatch(on_device)
     return Verdict(
         str(sample), WRONG if problem else RIGHT if symbolic else FIXED_SIZES, problem or ""

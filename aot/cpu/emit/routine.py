@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from aot.cpu.emit.memory import Memory
 from aot.cpu.emit.types import element_type, vector_type
 from aot.cpu.emit.values import Function, points
-from aot.cpu.nodes import Prefetch, Transpose, Vectors
+from aot.cpu.nodes import Prefetch, SortRanks, SplitKeys, Transpose, Vectors
 from aot.emit.writer import Writer
 from aot.ir.dtypes import signed
 from aot.ir.expr import Parameter
@@ -145,6 +145,16 @@ class _Statements(Memory):
                 operands = [self.function.pointer(tile), self.address(array, corner, {})]
                 operands += map(self.scalar, (stride, height, width))
                 self.out.line(f"{'fill' if fills_tile else 'drain'}_tile({', '.join(operands)});")
+            case SortRanks(keys, start, length, first, end):
+                self.emit(start)
+                operands = [self.address(keys, start, {}), *map(self.scalar, (length, first, end))]
+                self.out.line(f"sort_keys({', '.join(operands)});")
+            case SplitKeys(keys, row, start, end, splits, at):
+                self.emit(row, at)
+                operands = [self.address(keys, row, {}), self.scalar(start), self.scalar(end)]
+                self.out.line(
+                    f"*({self.address(splits, at, {})}) = split_keys({', '.join(operands)});"
+                )
             case _:
                 assert isinstance(statement, s.Allocate), f"{statement!r} has no C++"
 

@@ -3,6 +3,7 @@
 
 #include "cpu/include/libm.h"
 #include "cpu/include/memory.h"
+#include "cpu/include/sorting/quicksort.h"
 #include "cpu/include/tile.h"
 #include "runtime/frame.h"
 

@@ -192,7 +192,8 @@ class Invocation {
 
   PyObject* results() const {
     const int first = op_.parameter_count;
-    if (!op_.returns_tuple) return first == op_.operands.count ? Py_NewRef(Py_None) : result(first);
+    if (!op_.returns_tuple && !op_.has_report)
+      return first == op_.operands.count ? Py_NewRef(Py_None) : result(first);
     int count = 0;
     for (int at = first; at < op_.operands.count; ++at) count += operands_[at].present;
     Ref tuple(PyTuple_New(count));
@@ -201,7 +202,7 @@ class Invocation {
       PyObject* item = result(at);
       if (!item || PyTuple_SetItem(tuple, filled++, item)) return nullptr;
     }
-    return tuple.release();
+    return tuple && op_.has_report ? PySequence_List(tuple) : tuple.release();
   }
 
   const Function& function_;

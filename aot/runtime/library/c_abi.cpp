@@ -130,12 +130,12 @@ int call_from_c(const Op& op, const void* const* arguments, DLTensor* const* res
     memcpy(&known, options, has_weights ? sizeof known : kShortest);
   }
   return with_call(op, arguments, results, false, [&](Call& call) {
-    for (int at = op.parameter_count; at < op.operands.count; ++at) {
+    for (int at = op.parameter_count; at < op.operands.count - op.has_report; ++at) {
       if (!call.operands[at].fresh) continue;
       return fail(AOT_TYPE_ERROR, "%s: %s is NULL, but must be an array for the result", op.name,
                   name_of(call, at));
     }
-    return run(call, known, Team{});
+    return op.has_report ? run_and_set_shapes(call, known, results) : run(call, known, Team{});
   });
 }
 
@@ -146,7 +146,7 @@ int plan_from_c(const Op& op, const void* const* arguments, DLTensor* const* res
       DLTensor* tensor = results[at - op.parameter_count];
       if (tensor && call.operands[at].fresh) describe(call.operands[at], *tensor);
     }
-    if (workspace_bytes) *workspace_bytes = call.workspace_bytes;
+    if (workspace_bytes) *workspace_bytes = call.workspace_bytes + room_for_report(call);
     return AOT_OK;
   });
 }

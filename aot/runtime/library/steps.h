@@ -48,4 +48,8 @@ inline Text shape_text(const Operand& array) { return Text().add_shape(array.sha
 
 inline int64_t magnitude(int64_t value) { return value < 0 ? -value : value; }
 
+// extents.cpp, for calls from C
+size_t room_for_report(const Call&);
+aot_status run_and_set_shapes(Call&, aot_call, DLTensor* const* results);
+
 }  // namespace aot

@@ -51,6 +51,10 @@ class Sizes(dict[str, Any]):
             self[size] = self.divide(tensor.size(dim) - offset, scale)
 
     @staticmethod
+    def from_data() -> Any:
+        return torch.library.get_ctx().new_dynamic_size()
+
+    @staticmethod
     def divide(dividend: Any, divisor: Any) -> Any:
         return dividend // divisor if divisor != 0 else 0
 

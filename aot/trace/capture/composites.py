@@ -53,6 +53,11 @@ def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None 
     return values.expand(*rows, -1).gather(-1, places.expand(*rows, -1)).transpose(dim, -1)
 
 
+def _masked_select(input: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    values, keep = torch.broadcast_tensors(input, mask)
+    return values.reshape(-1)[keep.reshape(-1)]
+
+
 def _attention(*args: Any, **kwargs: Any) -> Any:
     """A run-time scale goes into the query, in at least float32, where eager scales its scores."""
     if not isinstance(scale := kwargs.get("scale"), torch.SymFloat):
@@ -237,6 +242,8 @@ DIFFERENTIABLE_FORMS: dict[object, Callable[..., Any]] = {
     torch.cdist: _cdist,
     F.rms_norm: _rms_norm,
     torch.rms_norm: _rms_norm,
+    torch.masked_select: _masked_select,
+    _Tensor.masked_select: _masked_select,
     torch.take_along_dim: _take_along_dim,
     _Tensor.take_along_dim: _take_along_dim,
     _Tensor.__rpow__: lambda exponent, base: _pow(base, exponent),

@@ -35,6 +35,7 @@ from aot.trace.capture.queries import Queries
 from aot.trace.capture.shapes import WatchedShape, hides_rank, unwatched
 from aot.trace.capture.subscripts import assigned_as_copy, with_places_selected
 from aot.trace.case import leading_dim
+from aot.trace.counted.segments import segment_reduce
 from aot.trace.eager import folds
 from aot.trace.random.distributions import dropout
 from aot.trace.record.standin import Traced
@@ -212,6 +213,8 @@ class Methods(TorchFunctionMode):
             raise refuse("this names a device, and an op runs on any", "Write x.device.")
         if function in _FROM_NUMBERS and (_has_symbols(given) or _lists_tensors(*given)):
             return _FROM_NUMBERS[function](*args, **kwargs)
+        if function is torch.segment_reduce:
+            return segment_reduce(*args, **kwargs)
         if function in QUANTILES:
             return quantile(name == "nanquantile", *args, **kwargs)
         if function is F.dropout and _has_symbols(given):

@@ -56,7 +56,7 @@ def _width(part: Any) -> int:
 
 def _loaded(tracer: Tracer, place: torch.Tensor, x: torch.Tensor, dim: int) -> torch.SymInt:
     view, extent = tracer.adopt(place).traced, tracer.adopt(x).traced.shape[dim]
-    if not tracer.path.holds(at_least(extent, 1)):
+    if not tracer.path.is_counted(extent) and not tracer.path.holds(at_least(extent, 1)):
         raise IndexError("index is out of bounds for a dimension of size 0")
     tracer.writes.note_reads([view])
     index, _ = checked_index(view.load(()), extent, wraps=True)

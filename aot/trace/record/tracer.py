@@ -20,6 +20,7 @@ from aot.ir.node import postorder
 from aot.ir.tensor import Buffer, Role, inputs_of
 from aot.ir.weights import Weight
 from aot.trace import schema
+from aot.trace.counted.operations import counting_form
 from aot.trace.dtypes import from_torch, to_torch
 from aot.trace.mutation import overlap
 from aot.trace.mutation.aliasing import COPY_IF_NEEDED
@@ -59,6 +60,8 @@ class Tracer(TorchDispatchMode):
         self.origins: dict[Tensor, Origin | None] = {}
         self._inside_torch = False
         self.has_autograd = False
+        # Whether the rows that a mask picks are moved together, and not left in their places.
+        self.compacts = False
         self._is_autocasting = False
         # The author's line for each of autograd's nodes, by its sequence number.
         self.recorded_at: dict[int, Origin | None] = {}
@@ -196,7 +199,10 @@ class Tracer(TorchDispatchMode):
         if self.has_autograd:
             self.recorded_at.setdefault(torch._C._autograd._get_sequence_nr() - 1, current_line())
         self.writes.note_reads(views_of(args, kwargs))
-        if self._reshapes(op):
+        if counting := counting_form(op, args, kwargs, self.compacts):
+            with self, self.running_torch():
+                result = counting()
+        elif self._reshapes(op):
             result = self._evaluate(torch.ops.aten.reshape.default, args, kwargs)
             if self.has_autograd and result.traced.storage is not args[0].traced.storage:
                 result.traced.storage.has_hidden_alias = True

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from aot.errors import AuthorError
 from aot.trace import schema
+from aot.trace.counted.operations import is_sized_by_data
 from aot.trace.refusal import EagerError, ValueReadError, current_line, refuse, watched
 
 _OUTSIDE = "Call it outside the op, and pass its result in"
@@ -19,26 +20,13 @@ _EXTERN = (
     " and bind your own C++ to that in [tool.aot.externs]."
 )
 
-_SHAPED_BY_DATA = {"nonzero", "nonzero_numpy", "argwhere", "masked_select", "bincount"}
-_SHAPED_BY_DATA |= {"_unique", "_unique2", "unique_dim", "unique_consecutive"}
 _VALUE_TESTS = {"equal", "allclose", "_is_all_true", "_is_any_true"}
 
 # What gives the same values, where something that compiles does.
 REWRITES = {
-    "bincount": "x.new_zeros(bins).index_add(0, x, torch.ones_like(x))",
     "equal": "(x == y).all()",
     "allclose": "torch.isclose(x, y).all()",
 }
-_MASKABLE = {"nonzero", "nonzero_numpy", "argwhere", "masked_select"}
-
-
-def shaped_by_data(name: str) -> AuthorError:
-    way_out = f"{_OUTSIDE}."
-    if name in _MASKABLE:
-        way_out = "Keep the shape and mask with torch.where, or call it outside the op."
-    elif name in REWRITES:
-        way_out = f"For a fixed number of bins, write {REWRITES[name]}."
-    return refuse(f"{name} gives a shape that depends on the data", way_out)
 
 
 def reads_a_value(name: str) -> AuthorError:
@@ -63,11 +51,7 @@ def is_uncompilable(op: OpOverload) -> bool:
 
 def _is_listed(op: OpOverload) -> bool:
     is_named = schema.plain_name(op) in _VALUE_TESTS
-    return is_named or _is_shaped_by_data(op) or op.name() in schema.VALUE_READS
-
-
-def _is_shaped_by_data(op: OpOverload) -> bool:
-    return schema.plain_name(op) in _SHAPED_BY_DATA or op is torch.ops.aten.repeat_interleave.Tensor
+    return is_named or is_sized_by_data(op) or op.name() in schema.VALUE_READS
 
 
 def refuse_early(op: OpOverload, externs: Collection[str]) -> None:
@@ -80,8 +64,6 @@ def refuse_early(op: OpOverload, externs: Collection[str]) -> None:
                 f"the custom op {schema.custom_name(op)} has no implementation to compile",
                 "Bind it to your C++ in [tool.aot.externs], or call its Python body directly.",
             )
-    elif _is_shaped_by_data(op):
-        raise shaped_by_data(name)
     elif op.name() in schema.VALUE_READS:
         raise reads_a_value("a condition" if name == "is_nonzero" else ".item()")
     elif name in _VALUE_TESTS:

@@ -150,8 +150,14 @@ class Number:
             self.path.pin(symbol)
 
     def guard_bool(self, file: str = "", _line: int = 0) -> bool:
+        if (
+            self.path.is_counted(self.value)
+            and self._is_on_sizes()
+            and (file or is_asked_by_torch())
+        ):
+            return self.path.holds_of_large_counts(self.value)
         if not file and not self.value.free.isdisjoint(self.path.unknowns):
-            raise refuse("this branches on how many rows a mask picks", "Use torch.where.")
+            raise refuse("this branches on a size that depends on the data", "Use torch.where.")
         if self._is_on_sizes():
             return self.path.holds(self.value)
         if is_asked_by_torch():

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from aot.errors import Origin
-from aot.ir.expr import FALSE, Expr, all_of, at_least, same_index
+from aot.ir.expr import FALSE, TRUE, Expr, NonNegative, all_of, at_least, same_index
 from aot.ir.index import Index, IndexLike, Size, as_index, evaluate, minimum
+from aot.ir.node import substitute
 from aot.ir.printer import index_text
 from aot.trace.model import BadIndex
 from aot.trace.refusal import current_line, refuse
@@ -22,7 +23,8 @@ from aot.trace.sizes.conditions import (
     symbols_of,
     weakest,
 )
-from aot.trace.sizes.prover import is_impossible, projected
+from aot.trace.sizes.counts import Count
+from aot.trace.sizes.prover import implies, is_impossible, projected
 
 # A size that may take this many values can be used as a Python integer: each gets a variant.
 MAX_PINNED_VALUES = 8
@@ -49,6 +51,8 @@ class Path:
         # Guards that only keep `min` out of the indices. One other run covers all their failures.
         self.shortcuts: list[Fork] = []
         self.unknowns: set[Size] = set()
+        # Those of them that are true sizes of tensors, and not stand-ins for a mask's.
+        self.counts: dict[Size, Count] = {}
         self.asked_about_layout = False
         self._facts = dict.fromkeys(self.given)
 
@@ -56,7 +60,15 @@ class Path:
         return evaluate(as_index(index), self.sizes)
 
     def knows(self, condition: Expr) -> bool:
-        return follows(condition, self._facts)
+        if self.counts and not self.is_counted(condition):  # a call learns of those too late
+            return follows(condition, [x for x in self._facts if not self.is_counted(x)])
+        is_counted = self.is_counted(condition)
+        return follows(condition, self._facts) or (
+            is_counted and implies([*self._facts], condition)
+        )
+
+    def is_counted(self, node: Expr | Index) -> bool:
+        return not node.free.isdisjoint(self.counts)
 
     def has_witness(self, condition: Expr) -> bool:
         """Whether a search meets it on this path, with any new symbols. A miss shows nothing."""
@@ -77,6 +89,8 @@ class Path:
             return self.knows(condition)
         outcome = is_met(condition, self.sizes)
         taken = condition if outcome else negated(condition)
+        if self.is_counted(condition):
+            return self._assumed(taken) and outcome
         self.forks.append(self._fork(negated(taken)))
         self._learn(taken)
         return outcome
@@ -86,6 +100,38 @@ class Path:
         self.sizes[size.name] = example
         self.unknowns.add(size)
         self._facts[negated(same_index(size, 1))] = None
+
+    def add_count(self, count: Count, example: int) -> Index:
+        """The same values give the same size."""
+        known = (size for size, other in self.counts.items() if other.value is count.value)
+        size = next(known, Size(f"count {len(self.counts)}"))
+        self.counts.setdefault(size, count)
+        self.sizes[size.name] = example
+        self.unknowns.add(size)
+        return as_index(size)
+
+    def _assumed(self, condition: Expr) -> bool:
+        """No call can choose its variant by a count. One where two lengths differ fails."""
+        parts = conjuncts(condition)
+        margins = [part.index for part in parts if isinstance(part, NonNegative)]
+        if len(margins) != 2 or margins[0] is not -margins[1]:
+            raise refuse(
+                "what this does depends on a size that depends on the data",
+                "Name the dimension to squeeze, or keep the shape and mask with torch.where.",
+            )
+        self._learn(condition)
+        return True
+
+    def holds_of_large_counts(self, condition: Expr) -> bool:
+        """Torch's own code asks whether a size is 0 or 1 only to take a shortcut."""
+        large = substitute(condition, {size: size + 2 for size in self.counts})
+        return large is TRUE or (large is not FALSE and self.holds(condition))
+
+    def take_conditions_on_counts(self) -> list[Expr]:
+        """They are checked once a call has its counts."""
+        taken = [guard for guard in self.guards if self.is_counted(guard)]
+        self.guards = [guard for guard in self.guards if guard not in taken]
+        return weakest(taken)
 
     def _fork(self, condition: Expr) -> Fork:
         facts = (fact for fact in self._facts if fact.free.isdisjoint(self.unknowns))
@@ -102,12 +148,19 @@ class Path:
     def require_index(self, in_range: Expr, index: Index, extent: Index) -> None:
         """The same, where eager raises IndexError."""
         if in_range.free.isdisjoint(self.unknowns):
-            reached = all_of(*weakest(self.guards), negated(in_range))
+            reached = all_of(
+                *weakest(x for x in self.guards if not self.is_counted(x)), negated(in_range)
+            )
             self.bad_indices.append(BadIndex(reached, index, extent))
         self.require(in_range)
 
     def is_equal(self, left: IndexLike, right: IndexLike) -> bool:
         return left is right or self.holds(same_index(left, right))
+
+    def is_surely_equal(self, left: Index, right: Index) -> bool:
+        """For a shortcut, which a count does without unless it is known to fit."""
+        same = same_index(left, right)
+        return self.knows(same) if self.is_counted(same) else self.holds(same)
 
     def require_equal(self, left: Sequence[IndexLike], right: Sequence[IndexLike]) -> None:
         self.require(*(same_index(a, b) for a, b in zip(left, right, strict=True)))
@@ -119,7 +172,7 @@ class Path:
         ordered = at_least(high, low)
         if self.knows(ordered):
             return low
-        if not self.optimistic:
+        if not self.optimistic or self.is_counted(ordered):
             return minimum(low, high)
         self.shortcuts.append(self._fork(~ordered))
         self._learn(ordered)

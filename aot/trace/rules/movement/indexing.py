@@ -338,7 +338,10 @@ def _rank_in(
     bits = step.path.example(length).bit_length()
     if length.constant is None:
         short, long = _SEARCH_BITS
-        bits = short if step.path.holds(at_least((1 << short) - 1, length)) else long
+        is_short = not step.path.is_counted(length) and step.path.holds(
+            at_least((1 << short) - 1, length)
+        )
+        bits = short if is_short else long
         step.path.require(at_least((1 << long) - 1, length))
 
     def at(index: Position) -> Expr:

@@ -106,7 +106,9 @@ def _reshape(step: Step, x: View, sizes: Sequence[IndexLike]) -> View:
     step.path.require(*(at_least(extent, 0) for extent in shape))
     groups = _groups(x.shape, shape)
     # The counts of a group can differ only where another group is empty.
-    if len(groups) > 1 and not all(step.path.is_equal(product(a), product(b)) for a, b in groups):
+    if len(groups) > 1 and not all(
+        step.path.is_surely_equal(product(a), product(b)) for a, b in groups
+    ):
         groups = [(x.shape, shape)]
     step.path.require(same_index(count, product(shape)) if len(groups) == 1 else TRUE)
     return _regrouped(x, groups)
@@ -182,7 +184,9 @@ def sliced(
     def clamped(at: Index | int | None, default: Index) -> Index:
         if at is None or (isinstance(at, int) and abs(at) >= FAR):
             return default if at is None else extent if at > 0 else ZERO
-        if _is_signed(at):  # one variant serves every negative start and end
+        if _is_signed(at) or path.is_counted(
+            as_index(at)
+        ):  # one variant serves every negative start and end
             at = at if path.optimistic else saturated(at)
             is_negative = path.minimum(1, path.maximum(-at, 0))
             return path.minimum(path.maximum(at + extent * is_negative, 0), extent)

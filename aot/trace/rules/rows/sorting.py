@@ -111,10 +111,11 @@ def _count_of_nans(rows: View) -> View:
     return fold_with(Op.ADD, DType.int32, shape, rows.shape[-1:], lambda i, r: flag(i, *r))
 
 
-def _median_of(step: Step, rows: View) -> Pair:
+def _median_of(step: Step, rows: View, with_places: bool = True) -> Pair:
     """The lower of two middle values. Where `median` meets a NaN, it gives the first."""
     length = rows.shape[-1]
-    step.path.require(at_least(length, 1))
+    if with_places:
+        step.path.require(at_least(length, 1))
     middle = index_value((length - 1) // 2)
     if not rows.dtype.is_float:
         return ranked(step, rows, lambda _: middle, 1)
@@ -133,9 +134,9 @@ def _median_of(step: Step, rows: View) -> Pair:
         )
 
     values, places = ranked(step, rows, lambda _: middle, 1)
-    _, first_nans = located(Op.MAX, step, rows, -1, True)
-    found = unless_nan(values, lambda _: math.nan), unless_nan(places, first_nans.load)
-    return found[0].typed(rows.dtype), found[1]
+    if with_places:
+        places = unless_nan(places, located(Op.MAX, step, rows, -1, True)[1].load)
+    return unless_nan(values, lambda _: math.nan).typed(rows.dtype), places
 
 
 @rule("median.dim", "nanmedian.dim")
@@ -146,6 +147,8 @@ def _median(step: Step, x: View, dim: int, keepdim: bool) -> Pair:
 @rule("median.default", "nanmedian.default")
 def _whole_median(step: Step, x: View) -> View:
     row = flatten(step, at_least_1d(x))
+    if x.dtype.is_float and step.path.is_counted(row.shape[0]):  # which is padded with NaN
+        return without_unit_dims(_median_of(step, row, with_places=False)[0], [0])
     if x.dtype.is_float and not step.path.holds(at_least(row.shape[0], 1)):
         return generate((), lambda _: const(math.nan, step.working)).typed(x.dtype)
     return _median(step, row, 0, False)[0]

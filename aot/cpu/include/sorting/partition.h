@@ -1,7 +1,7 @@
 // Splits integers about a pivot, in place and a vector at a time.
 #pragma once
 
-#include "cpu/native.h"
+#include "cpu/include/native.h"
 
 namespace aot {
 namespace {

@@ -4,7 +4,7 @@
 // steps of a bitonic merge then compare whole registers, and need no shuffle.
 #pragma once
 
-#include "cpu/native.h"
+#include "cpu/include/native.h"
 
 namespace aot {
 namespace {
@@ -20,6 +20,15 @@ AOT_INLINE void exchange(V& low, V& high) {
   // With AVX-512, one port takes minima and another this.
   high = kHasMinimum<V> && kRegisterBytes < 64 ? (low < high ? high : low) : low ^ high ^ least;
   low = least;
+}
+
+template <int Distance>
+struct Swapped {
+  static constexpr int at(int i, int) { return i ^ Distance; }
+};
+template <int Distance, class V>
+AOT_INLINE V swap_lanes(V x) {
+  return shuffle<Swapped<Distance>>(x, x);
 }
 
 // The second vector in the lanes that have the bit.

@@ -1,8 +1,8 @@
 // A quicksort of int32 or int64 that leaves unsorted the parts in which no wanted rank lies.
 #pragma once
 
-#include "cpu/sorting/network.h"
-#include "cpu/sorting/partition.h"
+#include "cpu/include/sorting/network.h"
+#include "cpu/include/sorting/partition.h"
 
 namespace aot {
 namespace {
@@ -98,12 +98,12 @@ void sort_keys(T* keys, int64_t length, int64_t first, int64_t end) {
   sort_part(row, wanted, row, kLeast<T>, kGreatest<T>, 2 * (64 - __builtin_clzll(length)));
 }
 
-// Permutes the keys so that none before the returned place is above any from it on.
+// Permutes some keys so that none before the returned place is above any from it on.
 template <class T>
-int64_t split_keys(T* keys, int64_t length) {
+int64_t split_keys(T* keys, int64_t start, int64_t end) {
   using namespace sorting;
-  if (length <= kMostInRegisters<T>) return length;
-  return partition(keys, keys + length, choose_pivot<T>({keys, keys + length})) - keys;
+  if (end - start <= kMostInRegisters<T>) return end;
+  return partition(keys + start, keys + end, choose_pivot<T>({keys + start, keys + end})) - keys;
 }
 
 }  // namespace

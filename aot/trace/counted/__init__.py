@@ -1,0 +1,1 @@
+"""Sizes that depend on data. They are traced as symbols, and then padded to their bounds."""

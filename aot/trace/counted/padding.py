@@ -1,0 +1,186 @@
+"""Gives each tensor of a size that depends on data the most room that it can need.
+
+Its elements past the true extents are unspecified: loads, checks, folds and writes are masked
+there. So the later stages see only ordinary sizes, and a GPU never waits in the middle of a call.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from aot.errors import AuthorError
+from aot.ir import expr
+from aot.ir.dtypes import DType
+from aot.ir.expr import FALSE, TRUE, Checked, Const, Expr, Load, Tensor, all_of, at_least, load
+from aot.ir.index import Axis, Index, Indirect, Quotient, Size, as_index, maximum
+from aot.ir.node import Node, postorder, walk
+from aot.ir.ops import Op
+from aot.ir.reduce import Component, Reduce
+from aot.ir.sort import Ranking
+from aot.ir.tensor import Buffer, Call, Computed, Returned, Role, Scattered, compute, inputs_of
+from aot.manifest.model import CAPACITY
+from aot.trace.sizes.counts import Capacities, Count
+from aot.trace.transform import with_inputs
+
+Position = tuple[Index, ...]
+
+
+class Padding:
+    """`may_be_broken` says that a condition on the counts, which indices rely on, may not hold."""
+
+    def __init__(self, counts: Mapping[Size, Count], may_be_broken: bool) -> None:
+        self._counts, self._may_be_broken = counts, may_be_broken
+        limits = {size: count.bound or as_index(CAPACITY) for size, count in counts.items()}
+        self.capacity = Capacities(limits)
+        self.tensors: dict[Tensor, Tensor] = {}
+        self._true_sizes: dict[Node, Node] = {}
+        # For each count that has no bound, what it would be with room enough.
+        self.needs: dict[Size, Expr] = {}
+        # Those of them that each tensor depends on.
+        self._unbounded: dict[Tensor, frozenset[Size]] = {}
+        for size, count in counts.items():
+            self._settle(size, count)
+
+    def _settle(self, size: Size, count: Count) -> None:
+        """A count that outgrows its room is 0 for this call, which the caller will repeat."""
+        value, room = load(self.padded(count.value), ()), self.capacity(as_index(size))
+        fits = (value >= 0) & (value <= expr.index_value(room))
+        settled = compute((), lambda _: expr.select(fits, value, 0))
+        self._true_sizes[size] = as_index(Indirect(load(settled, ()), room + 1))
+        if count.bound is None:
+            self.needs[size] = value
+
+    def padded(self, root: Tensor) -> Tensor:
+        for old in postorder([root], lambda x: () if x in self.tensors else inputs_of(x)):
+            if old in self.tensors:
+                continue
+            sizes = self._sizes_in(old)
+            below = [*inputs_of(old), *(self._counts[size].value for size in sizes)]
+            own = frozenset(size for size in sizes if self._counts[size].bound is None)
+            self._unbounded[old] = own.union(*(self._unbounded[x] for x in below))
+            is_touched = sizes or self._unbounded[old]
+            self.tensors[old] = self._rebuilt(old) if is_touched else with_inputs(old, self.tensors)
+        return self.tensors[root]
+
+    def true_value(self, root: Any) -> Any:
+        """Of an index, or a condition on sizes."""
+        return self._rewriter({}, TRUE, FALSE)(root)
+
+    def _sizes_in(self, tensor: Tensor) -> list[Size]:
+        parts: list[Node] = [tensor, *(n for x in inputs_of(tensor) for n in x.shape)]
+        parts += tensor.call.children if isinstance(tensor, Returned) else ()
+        return [size for size in self._counts if any(size in part.free for part in parts)]
+
+    def _shape(self, tensor: Tensor) -> Position:
+        return tuple(map(self.capacity, tensor.shape))
+
+    def _rebuilt(self, old: Tensor) -> Tensor:
+        room = expr.index_value(CAPACITY)
+        tests = [need <= room for size, need in self.needs.items() if size in self._unbounded[old]]
+        is_outgrown = ~all_of(*tests)
+        match old:
+            case Buffer(dtype, _, name, Role.ARGUMENT, leading):
+                return Buffer(dtype, given_shape(old, self._counts), name, Role.ARGUMENT, leading)
+            case Computed(dtype, _, axes, Component(_, fold, position)):
+                new, inside = self._domain([*axes, *fold.axes])
+                terms = tuple(map(self._rewriter(new, inside, is_outgrown), fold.operands))
+                if isinstance(fold, Reduce):
+                    pairs = zip(terms, fold.combiner.identity, strict=True)
+                    terms = tuple(expr.select(self._domain(fold.axes)[1], *x) for x in pairs)
+                body = type(fold)(_renamed(fold.axes, new), terms, fold.combiner).components
+                return Computed(dtype, self._shape(old), _renamed(axes, new), body[position])
+            case Computed(dtype, _, axes, value):
+                new, inside = self._domain(axes)
+                value = self._rewriter(new, inside, is_outgrown)(value)
+                return Computed(dtype, self._shape(old), _renamed(axes, new), value)
+            case Scattered(dtype, _, base, axes, index, value, mask, combine, parallel):
+                new, inside = self._domain(axes)
+                moved, shape = self._rewriter(new, inside, is_outgrown), self._shape(old)
+                index = tuple(map(moved, index))
+                mask = inside & moved(mask) & self._is_in_bounds(index, shape)
+                write = _renamed(axes, new), index, moved(value), mask, combine
+                return Scattered(dtype, shape, self.tensors[base], *write, _renamed(parallel, new))
+            case Returned(_, _, Call(Ranking() as order, _)):
+                return self._ranking(old, order)
+        if sizes := self._sizes_in(old):
+            raise AuthorError(
+                "a size that depends on data reaches a loop, an extern or a kernel of your own",
+                "Keep the shape, and mask with torch.where.",
+                self._counts[sizes[0]].origin,
+            )
+        return with_inputs(old, self.tensors)
+
+    def _domain(self, axes: Sequence[Axis]) -> tuple[dict[Axis, Axis], Expr]:
+        """The axes with their full room, and where they are within their true extents."""
+        new = {axis: Axis(axis.name, self.capacity(axis.extent)) for axis in axes}
+        grown = (axis for axis in new if new[axis] is not axis)
+        return new, all_of(*(at_least(self.true_value(x.extent) - 1, new[x]) for x in grown))
+
+    def _is_in_bounds(self, index: Position, shape: Position) -> Expr:
+        pairs = zip(index, shape, strict=True) if self._may_be_broken else ()
+        return all_of(*(expr.within(at, 0, extent) for at, extent in pairs))
+
+    def _rewriter(self, axes: Mapping[Axis, Axis], inside: Expr, is_outgrown: Expr) -> Any:
+        new: dict[Node, Any] = self._true_sizes | {x: as_index(y) for x, y in axes.items()}
+
+        def moved(node: Node) -> Node:
+            match node:
+                case Indirect(value, limit):
+                    return as_index(Indirect(new[value], self.capacity(limit)))
+                case Quotient(dividend, divisor) if not divisor.free.isdisjoint(self._counts):
+                    return new[dividend] // maximum(new[divisor], 1)  # type: ignore[no-any-return]
+                case Checked(_, operand, ok, fault):
+                    return expr.checked(new[operand], new[ok] | ~inside | is_outgrown, fault)
+                case Load(_, tensor, index, mask):
+                    source, place = self.tensors[tensor], tuple(new[at] for at in index)
+                    needed = inside if place else TRUE
+                    return load(
+                        source, place, needed & new[mask] & self._is_in_bounds(place, source.shape)
+                    )
+            return node.with_children(new)
+
+        def rewritten(root: Node) -> Any:
+            for node in walk(root, into=lambda node: () if node in new else node.children):
+                if node not in new:
+                    new[node] = moved(node)
+            return new[root]
+
+        return rewritten
+
+    def _ranking(self, old: Returned, order: Ranking) -> Tensor:
+        """Each row is filled up with what comes last."""
+        given, given_first = old.call.operands
+        assert isinstance(given, Tensor) and isinstance(given_first, Tensor)
+        values, first, shape = self.tensors[given], self.tensors[given_first], self._shape(old)
+        length, dtype = maximum(values.shape[-1], shape[-1]), values.dtype
+        greatest = float("nan") if dtype.is_float else dtype.highest
+
+        def element(index: Position) -> Expr:
+            is_inside = at_least(self.true_value(given.shape[-1]) - 1, index[-1])
+            filler = dtype.lowest if order.descending else greatest
+            return expr.select(is_inside, load(values, index, is_inside), filler)
+
+        def existing(row: Position) -> Expr:
+            rank = expr.apply(Op.MIN, load(first, row), expr.index_value(length - shape[-1]))
+            return expr.apply(Op.MAX, rank, 0)
+
+        is_zero = (
+            isinstance(first, Computed) and isinstance(first.body, Const) and not first.body.value
+        )
+        rows = compute((*shape[:-1], length), element)
+        call = Call(order, (rows, first if is_zero else compute(shape[:-1], existing)))
+        forms = Tensor(dtype, shape), Tensor(DType.int64, shape)
+        return Returned(old.dtype, shape, call, forms, old.position)
+
+
+def given_shape(cotangent: Buffer, counts: Mapping[Size, Count]) -> Position:
+    """A cotangent comes with its true extents, which are sizes of the call like any other."""
+    return tuple(
+        extent
+        if extent.free.isdisjoint(counts)
+        else as_index(Size(f"{cotangent.name}.shape[{dim}]"))
+        for dim, extent in enumerate(cotangent.shape)
+    )
+
+
+def _renamed(axes: Sequence[Axis], new: Mapping[Axis, Axis]) -> tuple[Axis, ...]:
+    return tuple(new[axis] for axis in axes)

@@ -1,0 +1,46 @@
+"""The two primitives whose results have sizes that depend on data."""
+
+from aot.ir.dtypes import DType
+from aot.ir.expr import Expr, at_least, cast, const, index_value, select
+from aot.ir.index import ZERO, Indirect, as_index, product, ravel
+from aot.ir.ops import Op
+from aot.ir.reduce import elementary
+from aot.ir.tensor import Scattered, compute, make_axes, positions
+from aot.trace.primitives import NAMESPACE, UNBOUNDED_EXAMPLE
+from aot.trace.refusal import current_line
+from aot.trace.rules.build import at_least_1d, scan
+from aot.trace.rules.movement.views import reshape
+from aot.trace.rules.table import Step, rule
+from aot.trace.sizes.counts import Count
+from aot.trace.tensors.view import Position, View, generate
+
+
+@rule(f"{NAMESPACE}::range_of")
+def _range_of(step: Step, count: View) -> View:
+    size = step.path.add_count(
+        Count(compute((), count.load), None, current_line()), UNBOUNDED_EXAMPLE
+    )
+    return generate([size], lambda index: index_value(index[0]))
+
+
+@rule(f"{NAMESPACE}::compacted")
+def _compacted(step: Step, values: View, keep: View) -> View:
+    """Each kept value goes to the place that the number of kept ones before it gives."""
+    values, keep, length = at_least_1d(values), at_least_1d(keep), product(keep.shape)
+    flags, adding = reshape(keep, [length]), elementary(Op.ADD, DType.int64)
+    (running,) = scan(adding, flags.shape, 0, lambda i: (cast(flags.load(i), DType.int64),))
+
+    def total(_: Position) -> Expr:
+        is_filled = at_least(length, 1)
+        return select(is_filled, running.load([length - 1], is_filled), 0)
+
+    count = Count(compute((), total), length, current_line())
+    size = step.path.add_count(count, max(step.path.example(length), 2))
+    result = compute([size], lambda _: const(0, values.dtype.widened))
+    if ZERO in keep.shape:
+        return View.of(result).typed(values.dtype)
+    axes = make_axes("i", keep.shape)
+    here = positions(axes)
+    place = Indirect(running.load([ravel(here, keep.shape)]) - 1, size)
+    write = axes, (as_index(place),), values.load(here), keep.load(here), None, axes
+    return View.of(Scattered(result.dtype, result.shape, result, *write)).typed(values.dtype)

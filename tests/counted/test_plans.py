@@ -1,0 +1,72 @@
+"""Sizes that depend on data, as traced and as planned, with no compiler."""
+
+import pytest
+import torch
+
+from aot.manifest.model import DataSizes
+from aot.reference.check import check_op
+from tests.counted.programs import LABELS, LINE, OPS
+from tests.fuse.planned import planned
+from tests.trace.tracing import refusal, trace
+
+
+def _traced(name):
+    table = dict(OPS[name])
+    if callable(table.get("samples")):
+        table["samples"] = f"tests.counted.programs:{table['samples'].__name__}"
+    return trace(**table)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_agrees_with_eager(name):
+    traced = _traced(name)
+    assert check_op(traced, OPS[name]["function"], {"its plan": planned(traced)})
+
+
+def test_an_op_reports_only_what_it_must():
+    def in_place(x):
+        x[x > 0] = x[x > 0].exp()
+
+    assert trace(in_place, {"x": "float32[N]!"}).declaration.data_sizes is DataSizes.NONE
+    levels = {"statistics": "COMPACTED", "largest": "REPORTED", "counts": "UNBOUNDED"}
+    assert {name: _traced(name).declaration.data_sizes.name for name in levels} == levels
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[x > 9].max(),
+        lambda x: x[x > 1][7],
+        lambda x: x[x > 1].topk(5).values,
+        lambda x: x[x > 1] + x,
+        lambda x: x[x > 0] * x[x > 1],
+        lambda x: x[x > 0].view(2, -1),
+    ],
+)
+def test_a_size_that_eager_refuses_fails_the_call_and_reads_nothing_outside(function):
+    with pytest.raises(ValueError):
+        planned(trace(function, LINE))(x=torch.arange(4.0))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x if x[x > 0].numel() else -x,
+        lambda x: x if x.nonzero().shape[0] == 1 else -x,
+        lambda x: x.nonzero().squeeze(),
+    ],
+)
+def test_no_variant_is_chosen_by_a_count(function):
+    error = refusal(function, LINE)
+    assert "depends on the data" in error.cause
+    assert error.origin.line == function.__code__.co_firstlineno
+
+
+def test_an_op_that_may_run_twice_writes_no_argument():
+    assert "second try" in refusal(lambda x: x.add_(1).bincount(), {"x": "int64[N]!"}).cause
+
+
+@pytest.mark.parametrize("function", [lambda x: x.bincount(), lambda x: x.repeat_interleave(x)])
+def test_a_negative_count_fails_the_call(function):
+    with pytest.raises((ValueError, IndexError)):
+        planned(trace(function, LABELS))(x=torch.tensor([3, -1]), capacity=9)
