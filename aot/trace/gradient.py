@@ -10,6 +10,7 @@ from aot.ir.tensor import Buffer, Role
 from aot.manifest.forms import Form
 from aot.manifest.model import ArrayType, Dimension, OpDeclaration
 from aot.trace.case import Case, leading_dim
+from aot.trace.counted.padding import own_extent
 from aot.trace.explore import Branch, explore
 from aot.trace.forms import variants_of
 from aot.trace.model import Returns, TracedOp, Variant
@@ -122,9 +123,11 @@ def _cotangent_types(
         }
 
     def serves(buffer: Buffer, branch: Branch) -> bool:
-        shapes = (x.shape for x in (buffer, given(branch)[buffer.name]))
-        first, second = ([evaluate(extent, branch.sizes) for extent in x] for x in shapes)
-        return first == second
+        shapes = buffer.shape, given(branch)[buffer.name].shape
+        return len(shapes[0]) == len(shapes[1]) and all(
+            ours is own_extent(buffer, dim) or evaluate(ours - theirs, branch.sizes) == 0
+            for dim, (ours, theirs) in enumerate(zip(*shapes, strict=True))
+        )
 
     for name in names:
         candidates = (given(branch)[name] for branch in branches)

@@ -34,11 +34,11 @@ ranked = _define(
         rows.new_zeros((*rows.shape[:-1], count), dtype=x) for x in (rows.dtype, torch.int64)
     ),
 )
-# The values where a mask of their shape holds, in one dimension. Examples have at least two, so
-# that torch takes no shortcut for them.
+# The values where a mask of their shape holds, in one dimension. No example has just one, for
+# which torch would take shortcuts.
 compacted = _define(
     "compacted(Tensor values, Tensor keep) -> Tensor",
-    lambda values, _: values.new_zeros(max(values.numel(), 2)),
+    lambda values, _: values.new_zeros(values.numel() + (values.numel() == 1)),
 )
 # `arange` up to an int64 that has no dimensions.
 range_of = _define(

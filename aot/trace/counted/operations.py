@@ -153,6 +153,14 @@ def _repeated_places(repeats: Tensor, size: Any = None) -> Tensor:
     return segment_numbers(ends, size).to(repeats.dtype)
 
 
+def _diff(x: Tensor, times: int, dim: int, before: Tensor | None, after: Tensor | None) -> Tensor:
+    """Torch's own asks whether any element is left."""
+    x = torch.cat([part for part in (before, x, after) if part is not None], dim).movedim(dim, 0)
+    for _ in range(times):
+        x = x[1:] ^ x[:-1] if x.dtype is torch.bool else x[1:] - x[:-1]
+    return x.movedim(0, dim)
+
+
 def _expect(holds: bool, message: str) -> None:
     if not holds:
         raise TypeError(message)
@@ -190,6 +198,8 @@ def counting_form(
         return lambda: _FUNCTIONS[op](*schema.all_arguments(op, args, kwargs))
     if op in _COMPOSITES and (decomposition := schema.find_decomposition(op)):
         return lambda: decomposition(*args, **kwargs)
+    if op is _aten.diff.default and any(map(args[0].tracer.path.is_counted, args[0].traced.shape)):
+        return lambda: _diff(*schema.all_arguments(op, args, kwargs))
     if not (compacts and schema.index_masks(op, args)):
         return None
     if op is _aten.index.Tensor:

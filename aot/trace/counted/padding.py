@@ -172,13 +172,15 @@ class Padding:
         return Returned(old.dtype, shape, call, forms, old.position)
 
 
+def own_extent(cotangent: Buffer, dim: int) -> Index:
+    return as_index(Size(f"{cotangent.name}.shape[{dim}]"))
+
+
 def given_shape(cotangent: Buffer, counts: Mapping[Size, Count]) -> Position:
     """A cotangent comes with its true extents, which are sizes of the call like any other."""
+    extents = enumerate(cotangent.shape)
     return tuple(
-        extent
-        if extent.free.isdisjoint(counts)
-        else as_index(Size(f"{cotangent.name}.shape[{dim}]"))
-        for dim, extent in enumerate(cotangent.shape)
+        x if x.free.isdisjoint(counts) else own_extent(cotangent, dim) for dim, x in extents
     )
 
 

@@ -155,7 +155,7 @@ class Number:
             and self._is_on_sizes()
             and (file or is_asked_by_torch())
         ):
-            return self.path.holds_of_large_counts(self.value)
+            return self.path.answer_torch(self.value)
         if not file and not self.value.free.isdisjoint(self.path.unknowns):
             raise refuse("this branches on a size that depends on the data", "Use torch.where.")
         if self._is_on_sizes():

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from aot.errors import Origin
 from aot.ir.expr import FALSE, TRUE, Expr, NonNegative, all_of, at_least, same_index
-from aot.ir.index import Index, IndexLike, Size, as_index, evaluate, minimum
+from aot.ir.index import Index, IndexLike, Size, as_index, evaluate, is_nonnegative, minimum
 from aot.ir.node import substitute
 from aot.ir.printer import index_text
 from aot.trace.model import BadIndex
@@ -112,9 +112,7 @@ class Path:
 
     def _assumed(self, condition: Expr) -> bool:
         """No call can choose its variant by a count. One where two lengths differ fails."""
-        parts = conjuncts(condition)
-        margins = [part.index for part in parts if isinstance(part, NonNegative)]
-        if len(margins) != 2 or margins[0] is not -margins[1]:
+        if not _is_equality(condition):
             raise refuse(
                 "what this does depends on a size that depends on the data",
                 "Name the dimension to squeeze, or keep the shape and mask with torch.where.",
@@ -122,10 +120,14 @@ class Path:
         self._learn(condition)
         return True
 
-    def holds_of_large_counts(self, condition: Expr) -> bool:
-        """Torch's own code asks whether a size is 0 or 1 only to take a shortcut."""
-        large = substitute(condition, {size: size + 2 for size in self.counts})
-        return large is TRUE or (large is not FALSE and self.holds(condition))
+    def answer_torch(self, condition: Expr) -> bool:
+        """On a count. A call that would go the other way fails, unless that is only a shortcut."""
+        outcome = is_met(condition, self.sizes)
+        taken = condition if outcome else negated(condition)
+        large = substitute(taken, {size: size + 2 for size in self.counts})
+        if not (large is TRUE and _is_equality(negated(taken))):  # such as "is it 1?"
+            self._learn(taken)
+        return outcome
 
     def take_conditions_on_counts(self) -> list[Expr]:
         """They are checked once a call has its counts."""
@@ -208,3 +210,9 @@ class Path:
             if not self.knows(part):
                 self.guards.append(part)
                 self._facts[part] = None
+
+
+def _is_equality(condition: Expr) -> bool:
+    margins = [x.index for x in conjuncts(condition) if isinstance(x, NonNegative)]
+    is_zero = len(margins) == 1 and is_nonnegative(-margins[0])
+    return is_zero or (len(margins) == 2 and margins[0] is -margins[1])

@@ -2,7 +2,7 @@
 
 from aot.ir.dtypes import DType
 from aot.ir.expr import Expr, at_least, cast, const, index_value, select
-from aot.ir.index import ZERO, Indirect, as_index, product, ravel
+from aot.ir.index import Indirect, as_index, product, ravel
 from aot.ir.ops import Op
 from aot.ir.reduce import elementary
 from aot.ir.tensor import Scattered, compute, make_axes, positions
@@ -27,6 +27,8 @@ def _range_of(step: Step, count: View) -> View:
 def _compacted(step: Step, values: View, keep: View) -> View:
     """Each kept value goes to the place that the number of kept ones before it gives."""
     values, keep, length = at_least_1d(values), at_least_1d(keep), product(keep.shape)
+    if not step.path.example(length) and not step.path.holds(at_least(length, 1)):
+        return generate([0], lambda _: const(0, values.dtype.widened)).typed(values.dtype)
     flags, adding = reshape(keep, [length]), elementary(Op.ADD, DType.int64)
     (running,) = scan(adding, flags.shape, 0, lambda i: (cast(flags.load(i), DType.int64),))
 
@@ -37,8 +39,6 @@ def _compacted(step: Step, values: View, keep: View) -> View:
     count = Count(compute((), total), length, current_line())
     size = step.path.add_count(count, max(step.path.example(length), 2))
     result = compute([size], lambda _: const(0, values.dtype.widened))
-    if ZERO in keep.shape:
-        return View.of(result).typed(values.dtype)
     axes = make_axes("i", keep.shape)
     here = positions(axes)
     place = Indirect(running.load([ravel(here, keep.shape)]) - 1, size)

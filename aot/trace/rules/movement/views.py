@@ -184,9 +184,8 @@ def sliced(
     def clamped(at: Index | int | None, default: Index) -> Index:
         if at is None or (isinstance(at, int) and abs(at) >= FAR):
             return default if at is None else extent if at > 0 else ZERO
-        if _is_signed(at) or path.is_counted(
-            as_index(at)
-        ):  # one variant serves every negative start and end
+        may_be_negative = path.is_counted(as_index(at)) and not path.knows(at_least(at, 0))
+        if _is_signed(at) or may_be_negative:  # one variant serves every negative start and end
             at = at if path.optimistic else saturated(at)
             is_negative = path.minimum(1, path.maximum(-at, 0))
             return path.minimum(path.maximum(at + extent * is_negative, 0), extent)
