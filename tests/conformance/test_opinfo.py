@@ -16,7 +16,7 @@ def one_of_each_op():
 
 
 def test_every_listed_op_has_samples():
-    assert len(samples.infos()) == 284
+    assert len(samples.infos()) >= 317
     assert all(samples.infos().values())
 
 

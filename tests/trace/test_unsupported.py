@@ -38,7 +38,6 @@ def test_a_mistake_in_a_supported_composite_is_still_the_authors():
 @pytest.mark.parametrize(
     ("name", "function"),
     {
-        "bincount": lambda x, y: x.bincount(minlength=5),
         "equal": lambda x, y: torch.tensor(torch.equal(x, y)),
         "allclose": lambda x, y: torch.tensor(torch.allclose(x, y)),
     }.items(),
@@ -46,12 +45,11 @@ def test_a_mistake_in_a_supported_composite_is_still_the_authors():
 def test_the_rewrite_that_is_offered_builds_and_gives_the_same(name, function):
     args = {"x": "int64[N]", "y": "int64[N]"}
     assert REWRITES[name] in refusal(function, args).way_out
-    traced = trace(eval(f"lambda x, y: {REWRITES[name]}", {"torch": torch, "bins": 5}), args)
+    traced = trace(eval(f"lambda x, y: {REWRITES[name]}", {"torch": torch}), args)
     x = torch.tensor([4, 1, 1, 0])
     for y in (x, x.flip(0)):
         agrees(traced, function, x=x, y=y)
 
 
-def test_a_way_round_is_offered_only_where_it_applies():
-    assert "torch.where" not in refusal(lambda x: x.unique(), SQUARE).way_out
+def test_an_extern_is_offered():
     assert "custom op" in refusal(lambda x: x.mode().values, SQUARE).way_out

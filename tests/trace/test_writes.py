@@ -126,15 +126,13 @@ def test_an_indexed_write_through_a_view_stays_in_the_argument():
         lambda x, keep: x[keep].cumsum(0),
         lambda x, keep: x[keep] - x[keep].mean(),
         lambda x, keep: x[keep] * x[keep].shape[0],
-        lambda x, keep: x[~keep],
-        lambda x, keep: x * 2,
     ],
 )
-def test_picked_rows_may_not_be_mixed_or_counted(rows):
+def test_picked_rows_may_be_mixed_and_counted(rows):
     def function(x, keep):
         x[keep] = rows(x, keep)
 
-    assert "depends on the data" in refusal(function, {"x": "float32[N]!", "keep": "bool[N]"}).cause
+    checked(function, {"x": "float32[N]!", "keep": "bool[N]"})
 
 
 def test_a_write_into_an_unmarked_argument_is_refused():

@@ -46,9 +46,8 @@ class Rows:
 
     def at(self, index: Position, place: Expr | Index | int) -> Expr:
         """Another element of the same row."""
-        if isinstance(place, Expr):
-            place = Indirect(place, self.length)
-        return self.element((*index[:-1], as_index(place)), TRUE)
+        at = Indirect(place, self.length) if isinstance(place, Expr) else place
+        return self.element((*index[:-1], as_index(at)), TRUE)
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None 
     return values.expand(*rows, -1).gather(-1, places.expand(*rows, -1)).transpose(dim, -1)
 
 
-def _masked_select(input: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+def _masked_select(input: torch.Tensor, mask: torch.Tensor) -> Any:
     values, keep = torch.broadcast_tensors(input, mask)
     return values.reshape(-1)[keep.reshape(-1)]
 

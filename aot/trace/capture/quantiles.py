@@ -36,7 +36,7 @@ def quantile(
     # Past 2**24, a float32 rank may round up to the length.
     below, above = (x.long().clamp(0, length - 1) for x in (ranks, ranks.ceil()))
     if shares.ndim:
-        ordered, first = rows.sort().values, 0
+        ordered, first = rows.sort().values, torch.zeros_like(below)
     else:
         count = 1 if interpolation in _ROUNDINGS else torch.sym_min(length, 2)
         first = below.clamp(max=length - count)

@@ -15,9 +15,6 @@ from aot.trace import primitives, schema
 from aot.trace.counted.segments import segment_numbers
 from aot.trace.refusal import refuse
 
-# Rows are put in order by one sort for each of their elements.
-_LONGEST_UNIQUE_ROW = 16
-
 
 def _size(count: Tensor, ok: Tensor) -> Any:
     return primitives.range_of(primitives.checked(count, ok)).shape[0]
@@ -26,7 +23,7 @@ def _size(count: Tensor, ok: Tensor) -> Any:
 def _nonzero(x: Tensor) -> Tensor:
     keep = x if x.dtype is torch.bool else x != 0
     if not x.ndim:
-        return primitives.compacted(x.reshape(1), keep.reshape(1)).long()[:, None][:, :0]
+        return _places(keep.reshape(1))[0][:, None][:, :0]
     return torch.stack(_places(keep), 1)
 
 
@@ -116,15 +113,19 @@ def _unique(x: Tensor, dim: int | None, _sorted: bool, inverse: bool, counts: bo
 
 
 def _lexicographic_order(rows: Tensor) -> Tensor:
-    if not isinstance(rows.shape[1], int) or rows.shape[1] > _LONGEST_UNIQUE_ROW:
+    """Each turn ranks the values of every column, and joins pairs of columns into one."""
+    if not isinstance(rows.shape[1], int):
         raise refuse(
-            f"unique along a dimension needs slices of a fixed size, up to {_LONGEST_UNIQUE_ROW}",
+            "unique along a dimension needs slices of a fixed size",
             "Write the other dimensions as numbers in `args`, or combine each slice into one key.",
         )
-    order = torch.arange(rows.shape[0])
-    for column in reversed(rows.unbind(1)):
-        order = order[column[order].argsort(stable=True)]
-    return order
+    columns = rows.t() if rows.shape[1] else rows.new_zeros(1, rows.shape[0])
+    while columns.shape[0] > 1:
+        ordered, order = columns.sort()
+        ranks = torch.empty_like(order).scatter(1, order, (ordered != ordered.roll(1, 1)).cumsum(1))
+        ranks = F.pad(ranks, (0, 0, 0, ranks.shape[0] % 2))
+        columns = (ranks[::2] << 32) + ranks[1::2]
+    return columns[0].argsort(stable=True)
 
 
 def _is_integer(x: Tensor) -> bool:
@@ -170,7 +171,7 @@ _aten = torch.ops.aten
 _FUNCTIONS: dict[OpOverload, Callable[..., Any]] = {
     _aten.nonzero.default: _nonzero,
     _aten.masked_select.default: _masked_select,
-    _aten._unique.default: lambda x, *rest: _unique(x, None, *rest, False)[:2],
+    _aten._unique.default: lambda x, _, inverse: _unique(x, None, True, inverse, False)[:2],
     _aten._unique2.default: lambda x, *rest: _unique(x, None, *rest),
     _aten.unique_dim.default: _unique,
     _aten.unique_consecutive.default: _unique_consecutive,

@@ -12,7 +12,8 @@ from aot.trace.rules.build import at_least_1d, scan
 from aot.trace.rules.movement.views import reshape
 from aot.trace.rules.table import Step, rule
 from aot.trace.sizes.counts import Count
-from aot.trace.tensors.view import Position, View, generate
+from aot.trace.tensors.maps import Position
+from aot.trace.tensors.view import View, generate
 
 
 @rule(f"{NAMESPACE}::range_of")

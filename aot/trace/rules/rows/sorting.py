@@ -15,7 +15,8 @@ from aot.trace.rules.build import at_least_1d, fold_with, without_unit_dims, wra
 from aot.trace.rules.movement.views import flatten, permute
 from aot.trace.rules.rows.reductions import located
 from aot.trace.rules.table import Step, rule
-from aot.trace.tensors.view import Position, View, generate
+from aot.trace.tensors.maps import Position
+from aot.trace.tensors.view import View, generate
 
 Pair = tuple[View, View]
 
@@ -85,7 +86,7 @@ def _stable_sort(step: Step, x: View, stable: bool | None, dim: int, descending:
 
 
 @rule("topk")
-def _topk(step: Step, x: View, count: IndexLike, dim: int, largest: bool, _: bool) -> Pair:
+def _topk(step: Step, x: View, count: Index | int, dim: int, largest: bool, _: bool) -> Pair:
     return _leading(step, x, dim, count if x.rank else 1, Ranking(largest, False))
 
 
