@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from aot.ir.derived import derive, varies
-from aot.ir.expr import Load, Tensor
+from aot.ir.dtypes import DType
+from aot.ir.expr import Load, Round, Tensor, cast, load
 from aot.ir.node import Node, find, walk
 from aot.ir.reduce import Component
-from aot.ir.tensor import Buffer, Computed, Program, Returned, Role, inputs_of
+from aot.ir.tensor import Buffer, Computed, Program, Returned, Role, compute, inputs_of
 
 # Fewer elements cost a call less than their own kernel would cost the build.
 _FEWEST_ELEMENTS = 16
@@ -25,11 +26,25 @@ def with_weights_folded(program: Program) -> Program:
     for node in program.nodes():
         new[node] = node.with_fields(new)
         if node in chosen:
-            new[node] = derive(new[node])
+            new[node] = _kept(new[node])
     folded = replace(program, outputs={out: new[x] for out, x in program.outputs.items()})
     given = [x for x in program.interface.arrays if x.role is not Role.CONSTANT]
     read = [x for x in folded.tensors() if isinstance(x, Buffer) and x.role is Role.CONSTANT]
     return replace(folded, interface=replace(program.interface, arrays=(*given, *read)))
+
+
+def _kept(tensor: Tensor) -> Tensor:
+    if (dtype := _stored_dtype(tensor)) is tensor.dtype:
+        return derive(tensor)
+    narrow = derive(compute(tensor.shape, lambda at: cast(load(tensor, at), dtype)))
+    return compute(tensor.shape, lambda at: cast(load(narrow, at), tensor.dtype))
+
+
+def _stored_dtype(tensor: Tensor) -> DType:
+    match tensor:
+        case Computed(_, _, _, Round(_, _, precision)):
+            return precision
+    return tensor.dtype
 
 
 def _worth_keeping(program: Program) -> set[Tensor]:
@@ -78,4 +93,4 @@ def _elements(tensor: Tensor) -> int:
 
 
 def _bytes(tensors: Collection[Tensor]) -> int:
-    return sum(_elements(tensor) * tensor.dtype.itemsize for tensor in tensors)
+    return sum(_elements(tensor) * _stored_dtype(tensor).itemsize for tensor in tensors)

@@ -25,7 +25,7 @@ __all__ = ["Coverage", "Expected", "check_built_op", "check_op"]
 
 _SPREAD = Form(len(LEADING_PARTS))
 # For all of a variant's calls, in the units of `Costs.total`. Only whole models come near it.
-_BUDGET = 1 << 30
+_BUDGET, _FEWEST_CALLS = 1 << 30, 2
 
 
 @dataclass
@@ -69,7 +69,8 @@ class _Check:
     coverage: Coverage = field(default_factory=Coverage)
     _met_leading_dimensions: set[Schedule] = field(default_factory=set)
     _met_hard_values: set[Schedule] = field(default_factory=set)
-    _spent: int = 0
+    # On each call of the present variant.
+    _spent: list[int] = field(default_factory=list)
 
     def run(self) -> Coverage:
         for variant in self.traced.variants:
@@ -78,7 +79,7 @@ class _Check:
 
     def _check_variant(self, variant: Variant) -> None:
         trials, before = Trials(self.traced, variant), self.coverage.calls
-        seeds, self._spent = itertools.count(), 0
+        seeds, self._spent = itertools.count(), []
         errors = [(self._try(trials, trial, next(seeds)), trial) for trial in trials.plain]
         if self.coverage.calls == before:
             failure = next((x for x, trial in errors if 0 not in trial.sizes.values()), None)
@@ -136,7 +137,7 @@ class _Check:
         """Returns eager's error, if it has no answer: no index is valid in an empty array, say."""
         # Eager runs on the CPU. On a GPU it breaks some ties otherwise, and its errors are asserts.
         failure, cost = None, trials.costs.total(trial.sizes)
-        if self._spent and self._spent + cost > _BUDGET:
+        if len(self._spent) >= _FEWEST_CALLS and sum(self._spent) + cost > _BUDGET:
             return None
         for hard_integers in (True, False) if trial.hard else (False,):
             arguments = None
@@ -151,7 +152,7 @@ class _Check:
             for expected in answers:
                 self._judge(trials, trial, expected)
             self.coverage.calls += 1
-            self._spent += cost
+            self._spent.append(cost)
             return None
         return failure
 

@@ -31,6 +31,8 @@ class Costs:
                 self._of_weights.add(tensor)
             else:
                 counts.update(self._counts(tensor))
+        # Eager derives them anew at each call.
+        self._of_each_call = sum(evaluate(product(x.shape), {}) for x in self._of_weights)
         self._terms = [(substitute(count, symbols), times) for count, times in counts.items()]
         self._evaluated = functools.cache(self._evaluate)
 
@@ -39,8 +41,8 @@ class Costs:
         return self._evaluated(*sizes.items())[0]
 
     def total(self, sizes: Mapping[str, int]) -> int:
-        """Counts every layer, and the weights unless the call is empty."""
-        return self._evaluated(*sizes.items())[1] + self.weights * (0 not in sizes.values())
+        """Counts every layer, and the weights."""
+        return self._evaluated(*sizes.items())[1] + self._of_each_call
 
     def _evaluate(self, *sizes: tuple[str, int]) -> tuple[int, int]:
         values = [(evaluate(count, dict(sizes)), times) for count, times in self._terms]

@@ -43,8 +43,8 @@ _MOST_ELEMENTS = 1 << 21
 MOST_COST = 1 << 26
 # For all calls on hard values, in elements that eager's ops give. Starting one op costs as many as
 _HARD_WORK, _OP_OVERHEAD = 1 << 24, 1 << 11
-# Judging hard values takes dozens of eager runs, which a model with more weights cannot afford.
-_MOST_WEIGHTS_FOR_HARD_VALUES = 1 << 24
+# An op with more weights gets few calls, and no hard values, which take dozens of eager runs.
+_MODEL_WEIGHTS = 1 << 24
 _MOST_CAPTURED_LANDMARKS = 64
 
 
@@ -93,7 +93,7 @@ class Trials:
         self._ragged = self._from_the_last(_RAGGED)
         self.costs = Costs(variant.program, self._symbols)
         self.cost = self.costs.peak
-        self._affords_hard_values = self.costs.weights <= _MOST_WEIGHTS_FOR_HARD_VALUES
+        self._is_model = self.costs.weights > _MODEL_WEIGHTS
         self._gradients = gradients_of(traced, variant)
         programs = (variant, *(x for group in self._gradients.values() for x in group))
         self._checked_integers = {
@@ -142,9 +142,7 @@ class Trials:
     def hard(self) -> Iterator[Trial]:
         """Every kind of value along each reduction, as far as the op's size allows."""
         work = 0
-        for trial in (
-            self._hard() if self.plain and self._arrays and self._affords_hard_values else ()
-        ):
+        for trial in self._hard() if self.plain and self._arrays and not self._is_model else ():
             cost = self.cost(trial.sizes)
             if cost <= _MOST_ELEMENTS and work < _HARD_WORK:
                 work += len(self._tensors) * (cost + _OP_OVERHEAD)
@@ -175,7 +173,7 @@ class Trials:
 
     def hard_reaching(self, schedule: Schedule) -> Iterator[Trial]:
         """Schedules differ in how they reduce, so only such code needs hard values of its own."""
-        sizes = self._sizes_for(schedule) if self._rows and self._affords_hard_values else None
+        sizes = self._sizes_for(schedule) if self._rows and not self._is_model else None
         if sizes is not None and len(self._tensors) * self.cost(sizes) <= _HARD_WORK:
             yield Trial(sizes, HardValues(self._rows[0]), padded=True)
 
@@ -232,6 +230,11 @@ class Trials:
     def _wishes(self) -> Iterator[Mapping[str, int]]:
         declaration, names = self._declaration, self._names
         yield self._ragged
+        if self._is_model:
+            yield from (self._ragged | dict(typical) for typical in declaration.sizes)
+            yield dict.fromkeys(names, 1)
+            yield from (self._ragged | {name: 0} for name in names[:1])
+            return
         yield dict(zip(names, self._ragged.values(), strict=True))
         yield dict.fromkeys(names, 1)
         for name in (*names[:1], *names[-1:]):

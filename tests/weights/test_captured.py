@@ -20,7 +20,7 @@ for norm in NORMS:
 
 def quantized(x):
     groups = LARGE.view(384, 8, 32)
-    scale = groups.abs().amax(-1, keepdim=True) / 7
+    scale = groups.abs().amax(-1, keepdim=True).half() / 7
     codes = ((groups / scale).round() + 8).to(torch.uint8)
     packed = codes[..., :16] | codes[..., 16:] << 4
     weight = (torch.cat([packed & 15, packed >> 4], -1).float() - 8) * scale
@@ -65,7 +65,7 @@ def test_quantizing_is_done_once_and_dequantizing_at_each_call(built):
     constants = constants_of(built, "quantized")
     assert all(isinstance(x, Derived) for x in constants)
     sizes = [x.dtype.itemsize * torch.Size(n.constant for n in x.shape).numel() for x in constants]
-    assert sum(sizes) <= LARGE.numel() * (1 / 2 + 4 / 32)
+    assert sum(sizes) <= LARGE.numel() * (1 / 2 + 2 / 32)
 
 
 def test_equal_layers_share_a_recipe(built):

@@ -16,6 +16,7 @@ from aot.trace.sizes.numbers import SYMBOLIC
 
 # A captured tensor up to this size is its own example, since torch may read it as a shape.
 _MOST_COPIED_BYTES = 1 << 16
+_MOVES = ("to", "_to_copy", "stack", "cat")
 
 
 class Examples:
@@ -49,7 +50,7 @@ class Examples:
     def run(self, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
         tensors = [x.example for x in stand_ins(args, kwargs)]
         is_costly = any(x.nbytes > _MOST_COPIED_BYTES for x in tensors)
-        if not is_costly or op._schema.is_mutable or not all(map(torch.is_floating_point, tensors)):
+        if not is_costly or op._schema.is_mutable or _may_be_shaped_by_values(op, tensors):
             return self._call(op, args, kwargs)
         key = op, repr(mapped(_form, self.of((args, kwargs))))
         if key in self._results:
@@ -80,6 +81,11 @@ class Examples:
         if isinstance(value, torch.device) and value.type == "cpu":
             return self._device
         return value.node.hint if isinstance(value, SYMBOLIC) else value
+
+
+def _may_be_shaped_by_values(op: OpOverload, tensors: Sequence[torch.Tensor]) -> bool:
+    is_plain = torch.Tag.pointwise in op.tags or schema.plain_name(op) in _MOVES
+    return not is_plain and not all(map(torch.is_floating_point, tensors))
 
 
 def _form(value: Any) -> Any:
