@@ -4,7 +4,7 @@ READY := .venv/.ready
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE_SOURCES = $(shell git ls-files '*.h' '*.c' '*.cpp')
 
-.PHONY: all test lint format conformance bench
+.PHONY: all test test-slow lint format conformance bench
 
 # Builds kernels/, installs its wheel and calls it. For example: make BUILD_FLAGS="--cuda none"
 all: $(READY)
@@ -16,6 +16,9 @@ all: $(READY)
 # Spinning threads of one worker would starve the other.
 test: lint
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check
