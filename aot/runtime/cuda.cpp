@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "runtime/cuda_driver.h"
+#include "runtime/cuda_graphs.h"
 #include "runtime/cuda_launch.h"
 #include "runtime/cuda_unpack.h"
 
@@ -15,9 +16,6 @@ namespace {
 constexpr int kCapabilityMajor = 75, kCapabilityMinor = 76;
 constexpr int kMaxDynamicSharedBytes = 8;
 constexpr unsigned kPlainSharedBytes = 48 << 10;
-constexpr unsigned kNonBlockingStream = 1;
-constexpr int kRelaxedCapture = 2;
-constexpr int kCooperativeLaunch = 2, kDependentLaunch = 6;
 // From this capability on, the cubins of the author's kernels run on no other.
 constexpr int kFirstSpecific = 90;
 constexpr Grid kMaxGrid = {INT32_MAX, 65535, 65535};
@@ -262,31 +260,17 @@ bool launch(const Kernel& kernel, Grid grid, uint64_t* arguments, int count, voi
   if (grid.x > kMaxGrid.x || grid.y > kMaxGrid.y || grid.z > kMaxGrid.z) return fail_as_too_large();
   const Function* function = function_of(kernel);
   if (!function) return false;
-  // Triton ends each kernel's parameters with two scratch pointers, which these do not use.
-  void *addresses[kMaxArguments + 2], *no_scratch = nullptr;
-  for (int at = 0; at < count; ++at) addresses[at] = arguments + at;
-  addresses[count] = addresses[count + 1] = &no_scratch;
-  const auto blocks = [](int64_t extent) { return static_cast<unsigned>(extent); };
-  LaunchAttribute attributes[2];
-  unsigned used = 0;
-  if (kernel.is_cooperative) attributes[used++] = {kCooperativeLaunch, {1}};
+  struct {
+    Command command;
+    uint64_t words[kMaxArguments];
+  } whole;
   // An older GPU always waits for the kernel ahead.
-  if (kernel.may_start_early && current->capability >= 90)
-    attributes[used++] = {kDependentLaunch, {1}};
-  if (used) {
-    const LaunchConfig config = {{blocks(grid.x), blocks(grid.y), blocks(grid.z)},
-                                 {kernel.threads, 1, 1},
-                                 function->shared_bytes,
-                                 stream,
-                                 attributes,
-                                 used};
-    return check(driver().launch_with(&config, function->handle, addresses, nullptr), "launch",
-                 kernel.name);
-  }
-  return check(
-      driver().launch(function->handle, blocks(grid.x), blocks(grid.y), blocks(grid.z),
-                      kernel.threads, 1, 1, function->shared_bytes, stream, addresses, nullptr),
-      "launch", kernel.name);
+  const bool may_start_early = kernel.may_start_early && current->capability >= 90;
+  whole.command = {{kernel.name, function->handle, kernel.threads, function->shared_bytes, count,
+                    kernel.is_cooperative, may_start_early},
+                   {word(grid.x), word(grid.y), word(grid.z)}};
+  memcpy(whole.words, arguments, count * sizeof *arguments);
+  return submit(whole.command, stream);
 }
 
 bool runs_cubin_of(const Kernel& kernel) {

@@ -46,6 +46,9 @@ bool copy(void* target, const int64_t* target_strides, const void* source,
           const int64_t* source_strides, const int64_t* shape, int rank, int itemsize,
           void* stream);
 
+// Runs code of many launches, which go to the stream as one graph once the same kernels recur.
+uint32_t run_as_graph(uint32_t (*run)(const Frame&), const Frame&);
+
 // Waits for all that is queued on the stream.
 bool synchronize(void* stream);
 

@@ -57,6 +57,18 @@ bool find_functions(void* library, Driver& d) {
     __builtin_memcpy(&function, &address, sizeof address);
     all = all && address;
   };
+  find(d.graphs.is_capturing, "cuStreamIsCapturing");
+  find(d.graphs.begin_capture, "cuStreamBeginCapture_v2");
+  find(d.graphs.capture_info, "cuStreamGetCaptureInfo_v2");
+  find(d.graphs.end_capture, "cuStreamEndCapture");
+  find(d.graphs.instantiate, "cuGraphInstantiateWithFlags");
+  find(d.graphs.update_node, "cuGraphExecKernelNodeSetParams");
+  find(d.graphs.launch, "cuGraphLaunch");
+  find(d.graphs.destroy_executable, "cuGraphExecDestroy");
+  find(d.graphs.destroy, "cuGraphDestroy");
+  // They only save time, so a driver may lack them.
+  d.has_graphs = all;
+  all = true;
   find(d.init, "cuInit");
   find(d.get_version, "cuDriverGetVersion");
   find(d.get_error_name, "cuGetErrorName");

@@ -7,6 +7,8 @@ namespace aot::cuda {
 
 using Result = int;
 inline constexpr Result kSuccess = 0;
+inline constexpr unsigned kNonBlockingStream = 1;
+inline constexpr int kRelaxedCapture = 2;
 
 // CUlaunchAttribute, for those whose value is an int.
 struct LaunchAttribute {
@@ -20,6 +22,26 @@ struct LaunchConfig {
   void* stream;
   LaunchAttribute* attributes;
   unsigned attribute_count;
+};
+
+// The first version of CUDA_KERNEL_NODE_PARAMS.
+struct KernelNode {
+  void* function;
+  unsigned grid[3], block[3], shared_bytes;
+  void **arguments, **extra;
+};
+
+struct Graphs {
+  Result (*is_capturing)(void* stream, int* status);
+  Result (*begin_capture)(void* stream, int mode);
+  Result (*capture_info)(void* stream, int* status, void* id, void** graph, void*** last_nodes,
+                         size_t* count);
+  Result (*end_capture)(void* stream, void** graph);
+  Result (*instantiate)(void** executable, void* graph, unsigned long long flags);
+  Result (*update_node)(void* executable, void* node, const KernelNode*);
+  Result (*launch)(void* executable, void* stream);
+  Result (*destroy_executable)(void* executable);
+  Result (*destroy)(void* graph);
 };
 
 struct Driver {
@@ -56,6 +78,9 @@ struct Driver {
   Result (*stream_synchronize)(void* stream);
   Result (*stream_destroy)(void* stream);
   Result (*exchange_capture_mode)(int* mode);
+
+  bool has_graphs;
+  Graphs graphs;
 };
 
 // Opens and starts the driver, once.

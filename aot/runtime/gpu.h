@@ -26,6 +26,7 @@ struct Gpu {
   bool (*upload)(char* target, const char* source, size_t bytes);
   bool (*download)(void* target, const char* source, size_t bytes, void* stream);
   bool (*copy)(const Copy&, void* stream);
+  uint32_t (*run_as_graph)(uint32_t (*run)(const Frame&), const Frame&);
   bool (*load_all)();
   aot_status (*synchronize)(int device, void* stream);
   int (*device_count)();

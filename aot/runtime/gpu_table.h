@@ -26,6 +26,7 @@ const Gpu cuda_gpu = {
       return cuda::copy(copy.target, copy.target_strides, copy.source, copy.source_strides,
                         copy.shape, copy.rank, copy.itemsize, stream);
     },
+    cuda::run_as_graph,
     cuda::load_all,
     [](int device, void* stream) {
       const cuda::Context context(device);

@@ -126,12 +126,18 @@ aot_status explain(uint32_t faults) {
   return fail(AOT_RUNTIME_ERROR, "a value is outside the range that its operation accepts");
 }
 
-// Enough of them, on enough data, to repay threads that wait for each. An extern may have its own.
-bool has_many_kernels(const Call& call) {
-  constexpr int64_t kSteps = 8, kBytes = 256 << 10;
+// A call of many kernels starts its threads, or goes to the GPU's driver, once for all of them.
+uint32_t run_code(const Call& call, const Frame& frame) {
+  constexpr int64_t kStepsOfRegion = 8, kBytesOfRegion = 256 << 10, kStepsOfGraph = 16;
   const Binding& binding = *call.binding;
-  if (call.device != kCpu || binding.calls_externs || binding.steps < kSteps) return false;
-  return call.executable->constant_bytes + call.workspace_bytes >= kBytes;
+  const auto run = call.executable->code->run;
+  if (call.device != kCpu) {
+    return binding.steps >= kStepsOfGraph ? package.gpu->run_as_graph(run, frame) : run(frame);
+  }
+  const bool is_large = call.executable->constant_bytes + call.workspace_bytes >= kBytesOfRegion;
+  // An extern may have threads of its own.
+  const bool has_region = binding.steps >= kStepsOfRegion && is_large && !binding.calls_externs;
+  return has_region ? run_in_region(run, frame) : run(frame);
 }
 
 struct Launch {
@@ -163,10 +169,7 @@ aot_status launch(void* data) {
   }
   frame.workspace = workspace + call.packed_bytes;
   frame.stream = stream;
-  const auto run = call.executable->code->run;
-  if (const uint32_t faults = has_many_kernels(call) ? run_in_region(run, frame) : run(frame)) {
-    return explain(faults);
-  }
+  if (const uint32_t faults = run_code(call, frame)) return explain(faults);
   for (const ArraySlot& slot : binding.arrays) {
     const Operand& array = call.operands[slot.operand];
     if (array.packed_at < 0 || !call.op->operands[slot.operand].written) continue;
