@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from aot.cpu.nodes import Transpose
+from aot.cpu.nodes import Prefetch, Transpose
 from aot.cpu.schedule import folds
 from aot.cpu.schedule.axes import TILE_COLUMNS, choose_width, has_slow_scan, transposed_accesses
 from aot.cpu.schedule.base import loops
@@ -13,8 +13,8 @@ from aot.cpu.schedule.nest import Nest, hoist
 from aot.cpu.schedule.stretches import Ends, gathered_ends
 from aot.cpu.schedule.vectors import Span, Trip, Width, vector_loop
 from aot.cpu.target import Target
-from aot.ir.expr import FALSE, TRUE, Expr, Load, all_of, load, same_index, within
-from aot.ir.index import ONE, ZERO, Axis, Index, ceil_divide, maximum, minimum
+from aot.ir.expr import FALSE, TRUE, Expr, Load, all_of, at_least, load, same_index, within
+from aot.ir.index import ONE, ZERO, Axis, Index, Indirect, ceil_divide, maximum, minimum, points_in
 from aot.ir.kernel import Kernel, Pass, Store
 from aot.ir.node import Node, find, walk
 from aot.ir.node import replace as replace_nodes
@@ -25,6 +25,7 @@ from aot.loops.statements import Write
 from aot.loops.tiles import Scratch, memory_of
 
 _MOST_TILE_ROWS = 256
+_LINE_BYTES = 64
 # Narrow tiles make more tasks, which a slow scan has the work to fill.
 SCANNED_COLUMNS = 16
 
@@ -82,7 +83,9 @@ class DownColumns(Nest):
     def _tile_columns(self) -> int:
         if self.axes.short:
             return 2 * TILE_COLUMNS
-        return max(self.width.span, SCANNED_COLUMNS) if has_slow_scan(self.legal) else TILE_COLUMNS
+        if has_slow_scan(self.legal):
+            return max(self.width.span, SCANNED_COLUMNS)
+        return TILE_COLUMNS if self.kernel.inner else 2 * TILE_COLUMNS
 
     @cached_property
     def _columns(self) -> int:
@@ -191,10 +194,48 @@ class DownColumns(Nest):
                 with out.only_if(all_of(*(same_index(place(x), columns.length) for x in pitches))):
                     out.move(end, columns.begin + rows.length * columns.length)
                     out.move(height, 1)
+            ahead = self._next_corner(task, place, rows)
             with out.loop("row", height) as row:
+                with out.only_if(self._is_worth_prefetching):
+                    self._prefetch(out, ahead, row, height + 0)
                 longer = replace(task, columns=Span(columns.begin, end + 0))
                 tile_start = row * columns.length - columns.begin
                 self._store_row(longer, place.within({tile: rows.begin + row}), tile_start)
+
+    @property
+    def _is_worth_prefetching(self) -> Expr:
+        """The processor does not fetch ahead across a tile's short runs by itself."""
+        is_large = at_least(points_in(self.kernel.outer), self.target.small_work)
+        return FALSE if self.is_minor else is_large
+
+    def _next_corner(self, task: _Task, place: Placement, rows: Span) -> Placement:
+        """Where the next task's tile begins."""
+        out = task.out
+        row, column = out.cursor("next", rows.begin), out.cursor("next", task.columns.end)
+        with out.only_if(at_least(column, self._vector.extent)):
+            out.move(row, rows.end)
+            out.move(column, 0)
+        return place.within({self.axes.tile: row + 0, self._vector: column + 0})
+
+    def _prefetch(self, out: Builder, corner: Placement, row: Index, height: Index) -> None:
+        """One row's share of the next tile."""
+        tile, vector = self.axes.tile, self._vector
+        assert tile
+
+        def fetch(access: Load | Store, along: Axis, at: Index, count: int) -> None:
+            (offset,), size = access.index, count * access.tensor.dtype.itemsize + _LINE_BYTES
+            if (step := offset.stride(along)) and step is not ZERO and not find(Indirect, offset):
+                out.add(
+                    Prefetch(memory_of(access.tensor), corner(offset) + corner(step) * at, size)
+                )
+
+        for access in self.legal.accesses:
+            if access.index[0].stride(vector) is ONE:
+                fetch(access, tile, row, self._columns)
+        share = ceil_divide(minimum(vector.extent, self._columns), height)
+        with out.loop("column", share) as column:
+            for access in self._transposed:
+                fetch(access, vector, row * share + column, self._tile_rows)
 
     def _row_pitches(self, tile: Axis) -> list[Index]:
         """Each untiled offset's step from row to row, if the two axes are used for nothing else."""

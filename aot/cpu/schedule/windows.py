@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from aot.cpu.math.legalize import legalized, legalized_kernel
-from aot.cpu.nodes import FirstLanes, Native
+from aot.cpu.nodes import FirstLanes, Native, Prefetch
 from aot.cpu.schedule.base import Schedule
 from aot.cpu.schedule.nest import hoist
 from aot.cpu.schedule.vectors import Span, Width, vector_loop
@@ -54,7 +54,7 @@ from aot.ir.ops import Op
 from aot.loops.builder import Builder
 from aot.loops.placement import Placement
 from aot.loops.statements import Write
-from aot.loops.tiles import Lane, Scratch
+from aot.loops.tiles import Lane, Scratch, memory_of
 
 # The longest row of the input. Past it, masks at the ends cost less than the copy.
 _LONGEST_ROW = 128
@@ -256,6 +256,17 @@ class Windows(Schedule):
                 write(filled + 0, band.padding)
                 out.move(filled, filled + width.lanes)
 
+    def _prefetch(self, out: Builder, place: Placement, band: _Band, row: Index, x: Index) -> None:
+        """What a step will need in the next task. Past an image's end lies the next, as a rule."""
+        (source,), (down, across) = (
+            find(Load, self._addressed(band.image.element)),
+            band.image.strides,
+        )
+        for n in range(self._step * down):
+            here = place.within({_ROW: row * down + n, _COLUMN: x * across})
+            size = self._width.lanes * across * source.dtype.itemsize
+            out.add(Prefetch(memory_of(source.tensor), here(source.index[0]), size))
+
     def _compute(self, out: Builder, place: Placement, bands: Sequence[_Band], rows: Span) -> None:
         *_, row, column = self.kernel.outer
         copies: dict[Expr, Expr] = {}
@@ -280,6 +291,8 @@ class Windows(Schedule):
             active = FirstLanes(DType.bool, lane, minimum(column.extent - x, lane.count))
             guards = {row: at_least(row.extent - 1, rows.begin + y), column: active}
             known = {row: rows.begin + y, _ROW: y, column: x + lane, _COLUMN: x + lane}
+            for band in bands:
+                self._prefetch(out, place, band, rows.end + step * self._step, x)
             here, lanes = place.within(known, guards), (within_step, lane)
             values = {x: here(x.value) for x in stores}
             values = {x: Native(y.dtype, "pinned", (y,)) for x, y in values.items()}
