@@ -68,20 +68,18 @@ void join_leading_parts(int64_t* integers) {
 // The largest power of two below the extent, so that blocks start on whole cache lines.
 int64_t halved(int64_t extent) { return int64_t{1} << (63 - __builtin_clzll(extent - 1)); }
 
-// The shortest span of memory that halving the block along a size would leave in any array. It is 0
-// if that would mostly repeat the arrays that lack the size.
+// The shortest span of memory that halving the block along a size would leave in any array.
 int64_t span_if_halved(const Call& call, int size) {
   if (call.block[size] < 2) return 0;
-  int64_t span = kMaxBytes, gain = 0;
+  int64_t span = kMaxBytes;
   for (int at = 0; at < call.binding->arrays.count; ++at) {
-    Slices slices(call, at);
-    const int dim = slices.within(call, call.block).dim_of(size);
-    gain += dim < 0 ? -slices.bytes() : slices.bytes();
+    const Slices slices(call, at);
+    const int dim = slices.dim_of(size);
     if (dim < 0 || !call.arrays[at].strides[dim]) continue;
     const int64_t stride = magnitude(call.arrays[at].strides[dim]) * slices.array.itemsize();
     span = minimum(span, stride * halved(call.block[size]));
   }
-  return gain > 0 ? span : 0;
+  return span;
 }
 
 int64_t block_bytes(const Call& call, bool only_repacked) {
@@ -97,6 +95,20 @@ int64_t block_bytes(const Call& call, bool only_repacked) {
 int64_t blocks_along(const Call& call, int size) {
   const int64_t whole = call.integers[size], part = call.block[size];
   return part == whole ? 1 : (whole + part - 1) / part;
+}
+
+// The bytes that all blocks move if one size is halved. An array that lacks a size, as each operand
+// of a product does, is read again for every block along it.
+double traffic_if_halved(Call& call, int halved_size) {
+  const int64_t before = call.block[halved_size];
+  call.block[halved_size] = halved(before);
+  double bytes = block_bytes(call, false);
+  for (int size = 0; size < call.op->integer_names.count; ++size) {
+    if (call.block[size] != call.integers[size])
+      bytes *= 1.0 * call.integers[size] / call.block[size];
+  }
+  call.block[halved_size] = before;
+  return bytes;
 }
 
 // Memory that one thread uses for block after block.
@@ -255,13 +267,16 @@ bool cut_into_blocks(Call& call) {
   }
   if (!separable) return false;
   memcpy(call.block, call.integers, sizeof call.block);
+  const double most_traffic = 1.2 * block_bytes(call, false);
   while (block_bytes(call, false) > kBlockBytes) {
     int best = -1;
     // Memory delivers lines faster in pairs.
     int64_t longest = (block_bytes(call, true) > kBlockBytes ? 1 : 2) * kLineBytes - 1;
     for (int size = 0; size < kMaxIntegers; ++size) {
       const int64_t span = separable >> size & 1 ? span_if_halved(call, size) : 0;
-      if (span > longest) longest = span, best = size;
+      if (span <= longest || traffic_if_halved(call, size) > most_traffic) continue;
+      longest = span;
+      best = size;
     }
     if (best < 0) break;
     call.block[best] = halved(call.block[best]);
