@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from aot.cuda.compile import Compiler
-from aot.cuda.device import Device
-from aot.cuda.schedule import Schedule
+from aot.cuda.schedule.text import parse_schedule
+from aot.cuda.toolchain.compile import Compiler
+from aot.cuda.tune.device import Device
 from aot.driver.options import available_cpus
 from aot.store.cache import Cache, default_cache_folder
 from tests.cuda.programs import PROGRAMS
@@ -49,7 +49,7 @@ def magic_zero(device):
     for name, sizes, text in UNROLLED:
         trial, cells = replace(PROGRAMS[name], spoil=None).at(sizes, "cuda"), []
         for magic in (False, True):
-            route = trial.steps[0].route(replace(Schedule.parse(text), magic_zero=magic))
+            route = trial.steps[0].route(replace(parse_schedule(text), magic_zero=magic))
             kernel = compiler.compile(route.launches[0].source)
             device.load(route.launches[0].source, kernel)
             taken = device.time(trial.call().prepare(route, device.start), 41)

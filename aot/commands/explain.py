@@ -18,6 +18,7 @@ from aot.ir.kernel import Kernel, Plan
 from aot.ir.node import substitute
 from aot.ir.printer import axes_text, index_text, kernel_text
 from aot.ir.tensor import Buffer
+from aot.loops.memory import share_slots
 from aot.manifest.load import load_project
 from aot.manifest.model import TUNING_FILE
 from aot.manifest.targets import CPU_TIERS
@@ -57,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
         _explain_plan(label, variant.plan, next(iter(project.ops[name].sizes), {}))
         _explain_cpu(variant, arguments.loops, not arguments.no_source)
         if "cuda" in targets:
-            _explain_gpu(label, variant, project.root / TUNING_FILE, not arguments.no_source)
+            _explain_gpu(label, variant, project.root / TUNING_FILE, arguments)
     if len(variants) > 1 and not arguments.variant:
         print(f"Choose another with --variant: {labels}")
     return 0
@@ -76,7 +77,7 @@ def _explain_plan(label: str, plan: Plan, sizes: Mapping[str, int]) -> None:
 
     at = ", ".join(f"{name} = {size}" for name, size in sizes.items())
     print(f"{label}: {counted(len(plan.steps), 'kernel')}" + f"; amounts at {at}" * bool(at))
-    for slot in plan.slots:
+    for slot in share_slots(plan.steps):
         print("  workspace:", ", then ".join(listing([buffer]) for buffer in slot))
     for number, step in enumerate(plan.steps):
         print(f"\nKernel {number}" + ("" if isinstance(step, Kernel) else f": {step.callee}"))
@@ -109,13 +110,17 @@ def _explain_cpu(variant: LoweredVariant, with_loops: bool, with_source: bool) -
         print(textwrap.indent(source, "    ") if with_source else "")
 
 
-def _explain_gpu(label: str, variant: LoweredVariant, tuning: Path, with_source: bool) -> None:
+def _explain_gpu(
+    label: str, variant: LoweredVariant, tuning: Path, arguments: argparse.Namespace
+) -> None:
     from aot.cuda.generate import explain
     from aot.cuda.model import Request
 
     for kernel in explain(Request(label, variant.cuda_plan or variant.plan), tuning):
         print(f"cuda, kernel {kernel.step}: {kernel.name}\n  {kernel.schedule}; {kernel.when}")
-        print(textwrap.indent(kernel.source, "    ") if with_source else "")
+        if arguments.loops:
+            print(textwrap.indent(kernel.loops, "    "))
+        print("" if arguments.no_source else textwrap.indent(kernel.source, "    "))
 
 
 def _bytes_of(buffer: Buffer) -> Index:

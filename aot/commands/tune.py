@@ -36,9 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     deadline = time.monotonic() + arguments.budget
     project, options = selected_project(arguments), Options(jobs=arguments.jobs)
-    from aot.cuda import tuning
-    from aot.cuda.device import Device, gpu_sizes
-    from aot.cuda.search import Case, Search
+    from aot.cuda.tune import tuning
+    from aot.cuda.tune.device import Device, gpu_sizes
+    from aot.cuda.tune.search import Case, Search
     from aot.driver.lower import load_function
     from aot.reference.check import Expected
     from aot.trace.samples import largest_argument, sample_arguments
@@ -83,8 +83,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _work(project: Project, options: Options) -> Iterator[Work]:
     from aot import pipeline
+    from aot.cuda.dispatches import runs_on_gpu
     from aot.cuda.model import Request
-    from aot.cuda.steps import runs_on_gpu
     from aot.driver.failures import FailedOpsError
     from aot.driver.lower import variant_label
     from aot.trace.samples import variant_sizes
@@ -106,7 +106,7 @@ def _architecture(project: Project) -> str:
     """The one whose cubins this machine's GPU runs."""
     import torch
 
-    from aot.cuda.compile import capability
+    from aot.cuda.toolchain.compile import capability
 
     if not torch.cuda.is_available():
         way_out = f"Run it on a machine with one. Builds anywhere then read its {TUNING_FILE}."

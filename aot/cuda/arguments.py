@@ -1,11 +1,12 @@
 """A generated kernel's parameters. Whatever is fixed during a call is worked out by the host."""
 
-from collections.abc import Container
+import functools
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from aot.ir.dtypes import DType
 from aot.ir.expr import Apply, Cast, Const, Expr, IndexValue, NonNegative, Parameter
-from aot.ir.index import Atom, Axis, Index, Indirect, Monomial, Variable, total
+from aot.ir.index import Atom, Index, Indirect, Monomial, Symbol, Variable, total
 from aot.ir.ops import Op
 from aot.ir.tensor import Buffer
 
@@ -67,14 +68,21 @@ class Flag:
 Argument = Buffer | Offset | Flag | Expr | Integer | Multiplier | Shift
 
 
+def buffers_of(arguments: Iterable[Argument]) -> Iterator[Buffer]:
+    for argument in arguments:
+        if isinstance(argument, Buffer | Offset):
+            yield argument.buffer if isinstance(argument, Offset) else argument
+
+
 def is_fixed(node: Index | Atom) -> bool:
     """Whether it depends on the call's sizes, strides and integers alone."""
     if isinstance(node, Variable | Indirect):
-        return not isinstance(node, Axis | Indirect)
+        return isinstance(node, Symbol)
     return all(is_fixed(child) for child in node.children if isinstance(child, Index | Atom))
 
 
-def coefficients(index: Index) -> dict[Monomial, Index]:
+@functools.lru_cache(maxsize=1 << 12)
+def coefficients(index: Index) -> Mapping[Monomial, Index]:
     """The index as a sum of varying atoms' products, each with its fixed factor."""
     terms: dict[Monomial, list[Index]] = {}
     for atoms, factor in index.terms:

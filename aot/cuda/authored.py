@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from aot.cuda.arguments import Argument, Flag, Integer, Offset, is_computable
-from aot.cuda.compile import Compiler, TritonInput
-from aot.cuda.routes import Launch, Route, Step, Wanted
-from aot.cuda.source import signature_type
+from aot.cuda.emit.source import signature_type
+from aot.cuda.routes import Dispatch, Launch, Route, Wanted
+from aot.cuda.toolchain.compile import Compiler, TritonInput
 from aot.errors import AuthorError, Origin
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Expr, all_of, cast, index_value, within
@@ -33,10 +33,14 @@ class AuthoredSource:
     # Compiled for this very GPU, so that tl.dot gets its matrix instructions.
     target: str
 
-    def text(self, name: str) -> str:
+    @property
+    def name(self) -> str:
+        return str(_jit_function(self.kernel).__name__)
+
+    def text(self) -> str:
         return str(_jit_function(self.kernel).src)
 
-    def triton_input(self, name: str) -> TritonInput:
+    def triton_input(self) -> TritonInput:
         function = _jit_function(self.kernel)
         constants, options = dict(self.constants), dict(self.options)
         return TritonInput(function, self.parameters, constants, options, self.target, True)
@@ -51,9 +55,10 @@ def _jit_function(reference: str) -> Any:
     return kernel
 
 
-class AuthoredStep(Step):
+class AuthoredDispatch(Dispatch):
     def __init__(self, position: int, call: ExternalCall, launch: TritonLaunch) -> None:
         self.position = position
+        self.reads, self.writes = call.reads, call.writes
         self._call = call
         self._launch = launch
         self._configs = {_config_text(candidate): candidate for candidate in launch.candidates}
@@ -110,7 +115,7 @@ class AuthoredStep(Step):
     def routes(self, schedule: str, when: Expr, target: str) -> list[Route]:
         """One for calls whose arrays and row lengths are all aligned, and one for the others."""
         launches = (self._launched(self._configs[schedule], target, x) for x in (True, False))
-        return [Route(schedule, (x,), when, when & x.condition, target=target) for x in launches]
+        return [Route(schedule, (x,), when, when & x.condition) for x in launches]
 
     def _launched(self, config: Candidate, target: str, is_aligned: bool) -> Launch:
         declared = {x.name: x.annotation_type for x in _jit_function(self._launch.kernel).params}
@@ -142,7 +147,8 @@ class AuthoredStep(Step):
             config.options,
             target,
         )
-        return Launch(source, tuple(arguments), config.grid, all_of(*limits), multiples, aligned)
+        needs = all_of(*limits), multiples, aligned
+        return Launch(source, tuple(arguments), config.grid, *needs, target)
 
     def _argument(self, name: str, value: Pointer | Index | Expr, declared: str) -> Argument:
         if isinstance(value, Pointer):

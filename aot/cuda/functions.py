@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from aot.ir.dtypes import DType
+from aot.cuda.nodes import instruction
 from aot.ir.expr import Expr, apply, const, select
 from aot.ir.ops import Op
 
@@ -17,17 +17,6 @@ _WHOLE_ERFC = (
     *(-1.6555545e-5, 2.0342645e-4, -7.034577e-4, -2.0351373e-3),
     *(2.9311283e-2, -0.14893264, -0.91832995, -1.627914),
 )
-
-
-class Instruction(Expr):
-    """One PTX instruction on float32 values."""
-
-    name: str
-    operands: tuple[Expr, ...]
-
-
-def instruction(name: str, *operands: Expr) -> Expr:
-    return Instruction(DType.float32, name, operands)
 
 
 def rough_exp(x: Expr, subnormals: bool) -> Expr:

@@ -1,48 +1,45 @@
 """The routes of a kernel that fusion made."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from aot.cuda import layout
-from aot.cuda.candidates import candidates
-from aot.cuda.compile import Compiler
-from aot.cuda.defaults import Choice, default_schedules, relieved
-from aot.cuda.emit import emit
-from aot.cuda.joint import joint_at
-from aot.cuda.layout import Addressings
 from aot.cuda.legalize import cheapened
-from aot.cuda.online import in_fewer_passes
-from aot.cuda.routes import STEPS_PER_PART, Route, Step, Wanted
-from aot.cuda.schedule import Schedule, Style
-from aot.cuda.words import in_words
+from aot.cuda.routes import Dispatch, Route, Wanted, launch_of
+from aot.cuda.schedule import access
+from aot.cuda.schedule.access import Addressings
+from aot.cuda.schedule.base import Schedule
+from aot.cuda.schedule.defaults import Choice, default_schedules
+from aot.cuda.schedule.folds import MAGIC_ZERO, STEPS_PER_PART, Columns, Folding, Rows
+from aot.cuda.schedule.online import in_fewer_passes
+from aot.cuda.schedule.pointwise import Flat, Pairwise
+from aot.cuda.schedule.target import TARGET
+from aot.cuda.schedule.text import parse_schedule
+from aot.cuda.schedule.words import in_words
+from aot.cuda.toolchain.compile import Compiler
+from aot.cuda.tune.candidates import candidates
 from aot.fuse.address import addressed, is_dense
 from aot.fuse.packing import pack_reused_operands
 from aot.fuse.split import split_rows
 from aot.ir.expr import FALSE, TRUE, Apply, Expr, Leeway, all_of, with_leeway
-from aot.ir.index import ONE, Index, axes_of, ceil_divide, maximum, points_in
+from aot.ir.index import ZERO, Index, Symbol, axes_of, ceil_divide, maximum, points_in
 from aot.ir.kernel import Kernel, Plan, Store
 from aot.ir.node import Node, rewrite
 from aot.ir.tensor import Buffer
 from aot.store.graphs import graph_digest
 
-# About the warps that a large GPU holds at once.
-_SPLIT_WARPS = 8192
 # A math function's rare path spills a little.
 _TOLERATED_SPILL_BYTES = 64
 
 
-class FusedStep(Step):
+class FusedDispatch(Dispatch):
     def __init__(self, position: int, kernel: Kernel, plan: Plan) -> None:
         self.position = position
-        self._plan = plan
+        self.reads, self.writes = kernel.reads, kernel.writes
         self.kernels = Addressings(addressed(kernel, plan, True), addressed(kernel, plan, False))
         self._is_dense = is_dense(kernel, plan)
-        self._in_place = any(
-            written is read or (written, read) in plan.may_alias
-            for written in kernel.writes
-            for read in kernel.reads
-        )
+        self._in_place = may_run_in_place(kernel, plan)
         self._rewritten = functools.cache(_rewritten)
 
     @property
@@ -53,47 +50,53 @@ class FusedStep(Step):
     def shape(self) -> tuple[Index, Index]:
         """With no passes, a row lies along the fastest axis."""
         kernel = self.kernels.dense
-        fastest = layout.fastest_outer(kernel)
+        fastest = access.fastest_outer(kernel)
         if kernel.inner or fastest is None or len(kernel.outer) == 1:
             return self.kernels.rows, self.kernels.length
         return points_in(x for x in kernel.outer if x is not fastest), fastest.extent
 
     def default_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:
-        return _unspilled(default_schedules(self.kernels), self.route, compiler, wanted)
-
-    def joint_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:
-        if joint := joint_at(self._plan, self.position):
-            yield from _unspilled(joint.default_schedules(), joint.route, compiler, wanted)
+        return unspilled(default_schedules(self.kernels), self.route, compiler, wanted)
 
     def candidates(self, rows: int, length: int) -> list[str]:
         return [str(schedule) for schedule in candidates(self.kernels.dense, rows, length)]
 
     def routes(self, schedule: str, when: Expr, target: str) -> list[Route]:
-        return [replace(self.route(Schedule.parse(schedule), when), target=target)]
+        return [built_for(target, self.route(parse_schedule(schedule), when))]
 
     def route(self, schedule: Schedule, when: Expr = TRUE) -> Route:
         kernel = self.kernels.dense if schedule.dense else self.kernels.strided
-        kernel = self._rewritten(kernel, schedule.resident)
-        pieces, scratch, steps = [kernel], list[Buffer](), ONE
+        kernel = self._rewritten(kernel, schedule.has("resident"))
+        assert schedule.is_legal(kernel), schedule
+        pieces, scratch = [kernel], list[Buffer]()
+        symbols: dict[Symbol, Index] = {MAGIC_ZERO: ZERO}
         layout_fits = self._is_dense if schedule.dense else TRUE
-        if schedule.split:
+        if isinstance(schedule, Folding) and schedule.split:
             pieces, scratch = split_rows(kernel, STEPS_PER_PART * schedule.step, "part")
-            steps = self._steps_per_part(schedule)
-        elif schedule.style is Style.PRODUCT and (packed := pack_reused_operands(kernel, "packed")):
+            symbols[STEPS_PER_PART] = self._steps_per_part(schedule)
+        elif isinstance(schedule, Pairwise) and (packed := pack_reused_operands(kernel, "packed")):
             pieces, scratch = list(packed.kernels), packed.temporaries
-        elif schedule.words and (worded := in_words(kernel)):
+        elif schedule.has("words") and (worded := in_words(kernel)):
             pieces, layout_fits = [worded[0]], layout_fits & worded[1]
-        launches = tuple(emit(x, _for_piece(x, schedule), self._in_place) for x in pieces)
+        each = [(piece, _for_piece(piece, schedule)) for piece in pieces]
+        launches = tuple(launch_of(x.lower(piece, self._in_place), x.name) for piece, x in each)
         condition = all_of(when, layout_fits, *(launch.condition for launch in launches))
-        return Route(str(schedule), launches, when, condition, tuple(scratch), steps)
+        return Route(str(schedule), launches, when, condition, tuple(scratch), symbols)
 
-    def _steps_per_part(self, schedule: Schedule) -> Index:
+    def _steps_per_part(self, schedule: Folding) -> Index:
         """Depends on sizes alone, so that every GPU gives the same bits."""
-        down = schedule.style is Style.COLUMNS
-        rows_in_block = schedule.fast * schedule.vector if down else schedule.slow
-        blocks = ceil_divide(self.kernels.rows, rows_in_block)
+        blocks = ceil_divide(self.kernels.rows, schedule.rows)
         work = ceil_divide(self.kernels.length, schedule.step) * blocks
-        return maximum(ceil_divide(work, _SPLIT_WARPS // schedule.warps), 1)
+        return maximum(ceil_divide(work, TARGET.warps // schedule.warps), 1)
+
+
+def may_run_in_place(kernel: Kernel, plan: Plan) -> bool:
+    pairs = itertools.product(kernel.writes, kernel.reads)
+    return any(written is read or (written, read) in plan.may_alias for written, read in pairs)
+
+
+def built_for(target: str, route: Route) -> Route:
+    return replace(route, launches=tuple(replace(x, target=target) for x in route.launches))
 
 
 def _without_annotations(node: Node) -> Node:
@@ -103,16 +106,16 @@ def _without_annotations(node: Node) -> Node:
     return with_leeway(node, Leeway.NONE) if isinstance(node, Apply) else node
 
 
-def _unspilled(
+def unspilled(
     choices: Iterable[Choice],
     make_route: Callable[[Schedule, Expr], Route],
     compiler: Compiler,
     wanted: Wanted,
 ) -> Iterator[Route]:
-    """Each choice's route, or one for the same calls that spills less. A resident one may go."""
+    """Each choice's route, or a relieved one if it spills. A resident one may be dropped."""
     for schedule, when in dict.fromkeys(x for x in choices if x[1] is not FALSE):
         tried = []
-        for each in (schedule, *relieved(schedule)):
+        for each in (schedule, *schedule.relieved()):
             route = make_route(each, when)
             if route.condition is FALSE or not wanted(route):
                 break
@@ -121,7 +124,7 @@ def _unspilled(
                 break
             tried.append((spill, route))
         else:
-            if not schedule.resident:
+            if not schedule.has("resident"):
                 yield min(tried, key=lambda pair: pair[0])[1]
 
 
@@ -137,13 +140,12 @@ def _rewritten(kernel: Kernel, resident: bool) -> Kernel:
 
 def _for_piece(kernel: Kernel, schedule: Schedule) -> Schedule:
     """Pieces that only pack an operand or join partial results are small, and wait on latency."""
-    if schedule.style is Style.PRODUCT and not kernel.inner:
-        return Schedule(Style.FLAT, wide=schedule.wide)
-    if not schedule.split or axes_of(*(axis.extent for axis in kernel.inner)):
+    is_helper = not kernel.inner if isinstance(schedule, Pairwise) else schedule.has("split")
+    if not is_helper or axes_of(*(axis.extent for axis in kernel.inner)):
         return schedule
-    plain = Schedule(Style.FLAT, wide=schedule.wide)
+    # Wide, so that the routes for narrow and wide indices share them.
     if not kernel.inner:
-        return plain
-    if schedule.style is Style.ROWS:
-        return replace(plain, style=Style.ROWS, fast=256, warps=4)
-    return replace(plain, style=Style.COLUMNS, slow=128, fast=8, warps=8)
+        return Flat(wide=True)
+    return (
+        Rows(1, 256, wide=True) if isinstance(schedule, Rows) else Columns(128, 8, 1, 8, wide=True)
+    )

@@ -4,24 +4,25 @@ import functools
 import itertools
 import os
 import pickle
-import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import aot
-from aot.cuda import images, repack
-from aot.cuda import tuning as tuning_file
-from aot.cuda.authored import AuthoredStep
-from aot.cuda.compile import PTX, Compiled, Compiler, capability, triton_version
+from aot.cuda import repack
+from aot.cuda.authored import AuthoredDispatch
+from aot.cuda.dispatches import dispatches_of, runs_on_gpu
 from aot.cuda.launcher import launcher
 from aot.cuda.model import GpuCode, KernelReport, Request, Spare
-from aot.cuda.routes import Launch, Route, Step, Wanted
-from aot.cuda.steps import runs_on_gpu, steps_of
-from aot.cuda.tuning import Entry
-from aot.cuda.workers import in_workers
+from aot.cuda.routes import Dispatch, Launch, Route, Wanted
+from aot.cuda.toolchain import images
+from aot.cuda.toolchain.compile import PTX, Compiled, Compiler, capability, triton_version
+from aot.cuda.toolchain.workers import in_workers
+from aot.cuda.tune import tuning as tuning_file
+from aot.cuda.tune.tuning import Entry
 from aot.emit.cxx import Unit
+from aot.emit.listing import routine_text
 from aot.errors import AuthorError
 from aot.processes import Advance, unreported
 from aot.store.cache import Cache, digest, digest_of_modules
@@ -123,46 +124,43 @@ def _build(
         return _Built(None, (), {})
     routes, reports, used = [], list[KernelReport](), list[Entry]()
     kernels: dict[str, Compiled] = {}
-    steps = list(steps_of(request.plan))
+    dispatches = list(dispatches_of(request.plan))
     reached = [target for target in compiler.targets if target not in request.unreached]
-    refusals = _refusals(request, steps, replace(compiler, targets=reached))
-    whole, able = compiler, replace(compiler, targets=[x for x in reached if x not in refusals])
-    for step in steps:
-        is_authored = isinstance(step, AuthoredStep)
-        compiler = _named(able if is_authored else whole, request, step)
-        applying = [entry for entry in entries if tuning_file.applies(entry, step)]
+    refusals = _refusals(dispatches, replace(compiler, targets=reached))
+    able = replace(compiler, targets=[x for x in reached if x not in refusals])
+    for dispatch in dispatches:
+        is_authored = isinstance(dispatch, AuthoredDispatch)
+        applying = [entry for entry in entries if tuning_file.applies(entry, dispatch)]
         usable = (x for x in applying if not (is_authored and x.architecture in refusals))
-        tuned = [route for entry in usable for route in tuning_file.routes(entry, step)]
+        tuned = [route for entry in usable for route in tuning_file.routes(entry, dispatch)]
         used += applying
-        joint, default = step.joint_routes(compiler, wanted), step.default_routes(compiler, wanted)
-        routes.append([*joint, *tuned, *default])
+        routes.append([*tuned, *dispatch.default_routes(able if is_authored else compiler, wanted)])
         for route in routes[-1]:
             for piece, launch in enumerate(route.launches, 1):
-                compiled = compiler.compile(launch.source, route.target)
-                kernels.setdefault(_symbol(route, launch), compiled)
+                compiled = compiler.compile(launch.source, launch.target)
+                kernels.setdefault(_symbol(launch), compiled)
                 part = f", {piece} of {len(route.launches)}" * (len(route.launches) > 1)
-                about = route.schedule + part, route.describe(), launch.source.text(compiler.name)
-                reports.append(
-                    KernelReport(
-                        compiled.name, step.position, *about, compiled.resources, is_authored
-                    )
+                about = compiled.name, dispatch.position, route.schedule + part, route.describe()
+                code = (
+                    launch.source.text(),
+                    compiled.resources,
+                    is_authored,
+                    _loops(launch, compiler),
                 )
-    unit = launcher(request.plan, routes, _symbol)
+                reports.append(KernelReport(*about, *code))
+    unit = launcher(request.plan, list(zip(dispatches, routes, strict=True)), _symbol)
     return _Built(unit, tuple(reports), kernels, tuple(used), refusals)
 
 
-def _named(compiler: Compiler, request: Request, step: Step) -> Compiler:
-    words = re.findall(r"[A-Za-z0-9]+", f"aot {request.label} {step.position}")
-    return replace(compiler, name="_".join(words))
+def _loops(launch: Launch, compiler: Compiler) -> str:
+    return routine_text(launch.routine) if launch.routine and not compiler.cache else ""
 
 
-def _refusals(
-    request: Request, steps: Sequence[Step], compiler: Compiler
-) -> dict[str, AuthorError]:
+def _refusals(dispatches: Sequence[Dispatch], compiler: Compiler) -> dict[str, AuthorError]:
     refusals: dict[str, AuthorError] = {}
-    authored = [step for step in steps if isinstance(step, AuthoredStep)]
-    for target, step in itertools.product(compiler.targets, authored):
-        if refusal := step.refusal(target, _named(compiler, request, step)):
+    authored = [x for x in dispatches if isinstance(x, AuthoredDispatch)]
+    for target, dispatch in itertools.product(compiler.targets, authored):
+        if refusal := dispatch.refusal(target, compiler):
             refusals.setdefault(target, refusal)
     return refusals
 
@@ -189,13 +187,12 @@ def _notes(request: Request, refusals: Mapping[str, AuthorError]) -> tuple[str, 
 
 
 def _build_copies(compiler: Compiler, _: Wanted) -> _Built:
-    sources = {images.FLAT_COPY: repack.flat_copy(), images.TILED_COPY: repack.tiled_copy()}
-    kernels = {name: replace(compiler, name=name).compile(x) for name, x in sources.items()}
-    return _Built(None, (), kernels)
+    sources = repack.flat_copy(), repack.tiled_copy()
+    return _Built(None, (), {source.name: compiler.compile(source) for source in sources})
 
 
-def _symbol(route: Route, launch: Launch) -> str:
-    return f"aot_gpu_{digest(repr(launch.source), route.target or '')[:16]}"
+def _symbol(launch: Launch) -> str:
+    return f"aot_gpu_{digest(repr(launch.source), launch.target or '')[:16]}"
 
 
 def _plan_digest(request: Request) -> str:
@@ -207,8 +204,8 @@ def _plan_digest(request: Request) -> str:
 @functools.cache
 def _compiler_digest() -> str:
     root = Path(aot.__file__).parent
-    files = [x for stage in ("ir", "emit", "fuse", "cuda") for x in (root / stage).glob("*.py")]
-    return digest_of_modules(files)
+    stages = ("ir", "loops", "emit", "fuse", "cuda")
+    return digest_of_modules(x for stage in stages for x in (root / stage).rglob("*.py"))
 
 
 def _results(tasks: Mapping[str, _Task], cache: Cache, jobs: int) -> Iterator[tuple[str, _Built]]:

@@ -6,14 +6,16 @@ column in registers. A second kernel adds up the blocks' totals in a fixed order
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from aot.cuda import layout
-from aot.cuda.defaults import Choice
-from aot.cuda.emit import emit
+from aot.cuda.fused import unspilled
 from aot.cuda.legalize import cheapened
-from aot.cuda.routes import STEPS_PER_PART, Route
-from aot.cuda.schedule import MAX_WARPS, Schedule, Style
+from aot.cuda.routes import Dispatch, Route, Wanted, launch_of
+from aot.cuda.schedule import access
+from aot.cuda.schedule.base import MAX_WARPS, Schedule
+from aot.cuda.schedule.defaults import Choice
+from aot.cuda.schedule.folds import STEPS_PER_PART, Columns, JointRows
+from aot.cuda.toolchain.compile import Compiler
 from aot.fuse.address import addressed, is_dense
 from aot.fuse.loops import rename
 from aot.fuse.merge import forwarded
@@ -29,14 +31,15 @@ from aot.ir.tensor import Buffer, temporary
 _SHORTEST_ROW = 33
 # The longest row that each schedule takes.
 _WIDTHS = (128, 512, 1024, 2048, 4096, 8192)
-# Of each array, in one turn.
+# What one warp loads of each array in one turn.
 _WARP_BYTES = 1024
 # About the points that a large GPU has the registers to work on at once.
 _OPEN_POINTS = 1 << 20
 
 
-@dataclass(frozen=True)
-class Joint:
+@dataclass
+class JointDispatch(Dispatch):
+    position: int
     # Addressed, for contiguous arrays. Its merging stores are the columns' terms.
     rows: Kernel
     # The second step, less its stores along the rows.
@@ -45,37 +48,47 @@ class Joint:
     sums: dict[Reduce, Buffer]
     plan: Plan
 
-    def default_schedules(self) -> Iterator[Choice]:
+    def __post_init__(self) -> None:
+        steps = self.plan.steps[self.position : self.position + 2]
+        self.reads = [buffer for step in steps for buffer in step.reads]
+        self.writes = [buffer for step in steps for buffer in step.writes]
+        self.skips = len(steps)
+
+    def default_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:
+        return unspilled(self._default_schedules(), self.route, compiler, wanted)
+
+    def _default_schedules(self) -> Iterator[Choice]:
         rows, length = self.rows, points_in(self.rows.inner)
-        vector, shortest = layout.vector_along(rows, rows.inner[-1]), _SHORTEST_ROW
-        sizes = (x.dtype.itemsize for x in layout.streamed_loads(rows))
+        vector, shortest = access.vector_along(rows, rows.inner[-1]), _SHORTEST_ROW
+        sizes = (x.dtype.itemsize for x in access.streamed_loads(rows))
         per_warp = max(_WARP_BYTES // max(sizes, default=4), 32 * vector)
         for width in _WIDTHS:
             slow, warps = max(per_warp // width, 1), min(max(width // per_warp, 1), MAX_WARPS)
-            shape = Schedule(Style.ROWS, slow, width // vector, vector, warps, resident=True)
-            yield replace(shape, joint=True, dense=True), at_least(length, shortest)
+            shape = JointRows(slow, width // vector, vector, warps, resident=True, dense=True)
+            yield shape, at_least(length, shortest)
             shortest = width + 1
 
     def route(self, schedule: Schedule, when: Expr) -> Route:
+        assert isinstance(schedule, JointRows)
         rows, count = self.rows, points_in(self.rows.outer)
         steps = ceil_divide(count, _OPEN_POINTS // schedule.step)
         blocks = ceil_divide(count, schedule.slow * STEPS_PER_PART)
         partials = {x: _partials(terms, blocks) for x, terms in self.sums.items()}
         homes = {self.sums[x]: home for x, home in partials.items()}
         stores = (Store(homes.get(x.buffer, x.buffer), *x.fields[1:]) for x in rows.stores)
-        totals = Schedule(Style.COLUMNS, 128, 8, warps=8)
-        launches = (
-            emit(cheapened(Kernel(rows.outer, tuple(stores))), schedule, in_place=False),
-            emit(cheapened(self._totals(partials, blocks)), totals, in_place=True),
-        )
+        summing = schedule.lower(cheapened(Kernel(rows.outer, tuple(stores))), in_place=False)
+        totals = Columns(128, 8, warps=8).lower(cheapened(self._totals(partials, blocks)), True)
+        launches = launch_of(summing, "joint"), launch_of(totals, Columns.name)
         when &= at_least(count, 1)
         needs = [is_dense(x, self.plan) for x in (self.rows, self.columns)]
         condition = all_of(when, *needs, *(launch.condition for launch in launches))
         scratch = tuple(partials.values())
-        # The barriers that one array in two roles needs would stop rows from being fetched ahead.
+        # Running in place would take barriers, which stop rows from being fetched ahead.
         pairs = itertools.product(self.rows.writes, self.plan.interface.arrays)
         distinct = tuple(pair for pair in pairs if pair in self.plan.may_alias)
-        return Route(str(schedule), launches, when, condition, scratch, steps, None, 2, distinct)
+        return Route(
+            str(schedule), launches, when, condition, scratch, {STEPS_PER_PART: steps}, distinct
+        )
 
     def _totals(self, partials: dict[Reduce, Buffer], blocks: Index) -> Kernel:
         block, column = Axis("r0", blocks), place_in(self.columns.outer)
@@ -90,7 +103,7 @@ def _partials(terms: Buffer, blocks: Index) -> Buffer:
     return temporary(terms.dtype, terms.name, blocks, product(terms.shape))
 
 
-def joint_at(plan: Plan, position: int) -> Joint | None:
+def joint_at(plan: Plan, position: int) -> JointDispatch | None:
     """The step at that position joined with the next, if they have this shape."""
     match plan.steps[position : position + 2]:
         case (Kernel() as first, Kernel() as second) if _is_candidate(first, second):
@@ -116,9 +129,11 @@ def joint_at(plan: Plan, position: int) -> Joint | None:
     needed = {*plan.interface.arrays, *sums.values(), *_read_after_sums(columns), *later}
     rows = Kernel(rows.outer, tuple(store for store in rows.stores if store.buffer in needed))
     rows = addressed(rows, plan, dense=True)
-    if not rows.inner or layout.runs_down_columns(rows) or not _is_safe(rows, columns, plan):
+    if not rows.inner or access.runs_down_columns(rows):
         return None
-    return Joint(rows, columns, sums, plan)
+    if not {*rows.reads, *_read_after_sums(columns)}.isdisjoint(rows.writes):
+        return None
+    return JointDispatch(position, rows, columns, sums, plan)
 
 
 def _is_candidate(first: Kernel, second: Kernel) -> bool:
@@ -138,15 +153,6 @@ def _is_plain_sum(fold: Fold) -> bool:
     if not isinstance(fold, Reduce) or find(Fold, *fold.operands) or dtype.itemsize < 4:
         return False
     return fold.combiner is elementary(Op.ADD, dtype)
-
-
-def _is_safe(rows: Kernel, columns: Kernel, plan: Plan) -> bool:
-    """The plan counts on the first step's end before the second's start, to share memory."""
-    touched = {*rows.reads, *_read_after_sums(columns)}
-    slots = (set(slot) for slot in plan.slots)
-    return touched.isdisjoint(rows.writes) and not any(
-        len(slot & {*touched, *rows.writes}) > 1 and slot & set(rows.writes) for slot in slots
-    )
 
 
 def _read_after_sums(columns: Kernel) -> set[Buffer]:

@@ -1,12 +1,12 @@
-"""The C++ that picks each step's route at the call, and launches it."""
+"""The C++ that picks each dispatch's route at the call, and launches it."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from aot.cuda.arguments import HOST_FORMATS, Argument, Flag, Integer, Multiplier, Offset, Shift
-from aot.cuda.compile import PTX
-from aot.cuda.routes import STEPS_PER_PART, Launch, Route
+from aot.cuda.routes import Dispatch, Launch, Route
+from aot.cuda.toolchain.compile import PTX
 from aot.emit.cxx import (
     WORKSPACE_ALIGNMENT,
     FrameLayout,
@@ -24,58 +24,103 @@ from aot.ir.kernel import Plan
 from aot.ir.node import postorder
 from aot.ir.ops import Op
 from aot.ir.tensor import Buffer
+from aot.loops.memory import share_slots
 
 MAX_ARGUMENTS = 480  # a launch's parameters must fit in 4 KiB
 
 
-def launcher(
-    plan: Plan, steps: Sequence[Sequence[Route]], symbol: Callable[[Route, Launch], str]
-) -> Unit:
-    """A call takes the first route of each step that it fits."""
+Choices = Sequence[tuple[Dispatch, Sequence[Route]]]
+
+
+def launcher(plan: Plan, choices: Choices, symbol: Callable[[Launch], str]) -> Unit:
+    """At each dispatch, a call takes the first route that it fits."""
     out = Writer()
-    code = _Launcher(plan, out, symbol)
+    slots = share_slots([dispatch for dispatch, _ in choices])
+    code = _Launcher(plan, FrameLayout(plan.interface, slots, _needed_if(choices)), out, symbol)
     with out.block("namespace planned"):
         code.layout.write_workspace(out)
     out.line("using planned::slot_start;")
+    for at, (dispatch, routes) in enumerate(choices):
+        code.write_scratch_bytes(f"scratch{at}", routes)
+        code.write_dispatch(f"dispatch{at}", dispatch, routes)
     with out.block("size_t workspace_bytes(const Frame& frame)"):
         out.line("int64_t scratch = 0;")
-        for route in (route for routes in steps for route in routes if route.scratch):
-            with out.block(f"if ({code.sizes_fit(route)})"):
-                out.line(f"scratch = maximum(scratch, {code.scratch_bytes(route, route.scratch)});")
+        for at in (at for at, (_, routes) in enumerate(choices) if any(x.scratch for x in routes)):
+            out.line(f"scratch = maximum(scratch, scratch{at}(frame));")
         out.line("return planned::workspace_bytes(frame) + scratch;")
-    out.line("// Each returns how many steps it has carried out, or 0 if it failed.")
-    for at, routes in enumerate(steps):
-        with out.block(f"int step{at}([[maybe_unused]] const Frame& frame)"):
-            for route in routes:
-                with out.block(f"if ({code.fits(route)})"):
-                    code.write_launches(route)
-            if routes and all(route.target not in (None, PTX) for route in routes):
-                kernels = [symbol(route, route.launches[0]) for route in routes]
-                lacks = " && ".join(f"!cuda::runs_cubin_of({kernel})" for kernel in kernels)
-                out.line(f"if ({lacks}) return cuda::fail_as_unloadable({kernels[0]});")
-            out.line("return cuda::fail_as_too_large();")
     with out.block("uint32_t run([[maybe_unused]] const Frame& frame)"):
         out.line("[[maybe_unused]] int ahead = 1;")
-        for at in range(len(steps)):
-            out.line(f"if (!--ahead && !(ahead = step{at}(frame))) return kReported;")
+        for at in range(len(choices)):
+            out.line(f"if (!--ahead && !(ahead = dispatch{at}(frame))) return kReported;")
         out.line("return 0;")
-    names = dict.fromkeys(symbol(x, y) for routes in steps for x in routes for y in x.launches)
+    names = dict.fromkeys(symbol(y) for _, routes in choices for x in routes for y in x.launches)
     declarations = "".join(f"extern const aot::cuda::Kernel {name};\n" for name in names)
     unit = make_unit("cuda", "runtime/cuda_launch.h", out.text(), code.layout.constants)
     return replace(unit, source=f'#include "runtime/cuda_launch.h"\n{declarations}{unit.source}')
 
 
+def _needed_if(choices: Choices) -> dict[Buffer, expr.Expr]:
+    """The temporaries that a call which is sure to take a shortcut needs no room for."""
+    needed: dict[Buffer, expr.Expr] = {}
+    for at, (shortcut, routes) in enumerate(choices):
+        sure = [x.condition for x in routes if x.depends_on_sizes_alone and _is_plain(x)]
+        if shortcut.skips and sure:
+            skipped = choices[at + 1 : at + 1 + shortcut.skips]
+            written = {buffer for dispatch, _ in skipped for buffer in dispatch.writes}
+            unused = written.difference(shortcut.reads, shortcut.writes)
+            needed |= dict.fromkeys(unused, ~expr.joined(Op.OR, sure))
+    return needed
+
+
+def _is_plain(route: Route) -> bool:
+    """Whether its condition is all that it asks of the sizes, in the plan's own symbols."""
+    has_multiples = any(launch.multiples for launch in route.launches)
+    return not has_multiples and route.condition.free.isdisjoint(route.symbols)
+
+
 class _Launcher:
-    def __init__(self, plan: Plan, out: Writer, symbol: Callable[[Route, Launch], str]) -> None:
-        self.layout = FrameLayout(plan.interface, plan.slots)
+    def __init__(
+        self, plan: Plan, layout: FrameLayout, out: Writer, symbol: Callable[[Launch], str]
+    ) -> None:
+        self.layout = layout
         self._reals = plan.interface.reals
         self._out = out
         self._symbol = symbol
 
+    def write_scratch_bytes(self, name: str, routes: Sequence[Route]) -> None:
+        """The most that a route which the call could take needs, whatever its pointers are."""
+        out = self._out
+        if not any(route.scratch for route in routes):
+            return
+        last = max(at for at, route in enumerate(routes) if route.scratch)
+        with out.block(f"int64_t {name}([[maybe_unused]] const Frame& frame)"):
+            out.line("int64_t most = 0;")
+            for route in routes[: last + 1]:
+                if route.scratch or route.depends_on_sizes_alone:
+                    with out.block(f"if ({self._sizes_fit(route)})"):
+                        out.line(f"most = maximum(most, {self._bytes(route, route.scratch)});")
+                        if route.depends_on_sizes_alone:
+                            out.line("return most;")
+            out.line("return most;")
+
+    def write_dispatch(self, name: str, dispatch: Dispatch, routes: Sequence[Route]) -> None:
+        """A function that returns how many dispatches to move on by, or 0 if it failed."""
+        out = self._out
+        with out.block(f"int {name}([[maybe_unused]] const Frame& frame)"):
+            for route in routes:
+                with out.block(f"if ({self._fits(route)})"):
+                    self._write_launches(route)
+                    out.line(f"return {1 + dispatch.skips};")
+            if routes and all(route.target not in (None, PTX) for route in routes):
+                kernels = [self._symbol(route.launches[0]) for route in routes]
+                lacks = " && ".join(f"!cuda::runs_cubin_of({kernel})" for kernel in kernels)
+                out.line(f"if ({lacks}) return cuda::fail_as_unloadable({kernels[0]});")
+            out.line("return 1;" if dispatch.skips else "return cuda::fail_as_too_large();")
+
     def _namer(self, route: Route) -> Callable[[Symbol], str]:
         def name(symbol: Symbol) -> str:
-            if symbol is STEPS_PER_PART:
-                return f"({self.layout.index(route.steps_per_part)})"
+            if symbol in route.symbols:
+                return f"int64_t({self._index(route, route.symbols[symbol])})"
             return self.layout.index(as_index(symbol))
 
         return name
@@ -83,7 +128,7 @@ class _Launcher:
     def _index(self, route: Route, index: Index) -> str:
         return index_text(index, self._namer(route))
 
-    def sizes_fit(self, route: Route) -> str:
+    def _sizes_fit(self, route: Route) -> str:
         return " && ".join(self._size_tests(route)) or "true"
 
     def _size_tests(self, route: Route) -> list[str]:
@@ -98,23 +143,23 @@ class _Launcher:
             ]
         return list(dict.fromkeys(tests))
 
-    def fits(self, route: Route) -> str:
+    def _fits(self, route: Route) -> str:
         tests = self._size_tests(route)
         for launch in route.launches:
             for buffer, alignment in launch.aligned.items():
                 tests.append(f"cuda::word({self.layout.pointer(buffer)}) % {alignment} == 0")
         tests += [" != ".join(map(self.layout.pointer, pair)) for pair in route.distinct]
-        if route.target and route.target != PTX:
-            tests.append(f"cuda::runs_cubin_of({self._symbol(route, route.launches[0])})")
+        specific = (x for x in route.launches if x.target not in (None, PTX))
+        tests += [f"cuda::runs_cubin_of({self._symbol(launch)})" for launch in specific]
         return " && ".join(dict.fromkeys(tests)) or "true"
 
-    def scratch_bytes(self, route: Route, buffers: Sequence[Buffer]) -> str:
+    def _bytes(self, route: Route, buffers: Sequence[Buffer]) -> str:
         size = ZERO
         for buffer in buffers:
             size += ceil_divide(product(buffer.shape) * buffer.dtype.itemsize, WORKSPACE_ALIGNMENT)
         return self._index(route, size * WORKSPACE_ALIGNMENT)
 
-    def write_launches(self, route: Route) -> None:
+    def _write_launches(self, route: Route) -> None:
         for launch in route.launches:
             if len(launch.arguments) > MAX_ARGUMENTS:
                 cause = f"a GPU kernel would take more than {MAX_ARGUMENTS} arrays and sizes"
@@ -124,10 +169,9 @@ class _Launcher:
                     for argument in launch.arguments:
                         self._out.line(f"{self._word(route, argument)},")
                 grid = ", ".join(self._index(route, extent) for extent in launch.grid)
-                kernel, count = self._symbol(route, launch), len(launch.arguments)
+                kernel, count = self._symbol(launch), len(launch.arguments)
                 call = f"{kernel}, {{{grid}}}, arguments, {count}, frame.stream"
                 self._out.line(f"if (!cuda::launch({call})) return 0;")
-        self._out.line(f"return {route.covers};")
 
     def _word(self, route: Route, argument: Argument) -> str:
         match argument:
@@ -144,7 +188,7 @@ class _Launcher:
                 offset = self._index(route, elements * buffer.dtype.itemsize)
                 return f"cuda::word({self.layout.pointer(buffer)}) + ({offset})"
             case Buffer() if argument in route.scratch:
-                before = self.scratch_bytes(route, route.scratch[: route.scratch.index(argument)])
+                before = self._bytes(route, route.scratch[: route.scratch.index(argument)])
                 return f"cuda::word(frame.workspace + planned::workspace_bytes(frame) + {before})"
             case Buffer():
                 return f"cuda::word({self.layout.pointer(argument)})"

@@ -3,9 +3,9 @@
 import math
 
 from aot.cuda import functions
-from aot.cuda.functions import instruction
+from aot.cuda.nodes import instruction
 from aot.fuse.precision import erf_argument
-from aot.ir.dtypes import DType
+from aot.ir.dtypes import DType, signed
 from aot.ir.expr import (
     Apply,
     Cast,
@@ -19,12 +19,15 @@ from aot.ir.expr import (
     cast,
     const,
     index_value,
+    same_index,
     select,
 )
 from aot.ir.index import axes_of
 from aot.ir.kernel import Kernel
 from aot.ir.node import Node, rewrite
 from aot.ir.ops import Op
+from aot.ir.reduce import Reduce, elementary
+from aot.loops.tiles import Lane, Rarely, Shuffle
 
 
 def cheapened(kernel: Kernel) -> Kernel:
@@ -98,7 +101,19 @@ def expansion(node: Node) -> Expr | None:
             return bitcast(_to_float8(const(value, DType.float32), dtype), dtype)
         case Const(dtype, _) if dtype.is_narrow_float:
             return Cast(dtype, const(node.value, DType.float32))
+        case Shuffle(_, operand, lane, (position,)):
+            return _slice(operand, lane, position)
+        case Rarely():
+            return node.meaning
     return None
+
+
+def _slice(tile: Expr, lane: Lane, position: int) -> Expr:
+    """Triton cannot index a tile, so this joins the bits of one slice with zeros from the rest."""
+    bits = bitcast(tile, signed(tile.dtype.itemsize)) if tile.dtype.is_float else tile
+    alone = select(same_index(lane, position), bits, 0)
+    (joined,) = Reduce((lane,), (alone,), elementary(Op.OR, bits.dtype)).components
+    return bitcast(joined, tile.dtype)
 
 
 def in_32_bits(place: Expr, depth: int = 6) -> Expr | None:

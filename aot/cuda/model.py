@@ -50,6 +50,8 @@ class KernelReport:
     # By architecture; empty if nothing was compiled.
     resources: Mapping[str, Resources]
     is_authored: bool = False
+    # Its loop IR, if it was only explained and not compiled.
+    loops: str = ""
 
 
 @dataclass(frozen=True)

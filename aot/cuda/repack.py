@@ -4,7 +4,8 @@ Both take the pointers, the bytes in a piece, the number of pieces, the rank, an
 dimension's extent and its two strides in bytes, the target's fastest dimension first.
 """
 
-from aot.cuda.source import Source
+from aot.cuda.emit.source import Source
+from aot.cuda.toolchain.images import FLAT_COPY, TILED_COPY
 from aot.emit.writer import Writer
 
 _RANK = 17
@@ -25,7 +26,7 @@ def flat_copy() -> Source:
     out.line("inside = rest < count")
     _write_offsets(out, first=0)
     _write_move(out, "tl.load({}, mask=inside)", "{}")
-    return Source("", _PARAMETERS, out.text(), 8)
+    return Source("", _PARAMETERS, out.text(), 8, FLAT_COPY)
 
 
 def tiled_copy() -> Source:
@@ -42,7 +43,7 @@ def tiled_copy() -> Source:
     out.line("inside = (at1 < extent1)[:, None] & (at0 < extent0)[None, :]")
     # The hint puts neighbouring threads along the last dimension.
     _write_move(out, "tl.trans(tl.load({}, mask=readable))", "tl.max_contiguous({}, (1, 2))")
-    return Source("", _PARAMETERS, out.text(), 8)
+    return Source("", _PARAMETERS, out.text(), 8, TILED_COPY)
 
 
 def _write_offsets(out: Writer, first: int) -> None:

@@ -1,30 +1,44 @@
-"""A route is one way to carry out a plan's step: its launches, and the calls that may take it."""
+"""A route is one way to carry out some of a plan: its launches, and the calls that may take it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from aot.cuda.arguments import Argument
-from aot.cuda.compile import Compilable, Compiler
+from aot.cuda.emit.routine import emit
+from aot.cuda.nodes import Lowered
+from aot.cuda.toolchain.compile import Compilable, Compiler
 from aot.ir.expr import TRUE, Apply, Expr, NonNegative
-from aot.ir.index import ONE, Index, Size
+from aot.ir.index import ONE, Index, Symbol
 from aot.ir.ops import Op
 from aot.ir.printer import index_text
-from aot.ir.tensor import Buffer
-
-# How many steps of its loop each part of a split row takes.
-STEPS_PER_PART = Size("steps per part")
+from aot.ir.tensor import Buffer, Role
+from aot.loops.statements import Routine
 
 
 @dataclass(frozen=True)
 class Launch:
     source: Compilable
     arguments: tuple[Argument, ...]
-    grid: tuple[Index, Index, Index]
+    grid: tuple[Index, ...]
     # What a call must prove: a condition on sizes, what divides some, and arrays' alignments.
     condition: Expr
     multiples: Mapping[Index, int]
     aligned: Mapping[Buffer, int]
+    # The one target that it is built for, if it is not for all.
+    target: str | None = None
+    # What the source was printed from. An author's kernel has none.
+    routine: Routine | None = None
+
+
+def launch_of(lowered: Lowered, family: str) -> Launch:
+    """`family` becomes a part of the kernel's name."""
+    source, arguments = emit(lowered, family)
+    grid = (*(axis.extent for axis in lowered.routine.grid), ONE, ONE)[:3]
+    # The workspace and the constants are always aligned.
+    given = {x: n for x, n in lowered.aligned.items() if x.role in (Role.ARGUMENT, Role.RESULT)}
+    needs = lowered.condition, lowered.multiples, given
+    return Launch(source, arguments, grid, *needs, lowered.target, lowered.routine)
 
 
 @dataclass(frozen=True)
@@ -35,15 +49,21 @@ class Route:
     when: Expr
     # Those, and what it needs to be right. Its launches may ask for alignment too.
     condition: Expr
-    # For a split: the partial results, and the value of STEPS_PER_PART.
+    # The temporaries between its launches.
     scratch: tuple[Buffer, ...] = ()
-    steps_per_part: Index = ONE
-    # The one target that it is built for, if it is not for all.
-    target: str | None = None
-    # The steps that it carries out, from its own on.
-    covers: int = 1
+    # The values of the symbols that its schedule brings in.
+    symbols: Mapping[Symbol, Index] = field(default_factory=dict)
     # Pairs that the plan lets a call give as one array, and that this route does not.
     distinct: tuple[tuple[Buffer, Buffer], ...] = ()
+
+    @property
+    def target(self) -> str | None:
+        return next((launch.target for launch in self.launches if launch.target), None)
+
+    @property
+    def depends_on_sizes_alone(self) -> bool:
+        """Whether a call's sizes and strides tell that it fits, with no pointer known."""
+        return not (self.target or self.distinct or any(x.aligned for x in self.launches))
 
     def describe(self) -> str:
         """The calls that may take it, in words."""
@@ -56,42 +76,46 @@ class Route:
 Wanted = Callable[[Route], bool]
 
 
-class Step(ABC):
-    """A kernel of a plan: one that fusion made, or the author's own."""
+class Dispatch(ABC):
+    """A point in a call at which it takes the first of some routes that it fits."""
 
-    # In the plan.
+    # That of its first step in the plan.
     position: int
-
-    @property
-    @abstractmethod
-    def key(self) -> str:
-        """A digest of what it computes."""
-
-    @property
-    @abstractmethod
-    def shape(self) -> tuple[Index, Index]:
-        """Two sizes that tell one tuned case from another: its rows, and their length."""
+    # What its routes touch, but for their scratch.
+    reads: Sequence[Buffer]
+    writes: Sequence[Buffer]
+    # A shortcut does the work of so many of the dispatches after it. A call that fits none of its
+    # routes goes on to those.
+    skips: int = 0
 
     @abstractmethod
     def default_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:
         """In the order that a call tries them. One that is not wanted is not compiled."""
 
-    def joint_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:
-        """Those that carry out the next step too. A call tries them before all others."""
-        return iter(())
+    @property
+    def key(self) -> str:
+        """A digest of what it computes, for a tuning file."""
+        return ""
 
-    @abstractmethod
+    @property
+    def shape(self) -> tuple[Index, Index]:
+        """Two sizes that tell one tuned case from another: its rows, and their length."""
+        return ONE, ONE
+
     def candidates(self, rows: int, length: int) -> Sequence[str]:
         """The schedules that are worth timing at one shape."""
+        return ()
 
-    @abstractmethod
     def routes(self, schedule: str, when: Expr, target: str) -> Sequence[Route]:
         """For a candidate. A call may fit none of them."""
+        return ()
 
 
 def _condition_text(condition: Expr) -> str:
     if isinstance(condition, Apply):
-        parts = map(_condition_text, condition.operands)
+        parts = [*map(_condition_text, condition.operands)]
+        if condition.op is Op.NOT:
+            return f"not ({parts[0]})"
         return " and ".join(parts) if condition.op is Op.AND else f"({' or '.join(parts)})"
     assert isinstance(condition, NonNegative)
     larger = Index(tuple(term for term in condition.index.terms if term[1] > 0))

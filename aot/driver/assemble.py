@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from aot.cuda import generate as cuda
-from aot.cuda.compile import capability
 from aot.cuda.model import GpuCode, Request, Spare
+from aot.cuda.toolchain.compile import capability
 from aot.driver.failures import FailedOpsError
 from aot.driver.lower import LoweredOp
 from aot.driver.options import Options

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from aot.cuda import tuning
-from aot.cuda.compile import assembler_for
+from aot.cuda.toolchain.compile import assembler_for
+from aot.cuda.tune import tuning
 from aot.driver import assemble
 from aot.driver.options import Options
 from aot.driver.workers import for_each_op

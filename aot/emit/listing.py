@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from aot.emit.scope import Scope
 from aot.emit.writer import Writer
-from aot.ir.expr import TRUE, Const, Expr, NonNegative, Parameter
+from aot.ir.expr import TRUE, Const, Expr, Load, NonNegative, Parameter
 from aot.ir.index import Axis, Index, Variable
 from aot.ir.node import Node
 from aot.ir.printer import index_text, value_text
@@ -109,6 +109,8 @@ class _Listing:
 
 
 def _inputs(node: Node) -> Sequence[Node]:
+    if isinstance(node, Load):
+        return (*node.index, node.mask)
     return () if isinstance(node, Local | Lane | Axis) else node.children
 
 

@@ -21,7 +21,6 @@ from aot.ir.index import ZERO
 from aot.ir.kernel import Chain, ExternalCall, Kernel, Plan, Step
 from aot.ir.layout import memory_shape
 from aot.ir.tensor import Buffer, Program, Role
-from aot.loops.memory import share_slots
 
 # Constant trailing dimensions of up to this many elements are packed with the one before them.
 _SHORT_ROW = 8
@@ -51,7 +50,7 @@ def plan_of_relaxed(program: Program) -> Plan:
     may_alias = aliasable_pairs(interface, merged) - program.reads_after_writes
     if chains:  # they move steps, and write some rows before they have read the others
         may_alias = frozenset(x for x in may_alias if not _is_read_by(chains, x[1]))
-    return Plan(interface, tuple(steps), share_slots(steps), dense_ranks, may_alias, tuple(chains))
+    return Plan(interface, tuple(steps), dense_ranks, may_alias, tuple(chains))
 
 
 def _is_read_by(chains: Sequence[Chain], argument: Buffer) -> bool:

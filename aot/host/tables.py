@@ -267,7 +267,7 @@ class OpTable:
         )
         aliases = sorted((operands[written], operands[other]) for written, other in plan.may_alias)
         temporaries = dict.fromkeys(
-            product(array.shape) * array.dtype.itemsize for slot in plan.slots for array in slot
+            product(array.shape) * array.dtype.itemsize for array in plan.temporaries
         )
         return statics.pointer(
             "Binding",

@@ -19,7 +19,7 @@ from aot.ir.node import Node, find, substitute, walk
 from aot.ir.ops import Op
 from aot.ir.reduce import Fold, Reduce, renamed_axes
 from aot.ir.sort import Sorting
-from aot.ir.tensor import Buffer, Interface
+from aot.ir.tensor import Buffer, Interface, Role
 
 
 class Store(Node):
@@ -196,11 +196,15 @@ class Plan:
 
     interface: Interface
     steps: tuple[Step, ...]
-    # Temporaries are contiguous. Those in one slot are never live together, and share memory.
-    slots: tuple[tuple[Buffer, ...], ...]
     # How many trailing dimensions of each of the interface's arrays the steps take to be
     # contiguous, counting a `...` as three. The runtime repacks an array that is not.
     dense_ranks: Mapping[Buffer, int]
     # Pairs (written, argument) for which a call may pass the very same array.
     may_alias: frozenset[tuple[Buffer, Buffer]]
     chains: tuple[Chain, ...] = ()
+
+    @property
+    def temporaries(self) -> list[Buffer]:
+        """They are contiguous. A back end finds them room once it has scheduled the steps."""
+        used = (buffer for step in self.steps for buffer in (*step.reads, *step.writes))
+        return [buffer for buffer in dict.fromkeys(used) if buffer.role is Role.TEMPORARY]

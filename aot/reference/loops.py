@@ -7,7 +7,7 @@ tasks that touch one element while either writes it.
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,16 +26,21 @@ from aot.reference.interpret import EXCEPTIONS, function_of
 from aot.reference.regions import Array, Region
 from aot.trace.dtypes import to_torch
 
+# Is told of each load, write and barrier: the task's number, the node, and a function that gives
+# any value there, spread along some lanes.
+Watcher = Callable[[int, Node, Callable[[Node, Sequence[Node]], Array]], None]
+
 
 def run_routine(
     routine: s.Routine,
     symbols: Mapping[str, Any],
     memory: Mapping[Buffer, Region],
     atomic_merges: bool = False,
+    watch: Watcher = lambda *_: None,
 ) -> None:
     """`symbols` has the value of each size, stride and real, by name."""
     dimensions = list(dict.fromkeys(x.name for x in routine.nodes if isinstance(x, Lane)))
-    start = functools.partial(_Task, symbols, memory, dimensions, atomic_merges)
+    start = functools.partial(_Task, symbols, memory, dimensions, atomic_merges, watch)
     extents = [int(start(0).value(axis.extent)) for axis in routine.grid]
     with np.errstate(all="ignore"):
         for number, point in enumerate(itertools.product(*map(range, extents))):
@@ -72,6 +77,7 @@ class _Task:
         memory: Mapping[Buffer, Region],
         dimensions: Sequence[str],
         atomic_merges: bool,
+        watch: Watcher,
         number: int,
     ) -> None:
         self.variables: dict[Node, Array] = {}
@@ -79,6 +85,7 @@ class _Task:
         self._memory = dict(memory)
         self._dimensions = dimensions
         self._atomic_merges = atomic_merges
+        self._watch = watch
         self._number = number
         self._values: Scope[Array] = Scope()
 
@@ -98,7 +105,10 @@ class _Task:
                 size = int(self.value(buffer.shape[0]).item()) * buffer.dtype.itemsize
                 self._memory[buffer] = Region(buffer.name, size)
             case s.Store(writes):
-                for write, done in [(x, self._evaluated(x)) for x in writes]:
+                evaluated = [(x, self._evaluated(x)) for x in writes]
+                for write in writes:
+                    self._watch(self._number, write, self._over)
+                for write, done in evaluated:
                     self._write(write, *done)
             case s.For(body, axis):
                 for position in range(int(self.value(axis.extent).item())):
@@ -110,6 +120,8 @@ class _Task:
                     pass
             case s.If(body, condition, otherwise):
                 self.run(body if self.value(condition).any() else otherwise)
+            case s.Barrier():
+                self._watch(self._number, statement, self._over)
             case s.Break():
                 raise _Break
             case _:
@@ -201,6 +213,7 @@ class _Task:
             case expr.Apply(_, op, operands):
                 return function_of(op)(*(known[x] for x in operands))
             case expr.Load():
+                self._watch(self._number, node, self._over)
                 return self._load(node)
             case Intrinsic():
                 return known[node.meaning]
@@ -246,7 +259,7 @@ class _Task:
         return values
 
     def _combined(self, how: Combiner, left: Sequence[Array], right: Sequence[Array]) -> Array:
-        inner = _Task({}, {}, self._dimensions, False, self._number)
+        inner = _Task({}, {}, self._dimensions, False, self._watch, self._number)
         inner.variables.update(zip(how.left + how.right, (*left, *right), strict=True))
         return np.broadcast_arrays(*map(inner.value, how.results), *left)[: len(how.results)]
 
@@ -254,4 +267,6 @@ class _Task:
 def _inputs(node: Node) -> Sequence[Node]:
     if isinstance(node, Intrinsic):
         return (node.meaning,)
+    if isinstance(node, expr.Load):
+        return (*node.index, node.mask)
     return () if isinstance(node, Variable | Local) else node.children

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from aot.cuda.workers import in_workers
+from aot.cuda.toolchain.workers import in_workers
 from tests.conformance import judge, page, samples
 
 

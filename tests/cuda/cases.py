@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from aot.cuda.replay import Call
-from aot.cuda.steps import steps_of
+from aot.cuda.dispatches import dispatches_of
+from aot.cuda.toolchain.compile import Compiler
+from aot.cuda.tune.replay import Call
 from aot.errors import Origin
 from aot.fuse.plan import make_plan
 from aot.manifest.load import parse_op
@@ -14,6 +15,7 @@ from aot.reference.check import Expected
 from aot.trace.model import Returns
 from aot.trace.ops import trace_op
 from aot.trace.samples import sample_arguments, variant_sizes
+from tests.cuda.routines import run_route
 
 
 @dataclass
@@ -46,7 +48,8 @@ class Trial:
         self.case, self.variant, self.sizes = case, variant, sizes
         self.arguments, self.device = arguments, device
         self.plan = make_plan(variant.program)
-        self.steps = list(steps_of(self.plan))
+        self.dispatches = list(dispatches_of(self.plan))
+        self.steps = [dispatch for dispatch in self.dispatches if not dispatch.skips]
 
     def call(self, arguments=None):
         captured = self.variant.program.constants
@@ -56,13 +59,20 @@ class Trial:
     def _expected(self):
         return Expected(self.case.traced, self.case.function, self.arguments)
 
+    def default_routes(self, arguments=None):
+        return [x for _, x in self.call(arguments).chosen(self.dispatches, Compiler([]))]
+
     def run(self, routes, start, arguments=None):
+        """With no `start`, the routines run on the loop IR's interpreter."""
         call = self.call(arguments)
         for result in call.results:
             result.view(-1).view(torch.uint8).fill_(0x7B)
         for route in routes:
             assert call.fits(route)
-            call.prepare(route, start)()
+            if start:
+                call.prepare(route, start)()
+            else:
+                run_route(call, route, arguments or self.arguments)
         return (
             call.results[0] if self.case.traced.returns is Returns.ARRAY else call.results or None
         )

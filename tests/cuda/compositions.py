@@ -22,10 +22,10 @@ from unittest import mock
 import numpy as np
 import torch
 
-from aot.cuda.compile import PTX, Compiled, Compiler, assemble, assemblers_for
-from aot.cuda.device import Device
-from aot.cuda.source import Source
-from aot.cuda.workers import in_workers
+from aot.cuda.emit.source import Source
+from aot.cuda.toolchain.compile import PTX, Compiled, Compiler, assemble, assemblers_for
+from aot.cuda.toolchain.workers import in_workers
+from aot.cuda.tune.device import Device
 from aot.store.cache import Cache, default_cache_folder
 
 
@@ -281,8 +281,8 @@ def main():
         print(json.dumps(counts, indent=2))
         sys.exit(not counts or any("wrong" in count for count in counts.values()))
     if given.no_fences:
-        mock.patch("aot.cuda.compile.has_risky_negation", lambda _: False).start()
-        mock.patch("aot.cuda.compile._own_digest", lambda: "no fences").start()
+        mock.patch("aot.cuda.toolchain.compile.has_risky_negation", lambda _: False).start()
+        mock.patch("aot.cuda.toolchain.compile._own_digest", lambda: "no fences").start()
     triples = tuple(PRIMITIVES) if given.all else given.triples
     compile_into(given.folder, given.architecture, given.jobs, given.dtypes, triples)
 

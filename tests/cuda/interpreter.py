@@ -128,6 +128,9 @@ class _Language:
     def __getattr__(self, name):
         return getattr(tl, name)
 
+    def range(self, count, **_):
+        return range(int(_data(count).item()))
+
     def max(self, values):
         return _like(values, _data(values).max())
 
@@ -169,8 +172,8 @@ def _argument(kind, value):
 
 def run(source, blocks, values):
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
-        namespace = source.define("kernel")
-    kernel = namespace["kernel"].fn
+        namespace = source.define()
+    kernel = namespace[source.name].fn
     builder = interpreter.interpreter_builder
     casts = dict.fromkeys(["create_fp_ext", "create_fp_trunc", "create_fp_to_fp"], _cast)
     with contextlib.ExitStack() as stack:
@@ -178,11 +181,8 @@ def run(source, blocks, values):
         stack.enter_context(mock.patch.multiple(type(builder), create_splat=_splat, **casts))
         stack.enter_context(np.errstate(all="ignore"))
         arrays = [value for value in values if isinstance(value, torch.Tensor)]
-        namespace.update(
-            tl=_Language(arrays),
-            libdevice=_Libdevice(),
-            range=lambda count: range(int(_data(count).item())),
-        )
+        language = _Language(arrays)
+        namespace.update(tl=language, libdevice=_Libdevice(), range=language.range)
         kinds = [kind for _, kind, _ in source.parameters]
         arguments = list(map(_argument, kinds, values))
         builder.set_grid_dim(blocks, 1, 1)

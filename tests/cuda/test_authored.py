@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from aot.cuda.steps import steps_of
+from aot.cuda.dispatches import dispatches_of
 from aot.driver.options import available_cpus
 from aot.fuse.plan import make_plan
 from aot.ir.dtypes import DType
@@ -61,7 +61,7 @@ def three(x):
 def test_an_integer_becomes_the_float_that_a_parameter_is_declared_as():
     table = {"cuda_function": f"{__name__}:three"}
     (variant,) = trace(lambda x: torch.full_like(x, 3), {"x": "float32[]"}, **table).variants
-    *_, step = steps_of(make_plan(variant.cuda_program))
+    *_, step = dispatches_of(make_plan(variant.cuda_program))
     for route in step.routes("as written", TRUE, "sm_90"):
         assert route.launches[0].arguments[1] is const(3, DType.float32)
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from aot.cuda.compile import PTX, Compiled, Compiler, assembler_for
 from aot.cuda.generate import generate
 from aot.cuda.model import Request, Resources
-from aot.cuda.schedule import Schedule
+from aot.cuda.schedule.text import parse_schedule
+from aot.cuda.toolchain.compile import PTX, Compiled, Compiler, assembler_for
 from aot.errors import AuthorError
 from aot.store.cache import Cache, default_cache_folder
 from tests.cuda.programs import PROGRAMS
@@ -89,23 +89,22 @@ def test_the_general_route_compiles(name):
 
 
 def test_the_address_and_each_predicate_get_a_magic_zero_of_their_own():
-    schedule = Schedule.parse("rows 1x128x4 warps=4 unroll=4 magic_zero")
+    schedule = parse_schedule("rows 1x128x4 warps=4 unroll=4 magic_zero")
     source = first_step("sum").route(schedule).launches[0].source
-    loop = source.body.partition("for step")[2]
-    assert "tl.cast(zero," in loop and "tl.cast(guard_zero," in loop
+    assert re.search(r"\n    zero\d+, zero\d+ = ", source.body.partition("for step")[2])
     plain = first_step("sum").route(replace(schedule, magic_zero=False)).launches[0].source
     assert COMPILER.compile(source).images[PTX] != COMPILER.compile(plain).images[PTX]
 
 
 def test_a_schedule_that_spills_gives_way():
-    class SpillsUnlessMagic:
+    class SpillsIfUnrolled:
         def compile(self, source):
-            spilled = 0 if "guard_zero" in source.body else 512
+            spilled = 0 if "for step" in source.body and source.body.count("tl.load") < 3 else 512
             return Compiled("", 0, 0, False, {}, {"sm_90": Resources(255, spilled, 0)})
 
-    schedules = [x.schedule for x in first_step("sum").default_routes(SpillsUnlessMagic())]
+    schedules = [x.schedule for x in first_step("sum").default_routes(SpillsIfUnrolled())]
     assert schedules and not any("resident" in schedule for schedule in schedules)
-    assert schedules[-1].endswith("wide magic_zero")
+    assert not any("unroll" in schedule for schedule in schedules)
 
 
 def test_the_oldest_assembler_is_used_and_an_unknown_gpu_is_refused():

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from aot.commands import inspect
-from aot.cuda.compile import PTX, Compiler
-from aot.cuda.steps import steps_of
+from aot.cuda.dispatches import dispatches_of
+from aot.cuda.toolchain.compile import PTX, Compiler
 from aot.driver.options import Options, available_cpus
 from aot.errors import AuthorError
 from aot.fuse.plan import make_plan
@@ -55,7 +55,7 @@ def launches(built, tmp_path_factory):
 def compiled(launcher, target, args=SCALAR, function=twice):
     table = {"cuda_function": f"{foreign_launchers.__name__}:{launcher}"}
     (variant,) = trace(function, args, **table).variants
-    *_, step = steps_of(make_plan(variant.cuda_program))
+    *_, step = dispatches_of(make_plan(variant.cuda_program))
     compiler = Compiler([target], Cache(Options().cache / "cuda"))
     if error := step.refusal(target, compiler):
         raise error

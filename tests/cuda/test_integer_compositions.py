@@ -5,8 +5,8 @@ import types
 import pytest
 import torch
 
-from aot.cuda.compile import PTX, assemblers_for
-from aot.cuda.device import Device
+from aot.cuda.toolchain.compile import PTX, assemblers_for
+from aot.cuda.tune.device import Device
 from aot.driver.options import available_cpus
 from tests.cuda import compositions, interpreter
 

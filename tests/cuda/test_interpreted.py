@@ -1,4 +1,4 @@
-"""The generated Triton against eager, in Triton's interpreter."""
+"""The schedules against eager: their Triton in its interpreter, and their loops in ours."""
 
 from dataclasses import replace
 
@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from aot.cuda import joint
-from aot.cuda.compile import Compiler
-from aot.cuda.defaults import default_schedules
-from aot.cuda.folds import either_way_round
-from aot.cuda.online import welford
-from aot.cuda.replay import Call
-from aot.cuda.schedule import Style
-from aot.cuda.steps import steps_of
+from aot.cuda.dispatches import dispatches_of
+from aot.cuda.emit.folds import either_way_round
+from aot.cuda.schedule.defaults import default_schedules
+from aot.cuda.schedule.folds import Columns, Folding, Rows
+from aot.cuda.schedule.online import welford
+from aot.cuda.toolchain.compile import Compiler
+from aot.cuda.tune.replay import Call
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Apply, Bitcast, const, index_value
 from aot.ir.index import Size, Symbol, evaluate
@@ -20,17 +20,20 @@ from aot.ir.kernel import Kernel, Plan, Store
 from aot.ir.node import rewrite
 from aot.ir.ops import Op
 from aot.ir.tensor import Buffer, Interface, Role, make_axes
+from aot.loops.statements import Barrier, Routine
+from aot.reference.regions import ScheduleError
 from tests.cuda import interpreter
 from tests.cuda.cases import Case
 from tests.cuda.programs import PROGRAMS, shared_division
+from tests.cuda.routines import run_route
 
 
 def shrunk(schedule):
     """A loop short enough that small arrays take several steps, and several parts."""
-    if schedule.resident or schedule.style in (Style.FLAT, Style.TILES, Style.PRODUCT):
+    if not isinstance(schedule, Folding) or schedule.resident:
         return schedule
     most = 4096 // (schedule.slow * schedule.vector * (2 if schedule.split else 16))
-    fast = schedule.fast if schedule.style is Style.COLUMNS else min(schedule.fast, most, 128)
+    fast = schedule.fast if isinstance(schedule, Columns) else min(schedule.fast, most, 128)
     return replace(schedule, fast=fast, unroll=min(schedule.unroll, 2), magic_zero=schedule.peeled)
 
 
@@ -39,9 +42,9 @@ def one_of_each_kind(step, call):
     routes = {}
     for schedule, _ in default_schedules(step.kernels):
         kind = replace(schedule, slow=1, fast=1, warps=1, unroll=1)
-        if schedule.split and call.value(step.kernels.length) < 100:
+        if schedule.has("split") and call.value(step.kernels.length) < 100:
             continue
-        too_short = schedule.resident and schedule.step < call.value(step.kernels.length)
+        too_short = schedule.has("resident") and schedule.step < call.value(step.kernels.length)
         if (
             kind not in routes
             and not too_short
@@ -60,6 +63,8 @@ def test_every_kind_of_route_gives_eagers_answer(name):
             routes = [fitting[turn % len(fitting)] for fitting in choices]
             problem = trial.mismatch(routes, interpreter.start)
             assert problem is None, (sizes, [route.schedule for route in routes])
+            if sizes is PROGRAMS[name].sizes[:2][-1]:
+                assert trial.mismatch(routes, None) is None, [route.schedule for route in routes]
 
 
 @pytest.mark.parametrize("name", ["norm_gradient", "norm_gradient_narrow"])
@@ -67,8 +72,8 @@ def test_a_norms_gradient_reads_its_arrays_once(name, monkeypatch):
     monkeypatch.setattr(joint, "_OPEN_POINTS", 1024)  # so that a block takes several turns
     for sizes in PROGRAMS[name].sizes[:2]:
         trial = PROGRAMS[name].at(sizes)
-        route = next(trial.steps[0].joint_routes(Compiler([]), trial.call().fits))
-        assert route.covers == len(trial.steps)
+        (route,) = trial.default_routes()
+        assert "joint" in route.schedule and trial.mismatch([route], None) is None
         assert trial.mismatch([route], interpreter.start) is None
 
 
@@ -94,7 +99,7 @@ def test_steps_stay_apart_if_one_overwrites_what_the_other_reads():
 )
 def test_a_call_takes_the_schedule_that_is_meant_for_it(name, at, word, is_taken):
     trial = PROGRAMS[name].at(PROGRAMS[name].sizes[at])
-    assert (word in first_fitting(trial, trial.arguments)[0].schedule) == is_taken
+    assert (word in trial.default_routes()[0].schedule) == is_taken
 
 
 def test_threads_that_exchange_moments_agree_on_every_bit():
@@ -122,11 +127,6 @@ def evaluated(value):
     return rewrite(value, rule).value
 
 
-def first_fitting(trial, arguments):
-    call = trial.call(arguments)
-    return [next(step.default_routes(Compiler([]), call.fits)) for step in trial.steps]
-
-
 @pytest.mark.parametrize("name", ["softmax", "rms_norm", "column_sum", "rotate"])
 @pytest.mark.parametrize(("start", "spare"), [(0, 8), (0, 3), (1, 7)])
 def test_slices_run_in_place_with_only_the_vectors_that_they_allow(name, start, spare):
@@ -134,7 +134,7 @@ def test_slices_run_in_place_with_only_the_vectors_that_they_allow(name, start, 
     x = trial.arguments["x"]
     wider = x.new_full((len(x), start + x.shape[1] + spare), torch.nan)
     trial.arguments["x"] = wider[:, start : start + x.shape[1]].copy_(x)
-    routes = first_fitting(trial, trial.arguments)
+    routes = trial.default_routes()
     assert any(route.launches[0].aligned for route in routes) == ((start, spare) == (0, 8))
     assert trial.mismatch(routes, interpreter.start) is None
 
@@ -158,7 +158,7 @@ def test_a_fault_trips_an_assert(case, spoiled, message):
     for name, value in spoiled.items():
         trial.arguments[name][-1] = value
     with pytest.raises(interpreter.DeviceAssertError, match=message):
-        trial.run(first_fitting(trial, trial.arguments), interpreter.start)
+        trial.run(trial.default_routes(), interpreter.start)
 
 
 @pytest.mark.parametrize(
@@ -188,9 +188,9 @@ def test_a_quotient_that_flattening_enlarges_does_not_wrap():
     i, j = make_axes("o", result.shape)
     store = Store(result, (), (i + 0, j + 0), index_value(j * scale // length), TRUE, None)
     interface = Interface((rows, length, scale), (), (result,))
-    plan = Plan(interface, (Kernel((i, j), (store,)),), (), {result: 1}, frozenset())
+    plan = Plan(interface, (Kernel((i, j), (store,)),), {result: 1}, frozenset())
     call = Call(plan, {"M": 100, "N": 12, "k": 2**24}, {}, {}, "cpu")
-    (step,) = steps_of(plan)
+    (step,) = dispatches_of(plan)
     call.prepare(next(step.default_routes(Compiler([]), call.fits)), interpreter.start)()
     assert torch.equal(call.results[0], (torch.arange(12) * 2**24 // 12).expand(100, 12))
 
@@ -198,6 +198,27 @@ def test_a_quotient_that_flattening_enlarges_does_not_wrap():
 def test_division_by_a_shared_value_is_still_correctly_rounded():
     case = shared_division("float32")
     trial = case.at(case.sizes[0])
-    routes = first_fitting(trial, trial.arguments)
+    routes = trial.default_routes()
     assert "tl.fma" in routes[0].launches[0].source.body
     assert torch.equal(trial.run(routes, interpreter.start), case.function(**trial.arguments))
+
+
+def test_threads_that_race_without_a_barrier_are_found():
+    trial = PROGRAMS["in_place_rows"].at({"M": 2, "N": 2403})
+    (step,) = trial.steps
+    route = step.route(Rows(1, 256))
+    assert trial.mismatch([route], None) is None
+    (launch,) = route.launches
+    body = tuple(x for x in launch.routine.body if not isinstance(x, Barrier))
+    planted = replace(launch, routine=Routine(launch.routine.grid, body))
+    with pytest.raises(ScheduleError, match="threads race"):
+        trial.run([replace(route, launches=(planted,))], None)
+
+
+def test_a_vector_that_the_call_has_not_proved_is_found():
+    trial = PROGRAMS["sum"].at({"M": 5, "N": 200})
+    route = trial.steps[0].route(Rows(4, 32, 4))
+    trial.arguments["x"] = torch.zeros(5, 201)[:, :200]
+    assert not trial.call().fits(route)
+    with pytest.raises(ScheduleError, match="not contiguous and aligned"):
+        run_route(trial.call(), route, trial.arguments)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 import aot
-from aot.cuda.images import pack
+from aot.cuda.toolchain.images import pack
 from tests.cuda.standin import runner, shared_library
 from tests.harness import build, op
 

@@ -2,13 +2,12 @@
 
 import re
 import subprocess
-from dataclasses import dataclass, replace
 
 import pytest
 
-from aot.cuda.compile import PTX, Compiler, assemble, assembler_for, assemblers_for
-from aot.cuda.negations import has_risky_negation
-from aot.cuda.source import Source
+from aot.cuda.emit.source import Source
+from aot.cuda.toolchain.compile import PTX, Compiler, assemble, assembler_for, assemblers_for
+from aot.cuda.toolchain.negations import has_risky_negation
 from aot.errors import AuthorError
 from aot.store.cache import Cache, default_cache_folder
 from tests.cuda.cases import Case
@@ -29,20 +28,10 @@ FORMULAS = {
 }
 
 
-@dataclass(frozen=True)
-class ForOneGpu(Source):
-    """As an author's own kernel is compiled."""
-
-    target: str = PTX
-
-    def triton_input(self, name):
-        return replace(super().triton_input(name), target=self.target)
-
-
 def kernel(formula, kind="i32", target=PTX, lanes=32):
     loads = [f"{x} = tl.load(x + {lanes * n} + at)" for n, x in enumerate("abc")]
     body = [f"at = tl.arange(0, {lanes})", *loads, f"tl.store(y + at, {formula})"]
-    return ForOneGpu("", (("x", f"*{kind}", 16), ("y", "*i32", 16)), "\n".join(body), 1, target)
+    return Source("", (("x", f"*{kind}", 16), ("y", "*i32", 16)), "\n".join(body), 1, target=target)
 
 
 def ptx_of(source):

@@ -1,8 +1,8 @@
 """OpInfo samples through the GPU back end, in Triton's interpreter."""
 
-from aot.cuda.compile import Compiler
-from aot.cuda.replay import Call
-from aot.cuda.steps import steps_of
+from aot.cuda.dispatches import dispatches_of
+from aot.cuda.toolchain.compile import Compiler
+from aot.cuda.tune.replay import Call
 from aot.errors import AuthorError
 from aot.fuse.plan import make_plan
 from aot.ir.index import Size
@@ -35,8 +35,8 @@ def mismatch(sample):
     def kernel(**arguments):
         dense = {name: array.contiguous() for name, array in arguments.items()}
         call = Call(plan, sizes, dense, program.constants, "cpu")
-        for step in steps_of(plan):
-            call.prepare(next(step.default_routes(Compiler([]), call.fits)), interpreter.start)()
+        for _, route in call.chosen(dispatches_of(plan), Compiler([])):
+            call.prepare(route, interpreter.start)()
         for name, array in arguments.items():
             if traced.declaration.args[name].written:
                 array.copy_(dense[name])

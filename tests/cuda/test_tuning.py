@@ -2,18 +2,24 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
+import aot
 from aot.commands.main import main
-from aot.cuda import tuning
-from aot.cuda.compile import Compiler
+from aot.cuda.dispatches import dispatches_of
 from aot.cuda.generate import explain, generate
 from aot.cuda.model import Request
-from aot.cuda.search import Case as TunedCase
-from aot.cuda.search import Search
+from aot.cuda.toolchain.compile import Compiler
+from aot.cuda.tune import tuning
+from aot.cuda.tune.search import Case as TunedCase
+from aot.cuda.tune.search import Search
+from aot.driver.lower import trace, variant_label
 from aot.errors import AuthorError
+from aot.fuse.plan import make_plan
+from aot.manifest.load import load_project
 from aot.reference.check import Expected
 from aot.store.cache import default_cache_folder
 from tests.cuda import interpreter
@@ -146,3 +152,18 @@ def test_the_command_says_that_it_needs_a_gpu(project, capsys):
 def test_the_command_writes_a_file(project, file):
     assert main(["tune", str(project)]) == 0
     assert json.loads(file.read_text())["format"] == tuning.FORMAT
+
+
+def test_the_first_releases_entries_still_apply():
+    project = load_project(Path(aot.__file__).parents[1] / "kernels")
+    entry = tuning.Entry(
+        *("column_sum float32", "6b64884fd129c89c", "sm_90", 8192, 16384),
+        *("columns 32x8x4 warps=8 unroll=8 split dense magic_zero", 139.9, 135.7),
+    )
+    for each in (entry, *tuning.read(project.root / "aot-tuning.json")):
+        name = each.op.split()[0]
+        traced = trace(project, name)
+        (variant,) = (x for x in traced.variants if variant_label(name, traced, x) == each.op)
+        dispatches = dispatches_of(make_plan(variant.program))
+        (dispatch,) = (x for x in dispatches if tuning.applies(each, x))
+        assert tuning.routes(each, dispatch)[0].schedule == each.schedule

@@ -12,7 +12,7 @@ import pytest
 from aot import pipeline
 from aot.commands.common import with_ops
 from aot.commands.main import main
-from aot.cuda import tuning
+from aot.cuda.tune import tuning
 from aot.driver.options import Options
 from aot.driver.progress import Progress
 from aot.driver.record import built_part_of

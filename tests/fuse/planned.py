@@ -9,6 +9,7 @@ from aot.ir.kernel import ExternalCall
 from aot.ir.node import rewrite
 from aot.ir.reduce import Component, Scan
 from aot.ir.tensor import Computed, Program, Role, Scattered
+from aot.loops.memory import share_slots
 from aot.reference import interpret
 from aot.reference.interpreted import interpreted
 from aot.reference.sorting import sorted_keys
@@ -39,7 +40,7 @@ def _run(plan, program, arguments, sizes):
             machine.shape(buffer), _GARBAGE, buffer.dtype.widened.name
         )
 
-    sharing = {buffer: slot for slot in plan.slots for buffer in slot}
+    sharing = {buffer: slot for slot in share_slots(plan.steps) for buffer in slot}
     for buffer in {*sharing, *plan.interface.arrays} - {*given}:
         spoil(buffer)
     for kernel in plan.steps:

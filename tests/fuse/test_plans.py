@@ -16,6 +16,7 @@ from aot.ir.index import Quotient
 from aot.ir.node import find, walk
 from aot.ir.ops import Op
 from aot.ir.reduce import Reduce, arg_extremum
+from aot.loops.memory import share_slots
 from aot.manifest.load import parse_op
 from aot.trace.ops import trace_op
 
@@ -76,7 +77,7 @@ def forces(x):
 def test_rows_fuse_into_one_kernel(function, args, passes):
     plan = plan_of(function, **args)
     assert [len(kernel.passes) for kernel in plan.steps] == [passes]
-    assert plan.slots == ()
+    assert not plan.temporaries
 
 
 def test_a_cat_is_cut_at_its_seam():
@@ -126,7 +127,7 @@ def test_code_grows_linearly_and_workspace_not_at_all(chain):
     short, long = plan_of(chain(12)), plan_of(chain(48))
     size = [sum(len(walk(kernel)) for kernel in plan.steps) for plan in (short, long)]
     assert size[1] <= 5 * size[0]
-    assert len(long.slots) <= len(short.slots) + 1
+    assert len(share_slots(long.steps)) <= len(share_slots(short.steps)) + 1
 
 
 def test_a_cache_update_touches_only_what_it_writes():

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from aot.cuda.authored import AuthoredStep
-from aot.cuda.fused import FusedStep
-from aot.cuda.routes import Step
+from aot.cuda.authored import AuthoredDispatch
+from aot.cuda.fused import FusedDispatch
+from aot.cuda.joint import joint_at
+from aot.cuda.routes import Dispatch
 from aot.ir.expr import load
 from aot.ir.kernel import ExternalCall, Kernel, Plan, filling
 from aot.ir.launch import TritonLaunch
@@ -17,16 +18,18 @@ def runs_on_gpu(plan: Plan) -> bool:
     return all(isinstance(call.callee, TritonLaunch) for call in calls)
 
 
-def steps_of(plan: Plan) -> Iterator[Step]:
+def dispatches_of(plan: Plan) -> Iterator[Dispatch]:
     for position, step in enumerate(plan.steps):
         if isinstance(step, Kernel):
-            yield FusedStep(position, step, plan)
+            if joint := joint_at(plan, position):
+                yield joint
+            yield FusedDispatch(position, step, plan)
             continue
         assert isinstance(step.callee, TritonLaunch)
         for output, operand in zip(step.writes, step.callee.initial, strict=True):
             if operand is not None and step.reads[operand] is not output:
-                yield FusedStep(position, _copy(step.reads[operand], output), plan)
-        yield AuthoredStep(position, step, step.callee)
+                yield FusedDispatch(position, _copy(step.reads[operand], output), plan)
+        yield AuthoredDispatch(position, step, step.callee)
 
 
 def _copy(source: Buffer, target: Buffer) -> Kernel:

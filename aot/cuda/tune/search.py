@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from aot.cuda import tuning
-from aot.cuda.authored import AuthoredStep
-from aot.cuda.compile import Compiler
-from aot.cuda.device import Device
+from aot.cuda.authored import AuthoredDispatch
+from aot.cuda.dispatches import dispatches_of
 from aot.cuda.model import Request
-from aot.cuda.replay import Call
-from aot.cuda.routes import Route, Step
-from aot.cuda.steps import steps_of
-from aot.cuda.workers import in_workers
+from aot.cuda.routes import Dispatch, Route
+from aot.cuda.toolchain.compile import Compiler
+from aot.cuda.toolchain.workers import in_workers
+from aot.cuda.tune import tuning
+from aot.cuda.tune.device import Device
+from aot.cuda.tune.replay import Call
 from aot.errors import AuthorError
 from aot.ir.expr import TRUE
 from aot.reference.check import Expected
@@ -64,23 +64,23 @@ class Search:
 
     def can_run(self, request: Request) -> bool:
         """Not if a kernel of the author's needs another GPU."""
-        authored = (x for x in steps_of(request.plan) if isinstance(x, AuthoredStep))
+        authored = (x for x in dispatches_of(request.plan) if isinstance(x, AuthoredDispatch))
         return not any(x.refusal(self._architecture, self._compiler) for x in authored)
 
     def outcomes(self, case: Case) -> Iterator[Outcome]:
-        """One for each of the plan's kernels that runs by itself."""
-        steps = list(steps_of(case.request.plan))
+        """One for each dispatch on the call's way that can be tuned."""
         arguments = case.expected.arguments.items()
         call = case.call({k: x.clone() if isinstance(x, torch.Tensor) else x for k, x in arguments})
-        defaults = [next(step.default_routes(self._compiler, call.fits)) for step in steps]
-        firsts = [x for x in steps if any(x.joint_routes(self._compiler, call.fits))]
-        joined = {step.position + later for step in firsts for later in (0, 1)}
-        for at, step in enumerate(steps):
-            if step.position in joined:
+        chosen = list(call.chosen(dispatches_of(case.request.plan), self._compiler))
+        defaults = [route for _, route in chosen]
+        for at, (dispatch, _) in enumerate(chosen):
+            if not dispatch.key:
                 continue
-            for route in defaults[:at]:  # so that this step finds its real inputs
+            for route in defaults[:at]:  # so that this dispatch finds its real inputs
                 self._prepared(route, call)()
-            runs = {x.schedule: (x, self._prepared(x, call)) for x in self._candidates(step, call)}
+            runs = {
+                x.schedule: (x, self._prepared(x, call)) for x in self._candidates(dispatch, call)
+            }
             quick = {x: self._device.time(run, _QUICK_REPEATS) for x, (_, run) in runs.items()}
             finalists = sorted(quick, key=quick.__getitem__)[:_FINALISTS]
             usual = self._prepared(defaults[at], call)
@@ -88,8 +88,8 @@ class Search:
             before = self._device.time(usual, _CAREFUL_REPEATS)
             careful = {x: self._device.time(runs[x][1], _CAREFUL_REPEATS) for x in finalists}
             default_us = min(before, self._device.time(usual, _CAREFUL_REPEATS))
-            entry, wrong, kernel = None, [], step.key
-            rows, length = map(call.value, step.shape)
+            entry, wrong, kernel = None, [], dispatch.key
+            rows, length = map(call.value, dispatch.shape)
             for schedule in sorted(careful, key=careful.__getitem__):
                 if default_us - careful[schedule] < max(_LEAST_GAIN * default_us, _LEAST_GAIN_US):
                     break
@@ -101,25 +101,27 @@ class Search:
                 wrong.append(schedule)
             yield Outcome((kernel, rows, length), default_us, entry, tuple(wrong))
 
-    def _candidates(self, step: Step, call: Call) -> list[Route]:
+    def _candidates(self, dispatch: Dispatch, call: Call) -> list[Route]:
         """Those that fit the call, each compiled into the cache."""
 
         def compiled(schedule: str) -> Route | None:
-            route = next(filter(call.fits, step.routes(schedule, TRUE, self._architecture)), None)
+            route = next(
+                filter(call.fits, dispatch.routes(schedule, TRUE, self._architecture)), None
+            )
             try:
                 for launch in route.launches if route else ():
-                    self._compiler.compile(launch.source)
+                    self._compiler.compile(launch.source, launch.target)
             except AuthorError:  # one of the author's configs is too large for this GPU
                 return None
             return route
 
-        schedules = step.candidates(*map(call.value, step.shape))
+        schedules = dispatch.candidates(*map(call.value, dispatch.shape))
         tasks = [functools.partial(compiled, schedule) for schedule in schedules]
         return [route for _, route in sorted(in_workers(tasks, self._jobs)) if route]
 
     def _prepared(self, route: Route, call: Call) -> Callable[[], None]:
         for launch in route.launches:
-            self._device.load(launch.source, self._compiler.compile(launch.source))
+            self._device.load(launch.source, self._compiler.compile(launch.source, launch.target))
         return call.prepare(route, self._device.start)
 
     def _is_right(self, case: Case, routes: Sequence[Route]) -> bool:

@@ -1,12 +1,13 @@
 """Does in Python what the generated launch code does, to try routes without building a library."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from aot.cuda.arguments import Argument, Flag, Integer, Multiplier, Offset, Shift
-from aot.cuda.routes import STEPS_PER_PART, Launch, Route
+from aot.cuda.arguments import Argument, Flag, Integer, Multiplier, Offset, Shift, buffers_of
+from aot.cuda.routes import Dispatch, Launch, Route
+from aot.cuda.toolchain.compile import Compiler
 from aot.ir import constants, expr
 from aot.ir.index import Index, Symbol, as_index, evaluate
 from aot.ir.kernel import Plan
@@ -33,23 +34,25 @@ class Call:
     ) -> None:
         self._device = device
         self._arguments = arguments
+        self._captured = captured
         self.sizes = {**sizes, **{x: n for x, n in arguments.items() if isinstance(n, int)}}
         parts = (1, 1, sizes.get(LEADING.name, 1))
         self.sizes |= {part.name: size for part, size in zip(LEADING_PARTS, parts, strict=True)}
         self.arrays: dict[Buffer, torch.Tensor] = {}
-        for buffer in (*plan.interface.arrays, *(x for slot in plan.slots for x in slot)):
-            array = self._empty(buffer, self.sizes)
+        for buffer in plan.interface.arrays:
+            array = self._new(buffer, self.sizes)
             if buffer.role is Role.ARGUMENT:
                 array = arguments[buffer.name].expand(array.shape)
-            elif buffer.role is Role.CONSTANT:
-                array.copy_(constant_value(buffer, captured))
             self.arrays[buffer] = array
             self.sizes |= _strides(buffer, array)
 
-    def _empty(self, buffer: Buffer, sizes: Mapping[str, int]) -> torch.Tensor:
+    def _new(self, buffer: Buffer, sizes: Mapping[str, int]) -> torch.Tensor:
         shape = [evaluate(extent, sizes) for extent in buffer.shape]
         device = "meta" if buffer.role is Role.ARGUMENT else self._device
-        return torch.empty(shape, dtype=getattr(torch, buffer.dtype.name), device=device)
+        array = torch.empty(shape, dtype=getattr(torch, buffer.dtype.name), device=device)
+        if buffer.role is Role.CONSTANT:
+            array.copy_(constant_value(buffer, self._captured))
+        return array
 
     @property
     def results(self) -> tuple[torch.Tensor, ...]:
@@ -58,27 +61,53 @@ class Call:
     def value(self, index: Index) -> int:
         return evaluate(index, self.sizes)
 
-    def _sizes_for(self, route: Route) -> dict[str, int]:
-        return self.sizes | {STEPS_PER_PART.name: self.value(route.steps_per_part)}
+    def sizes_for(self, route: Route) -> dict[str, int]:
+        return self.sizes | {x.name: self.value(value) for x, value in route.symbols.items()}
 
     def fits(self, route: Route) -> bool:
-        sizes = self._sizes_for(route)
+        sizes = self.sizes_for(route)
+
+        def given(launch: Launch) -> Iterator[tuple[Buffer, int]]:
+            return ((x, by) for x, by in launch.aligned.items() if x in self.arrays)
+
         remainders = [
             remainder
             for launch in route.launches
             for remainder in (
                 *(evaluate(index, sizes) % by for index, by in launch.multiples.items()),
-                *(self.arrays[array].data_ptr() % by for array, by in launch.aligned.items()),
+                *(self.arrays[array].data_ptr() % by for array, by in given(launch)),
             )
         ]
         places = ([self.arrays[x].data_ptr() for x in pair] for pair in route.distinct)
         same = (a == b != 0 for a, b in places)  # on the meta device, every array is at 0
         return _holds(route.condition, sizes) and not any(remainders) and not any(same)
 
+    def chosen(
+        self, dispatches: Iterable[Dispatch], compiler: Compiler
+    ) -> Iterator[tuple[Dispatch, Route]]:
+        """The dispatches that the call goes through, and its default route at each."""
+        skipped = 0
+        for dispatch in dispatches:
+            if skipped:
+                skipped -= 1
+            elif route := next(dispatch.default_routes(compiler, self.fits), None):
+                skipped = dispatch.skips
+                yield dispatch, route
+            else:
+                assert dispatch.skips, "the sizes are too large for one launch"
+
+    def arrays_for(self, route: Route) -> dict[Buffer, torch.Tensor]:
+        """With fresh scratch. Temporaries and derived constants are made at their first use."""
+        sizes = self.sizes_for(route)
+        for buffer in (x for launch in route.launches for x in buffers_of(launch.arguments)):
+            if buffer not in self.arrays and buffer not in route.scratch:
+                self.arrays[buffer] = self._new(buffer, sizes)
+        return self.arrays | {buffer: self._new(buffer, sizes) for buffer in route.scratch}
+
     def prepare(self, route: Route, start: Start) -> Callable[[], None]:
         """A function that carries the route out."""
-        sizes = self._sizes_for(route)
-        arrays = self.arrays | {buffer: self._empty(buffer, sizes) for buffer in route.scratch}
+        sizes = self.sizes_for(route)
+        arrays = self.arrays_for(route)
 
         def value(argument: Argument) -> Any:
             match argument:

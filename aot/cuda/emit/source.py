@@ -1,4 +1,4 @@
-"""A Triton kernel's text, apart from its name."""
+"""A generated Triton kernel."""
 
 import linecache
 import textwrap
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aot.cuda.arguments import Argument, Flag, Integer, Multiplier, Offset, Shift
-from aot.cuda.compile import PTX, TritonInput
+from aot.cuda.toolchain.compile import PTX, TritonInput
 from aot.ir.dtypes import DType, Kind
 from aot.ir.tensor import Buffer
 
@@ -29,21 +29,24 @@ class Source:
     parameters: tuple[tuple[str, str, int], ...]
     body: str
     warps: int
+    name: str = "kernel"
+    # What Triton generates code for.
+    target: str = PTX
 
-    def text(self, name: str) -> str:
-        heading = f"def {name}({', '.join(parameter for parameter, _, _ in self.parameters)}):"
+    def text(self) -> str:
+        heading = f"def {self.name}({', '.join(parameter for parameter, _, _ in self.parameters)}):"
         body = textwrap.indent(self.body, "    ")
         return f"{_IMPORTS}\n\n{self.functions}@triton.jit\n{heading}\n{body}"
 
-    def triton_input(self, name: str) -> TritonInput:
+    def triton_input(self) -> TritonInput:
         options = _OPTIONS | {"num_warps": self.warps}
-        return TritonInput(self.define(name)[name], self.parameters, {}, options, PTX)
+        return TritonInput(self.define()[self.name], self.parameters, {}, options, self.target)
 
-    def define(self, name: str) -> dict[str, Any]:
+    def define(self) -> dict[str, Any]:
         """Runs the text as a module that has no file, so that no path gets into an image."""
-        text, file = self.text(name), f"<{name}>"
+        text, file = self.text(), f"<{self.name}>"
         linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
-        namespace: dict[str, Any] = {"__name__": name}
+        namespace: dict[str, Any] = {"__name__": self.name}
         exec(compile(text, file, "exec"), namespace)
         return namespace
 

@@ -4,7 +4,14 @@ import lzma
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from aot.cuda.compile import DRIVER_RELEASES, PTX, Compiled, assembler_for, cached, capability
+from aot.cuda.toolchain.compile import (
+    DRIVER_RELEASES,
+    PTX,
+    Compiled,
+    assembler_for,
+    cached,
+    capability,
+)
 from aot.emit.writer import Writer
 from aot.store.cache import Cache, digest
 

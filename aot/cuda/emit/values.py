@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from aot.cuda.arguments import (
@@ -14,9 +14,9 @@ from aot.cuda.arguments import (
     is_fixed,
     is_host_value,
 )
-from aot.cuda.functions import Instruction
 from aot.cuda.legalize import expansion, in_32_bits
-from aot.cuda.tile import LANE_DIMENSIONS, Held, lanes_of, shape_of
+from aot.cuda.nodes import Instruction, dimensions_of, shape_of
+from aot.emit.scope import Scope
 from aot.emit.writer import Writer
 from aot.ir import expr
 from aot.ir.dtypes import DType, Kind, signed
@@ -31,9 +31,11 @@ from aot.ir.index import (
     is_nonnegative,
     total,
 )
-from aot.ir.node import Node, postorder
+from aot.ir.node import Node
 from aot.ir.ops import Op
+from aot.ir.reduce import Fold
 from aot.ir.tensor import Buffer
+from aot.loops.tiles import Cursor, Lane, Local, lanes_of
 
 _FORMATS = {
     Op.ADD: "{} + {}",
@@ -82,10 +84,10 @@ class Values:
         # The width of indices.
         self.bits = bits
         self.arguments: dict[Argument, str] = {}
-        # Indices that must not wrap, and that may be larger than any that the kernel had.
-        self.unwrapped: list[Index] = []
+        self.names: Scope[str] = Scope()
         self._has_arguments = has_arguments
-        self._names: dict[Hashable, str] = {}
+        # By their code. That names no variable, so it means the same wherever it is in scope.
+        self._computed: dict[str, str] = {}
         self._count = 0
 
     def fresh(self, prefix: str = "t") -> str:
@@ -96,40 +98,54 @@ class Values:
         """A name for the result of code that has no effects."""
         if text.isidentifier():
             return text
-        if text not in self._names:
-            self._names[text] = self.fresh()
-            self.out.line(f"{self._names[text]} = {text}")
-        return self._names[text]
+        if text not in self._computed:
+            self._computed[text] = self.now(text)
+        return self._computed[text]
+
+    def now(self, text: str) -> str:
+        """A name for the result of code that runs here."""
+        name = self.fresh()
+        self.out.line(f"{name} = {text}")
+        return name
 
     @contextmanager
     def scope(self, heading: str) -> Iterator[None]:
-        outside = dict(self._names)
-        with self.out.indented(heading):
+        outside = dict(self._computed)
+        with self.out.indented(heading), self.names.nested():
             yield
-        self._names = outside
+        self._computed = outside
 
     def argument(self, argument: Argument) -> str:
         prefix = "array" if isinstance(argument, Buffer) else "fixed"
         return self.arguments.setdefault(argument, f"{prefix}{len(self.arguments)}")
 
-    def spread(self, text: str, spans: Sequence[Axis], lanes: Sequence[Axis]) -> str:
-        """A value that spans some of the lanes, with the shape of them all."""
+    def expanded(self, text: str, spans: Sequence[Lane], lanes: Sequence[Lane]) -> str:
+        """A value that spans some of the lanes, with the rank of a tile of them all."""
+        dimensions = dimensions_of(lanes)
+        if len(dimensions_of(spans)) in (0, len(dimensions)):
+            return text
+        return self.let(f"{text}[{', '.join(':' if x in spans else 'None' for x in dimensions)}]")
+
+    def spread(self, text: str, spans: Sequence[Lane], lanes: Sequence[Lane]) -> str:
+        """The same, with the whole shape of that tile."""
         if shape_of(spans) == shape_of(lanes):
             return text
-        return self.let(f"tl.broadcast_to({text}, {shape_of(lanes)})")
+        return self.let(f"tl.broadcast_to({self.expanded(text, spans, lanes)}, {shape_of(lanes)})")
 
-    def over(self, value: Expr, lanes: Sequence[Axis]) -> str:
+    def among(self, value: Expr, lanes: Sequence[Lane]) -> str:
+        return self.expanded(self(value), lanes_of(value), lanes)
+
+    def over(self, value: Expr, lanes: Sequence[Lane]) -> str:
         return self.spread(self(value), lanes_of(value), lanes)
 
-    def __call__(self, root: Expr) -> str:
-        roots: list[Node] = [root]
-        for node in postorder(roots, self._needs):
-            if isinstance(node, Expr) and node not in self._names:
-                self._names[node] = self.let(self._text(node))
-        return self._names[root]
+    def __call__(self, root: Node) -> str:
+        for node in self.names.missing([root], self._needs):
+            if isinstance(node, Expr | Fold) and node not in self.names:
+                self.names[node] = self.let(self._text(node))
+        return self.names[root]
 
     def _needs(self, node: Node) -> Sequence[Node]:
-        if node in self._names or isinstance(node, Held | Axis) or self._is_argument(node):
+        if isinstance(node, Local | Axis) or self._is_argument(node):
             return ()
         return [other] if (other := expansion(node)) else node.children
 
@@ -138,14 +154,16 @@ class Values:
             return False
         return is_host_value(node)
 
-    def _text(self, value: Expr) -> str:
-        if self._is_argument(value):
+    def _text(self, value: Node) -> str:
+        if isinstance(value, Expr) and self._is_argument(value):
             return self.argument(value)
         if other := expansion(value):
             return self(other)
         match value:
-            case Held(_, name) | expr.Parameter(_, name):
+            case expr.Parameter(_, name):
                 return name
+            case Local(_, name):
+                return self.now(name)
             case expr.Const(dtype, number):
                 return _constant(number, dtype)
             case expr.IndexValue(dtype, index):
@@ -159,7 +177,8 @@ class Values:
                     for atoms, factor in index.terms
                     if len(atoms) == 1 and atoms == lanes_of(*atoms) and -16 <= factor < 0
                 )
-                return f"{self.index(-by_lane)} <= {self.index(index - by_lane)}"
+                sides = (-by_lane, index - by_lane)
+                return " <= ".join(self.index_among(side, lanes_of(index)) for side in sides)
             case expr.Cast(dtype, operand):
                 return f"{self(operand)}.to({type_name(dtype)})"
             case expr.Bitcast(dtype, operand):
@@ -178,8 +197,6 @@ class Values:
                 message = fault.name.lower().replace("_", " ")
                 self.out.line(f'tl.device_assert({self(ok)}, "{message}")')
                 return self(operand)
-            case expr.Load():
-                return self._load(value)
         raise TypeError(f"{value!r} has no Triton form")
 
     def _alike(self, operands: Sequence[Expr]) -> list[str]:
@@ -193,63 +210,69 @@ class Values:
             return f"tl.fma({', '.join(self._alike(operands))})"
         formats = _FLOAT_FORMATS if dtype.is_float else _INTEGER_FORMATS
         form = formats.get(op) or f"libdevice.{op}({', '.join(['{}'] * len(operands))})"
-        return form.format(*map(self, operands))
+        return form.format(*(self.among(x, lanes_of(*operands)) for x in operands))
 
-    def _load(self, load: expr.Load) -> str:
-        raise TypeError("a combiner reads no memory")
+    def index_among(self, index: Index, lanes: Sequence[Lane], bits: int | None = None) -> str:
+        return self.expanded(self.index(index, bits), lanes_of(index), lanes)
 
     def index(self, index: Index, bits: int | None = None) -> str:
         """Narrow sums may wrap on the way, which leaves a result that fits as it is."""
         bits = bits or self.bits
-        if (index, bits) not in self._names:
-            self._names[index, bits] = self._sum(index, bits)
-        return self._names[index, bits]
-
-    def _sum(self, index: Index, bits: int) -> str:
         if index.constant is not None:
             return self(expr.const(index.constant, signed(bits // 8)))
         if is_fixed(index):
             return self.argument(Integer(index, bits))
         # Terms of one shape are added first, and the smallest shapes before the others.
-        groups: dict[tuple[int, ...], list[str]] = {}
+        groups: dict[tuple[Lane, ...], list[str]] = {}
         for atoms, factor in coefficients(index).items():
-            factors = [self._widened(atom, bits) for atom in atoms]
-            factors += [self.index(factor, bits)] * (factor.constant != 1 or not atoms)
-            groups.setdefault(shape_of(lanes_of(*atoms)), []).append(" * ".join(factors))
-        sums = [self.let(" + ".join(groups[shape])) for shape in sorted(groups, key=math.prod)]
+            lanes = lanes_of(*atoms)
+            factors = [self.expanded(self._widened(x, bits), lanes_of(x), lanes) for x in atoms]
+            if factor.constant is None:
+                factors.append(self.index(factor, bits))
+            elif factor.constant != 1 or not atoms:
+                factors.append(str(expr.const(factor.constant, signed(bits // 8)).value))
+            groups.setdefault(lanes, []).append(" * ".join(factors))
+        sums = []
+        for lanes in sorted(groups, key=lambda lanes: math.prod(shape_of(lanes))):
+            text = " + ".join(groups[lanes])
+            is_literal = text.removeprefix("-").isdigit()
+            sums.append(
+                text if is_literal else self.expanded(self.let(text), lanes, lanes_of(index))
+            )
         return self.let(" + ".join(sums))
 
     def _widened(self, atom: Atom, bits: int) -> str:
-        if atom not in self._names:
-            self._names[atom] = self.let(self._atom(atom))
-        name = self._names[atom]
+        if atom not in self.names:
+            self.names[atom] = self.let(self._atom(atom))
+        name = self.names[atom]
         return name if bits == self.bits else self.let(f"{name}.to(tl.int{bits})")
 
     def _atom(self, atom: Atom) -> str:
         integer = f"tl.int{self.bits}"
         match atom:
-            case Axis(name, extent) if name in LANE_DIMENSIONS:
-                picks = (":" if dim == LANE_DIMENSIONS[name] else "None" for dim in range(3))
-                widening = "" if self.bits == 32 else f".to({integer})"
-                return f"tl.arange(0, {extent.constant})[{', '.join(picks)}]{widening}"
-            case Axis(name):
-                return f"tl.cast({name}, {integer})"
+            case Lane():
+                picks = [":" if lane else "None" for lane in dimensions_of([atom])]
+                picking = f"[{', '.join(picks)}]" if len(picks) > 1 else ""
+                return f"tl.arange(0, {atom.count}){picking}{f'.to({integer})' * (self.bits > 32)}"
+            case Axis(name) | Cursor(name):
+                return self.now(f"tl.cast({name}, {integer})")
             case Indirect(value) if isinstance(value, Expr):
                 narrow = in_32_bits(value) if self.bits == 32 else None
                 return f"{self(narrow or value)}.to({integer})"
             case Minimum(left, right):
-                return f"tl.minimum({self.index(left)}, {self.index(right)})"
+                sides = (self.index_among(side, lanes_of(atom)) for side in (left, right))
+                return f"tl.minimum({', '.join(sides)})"
             case Quotient(dividend, divisor):
-                top = self.index(dividend)
-                self.unwrapped.append(dividend)
+                lanes = lanes_of(atom)
+                top = self.index_among(dividend, lanes)
                 if is_nonnegative(dividend):
-                    return self._quotient(top, divisor)
+                    return self._quotient(top, divisor, lanes)
                 # Flipping the bits of a negative dividend, and of its quotient, rounds down.
                 sign = self.let(f"{top} >> {self.bits - 1}")
-                return f"{self._quotient(self.let(f'{top} ^ {sign}'), divisor)} ^ {sign}"
+                return f"{self._quotient(self.let(f'{top} ^ {sign}'), divisor, lanes)} ^ {sign}"
         raise TypeError(f"{atom!r} has no Triton form")
 
-    def _quotient(self, dividend: str, divisor: Index) -> str:
+    def _quotient(self, dividend: str, divisor: Index, lanes: Sequence[Lane]) -> str:
         bits = self.bits
         top = self.let(f"{dividend}.to(tl.uint{bits})")
         if divisor.constant is not None:
@@ -259,7 +282,9 @@ class Values:
             shift = self.argument(Shift(divisor, bits))
             quotient = f"tl.umulhi({top} + {top}, {multiplier}) >> {shift}"
         else:
-            quotient = f"{top} // tl.maximum({self.index(divisor)}, 1).to(tl.uint{bits})"
+            quotient = (
+                f"{top} // tl.maximum({self.index_among(divisor, lanes)}, 1).to(tl.uint{bits})"
+            )
         return self.let(f"({quotient}).to(tl.int{bits})")
 
 

@@ -14,16 +14,11 @@ from aot.ir.index import Index, Indirect, product, total
 from aot.ir.kernel import Kernel, Store
 from aot.ir.node import find, replace
 from aot.ir.tensor import Buffer
+from aot.loops.tiles import reinterpreted
 
 A = TypeVar("A", Load, Store)
 
 _WORD_BYTES = (8, 4, 2)
-
-
-class Words(Buffer):
-    """Another buffer's memory, taken as wider elements."""
-
-    of: Buffer
 
 
 def in_words(kernel: Kernel) -> tuple[Kernel, Expr] | None:
@@ -32,14 +27,14 @@ def in_words(kernel: Kernel) -> tuple[Kernel, Expr] | None:
         return None
     conditions: list[Expr] = []
 
-    def place(group: Sequence[Load | Store]) -> tuple[Words, tuple[Index]]:
+    def place(group: Sequence[Load | Store]) -> tuple[Buffer, tuple[Index]]:
         buffer, count = group[0].tensor, len(group)
         assert isinstance(buffer, Buffer)
         factors = coefficients(group[0].index[0])
         conditions.extend(at_least(0, factor % count) for factor in factors.values())
         offset = total(product(atoms) * (factor // count) for atoms, factor in factors.items())
         dtype = unsigned(count * buffer.dtype.itemsize)
-        return Words(dtype, (), buffer.name, buffer.role, None, buffer), (offset,)
+        return reinterpreted(buffer, dtype), (offset,)
 
     parts: dict[Load, Expr] = {}
     for loads in _neighbours(kernel, [x for x in kernel.loads if not find(Load, x.mask)]):

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from aot.cuda.compile import Compilable, Compiled, capability
 from aot.cuda.routes import Launch
+from aot.cuda.toolchain.compile import Compilable, Compiled, capability
 from aot.ir.launch import GPU_PROPERTIES, GPU_TARGET
 
 _MAX_DYNAMIC_SHARED_BYTES = 8

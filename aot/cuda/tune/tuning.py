@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from aot.cuda.routes import Route, Step
+from aot.cuda.routes import Dispatch, Route
 from aot.errors import AuthorError, Origin
 from aot.ir.expr import all_of, at_least
 
@@ -33,20 +33,22 @@ class Entry:
         return self.kernel, self.rows, self.length
 
 
-def applies(entry: Entry, step: Step) -> bool:
-    return entry.kernel == step.key and entry.schedule in step.candidates(entry.rows, entry.length)
+def applies(entry: Entry, dispatch: Dispatch) -> bool:
+    return entry.kernel == dispatch.key and entry.schedule in dispatch.candidates(
+        entry.rows, entry.length
+    )
 
 
-def routes(entry: Entry, step: Step) -> Sequence[Route]:
+def routes(entry: Entry, dispatch: Dispatch) -> Sequence[Route]:
     """For calls of about as many rows, of a little more or less length."""
-    rows, length = step.shape
+    rows, length = dispatch.shape
     near = all_of(
         at_least(rows, entry.rows // 2),
         at_least(entry.rows * 2, rows),
         at_least(length, entry.length * 3 // 4),
         at_least(entry.length * 5 // 4, length),
     )
-    return step.routes(entry.schedule, near, entry.architecture)
+    return dispatch.routes(entry.schedule, near, entry.architecture)
 
 
 def revised(

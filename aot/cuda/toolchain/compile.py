@@ -17,9 +17,9 @@ from types import SimpleNamespace
 from typing import Any, Protocol, TypeVar
 from unittest import mock
 
-from aot.cuda import fences
 from aot.cuda.model import Resources
-from aot.cuda.negations import has_risky_negation
+from aot.cuda.toolchain import fences
+from aot.cuda.toolchain.negations import has_risky_negation
 from aot.errors import AuthorError
 from aot.ir.launch import PTX_CAPABILITY
 from aot.store.cache import Cache, digest, digest_of_modules
@@ -53,12 +53,15 @@ class Compilable(Protocol):
     """A kernel whose `repr` settles what it compiles to."""
 
     @property
+    def name(self) -> str: ...
+
+    @property
     def parameters(self) -> Sequence[tuple[str, str, int]]:
         """Each one's name, Triton type, and what it is known to be a multiple of, or 0."""
 
-    def text(self, name: str) -> str: ...
+    def text(self) -> str: ...
 
-    def triton_input(self, name: str) -> TritonInput: ...
+    def triton_input(self) -> TritonInput: ...
 
 
 @dataclass(frozen=True)
@@ -131,14 +134,12 @@ class Compiler:
     # Architectures, and PTX. With none, nothing is compiled.
     targets: Sequence[str]
     cache: Cache | None = None
-    # What a profiler calls the generated kernels.
-    name: str = "kernel"
 
     def compile(self, source: Compilable, only: str | None = None) -> Compiled:
         if not self.cache:
-            return Compiled(self.name, 0, 0, False, {}, {})
-        key = digest(triton_version(), _own_digest(), repr(source), self.name)
-        ptx = cached(self.cache, key, lambda: _to_ptx(source, self.name))
+            return Compiled(source.name, 0, 0, False, {}, {})
+        key = digest(triton_version(), _own_digest(), repr(source))
+        ptx = cached(self.cache, key, lambda: _to_ptx(source))
         images, resources = {}, {}
         for target in [only] if only else self.targets:
             limit = _SHARED_BYTES.get(capability(target) // 10, _LEAST_SHARED_BYTES)
@@ -173,26 +174,27 @@ def _assembled(ptx: _Ptx, target: str, cache: Cache) -> tuple[bytes, int, int]:
 @functools.cache
 def _own_digest() -> str:
     """Of the files that hold Triton's options, and our passes over its IR."""
-    names = ("compile", "source", "fences", "negations")
-    return digest_of_modules([Path(__file__).with_name(f"{name}.py") for name in names])
+    own = [Path(__file__).with_name(f"{x}.py") for x in ("compile", "fences", "negations")]
+    return digest_of_modules([*own, Path(__file__).parents[1] / "emit" / "source.py"])
 
 
 def cached(cache: Cache, key: str, make: Callable[[], T]) -> T:
-    if stored := cache.get(key):
-        value: T = pickle.loads(stored)
-        return value
-    value = make()
-    cache.put(key, pickle.dumps(value))
+    """Where several workers need one value, one makes it and the others wait."""
+    if not (stored := cache.get(key)):
+        with cache.locked(key):
+            if not (stored := cache.get(key)):
+                cache.put(key, stored := pickle.dumps(make()))
+    value: T = pickle.loads(stored)
     return value
 
 
-def _to_ptx(source: Compilable, name: str) -> _Ptx:
+def _to_ptx(source: Compilable) -> _Ptx:
     from triton import knobs
     from triton.backends.compiler import GPUTarget
     from triton.errors import TritonError
     from triton.runtime import driver
 
-    given = source.triton_input(name)
+    given = source.triton_input()
     target = GPUTarget("cuda", capability(given.target), 32)
     # `tl.target_info` asks the driver, which would answer for this machine's GPU.
     answering = mock.patch.object(

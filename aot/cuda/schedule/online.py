@@ -1,8 +1,7 @@
-"""Reductions that read a looped row once, and quick ways to reduce one thread's share of a step."""
+"""Softmax and variance as single reductions, so that a looped row is read once for them."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from aot.cuda.functions import rough_exp
 from aot.ir.dtypes import DType
@@ -17,26 +16,16 @@ from aot.ir.expr import (
     cast,
     const,
     fma,
-    index_value,
     select,
 )
 from aot.ir.index import (
-    ONE,
-    ZERO,
-    Axis,
-    Index,
-    as_index,
     is_nonnegative,
     points_in,
 )
 from aot.ir.kernel import Kernel
-from aot.ir.node import find, replace, substitute
+from aot.ir.node import find, replace
 from aot.ir.ops import Op
-from aot.ir.reduce import Combiner, Reduce, Values, arg_extremum, combiner, elementary
-
-_NOWHERE = 1 << 31
-# Combines tuples of values with each other, and then across some lanes.
-Gather = Callable[[Combiner, Sequence[Values], Sequence[Axis]], Values]
+from aot.ir.reduce import Combiner, Reduce, Values, combiner, elementary
 
 
 def exponential_sum(dtype: DType) -> Combiner:
@@ -45,7 +34,7 @@ def exponential_sum(dtype: DType) -> Combiner:
     def combine(left: Values, right: Values) -> Values:
         (a, a_sum), (b, b_sum) = left, right
         # Equal infinities have no difference.
-        ratio = select(a.eq(b), 1, _small_exp(-abs(a - b)))
+        ratio = select(a.eq(b), 1, small_exp(-abs(a - b)))
         total = select(a < b, a_sum * ratio + b_sum, b_sum * ratio + a_sum)
         return apply(Op.MAX, a, b), total
 
@@ -60,7 +49,7 @@ def welford(dtype: DType) -> Combiner:
 
     def combine(left: Values, right: Values) -> Values:
         count = left[3] + right[3]
-        centre = left[0] + (right[0] - left[0]) * _share(right[3], count)
+        centre = left[0] + (right[0] - left[0]) * share_of(right[3], count)
         (a, a_squares), (b, b_squares) = _around(centre, left), _around(centre, right)
         return centre, a + b, a_squares + b_squares, count
 
@@ -74,14 +63,14 @@ def _around(centre: Expr, moments: Values) -> Values:
     return moved, fma(old - centre, deviations + moved, squares)
 
 
-def _small_exp(x: Expr) -> Expr:
+def small_exp(x: Expr) -> Expr:
     """exp(x) for x <= 0, to add to at least 1: the error grows more slowly than the term falls."""
     if x.dtype is DType.float32:
         return rough_exp(x, subnormals=False)
     return apply(Op.EXP, x)
 
 
-def _share(part: Expr, count: Expr) -> Expr:
+def share_of(part: Expr, count: Expr) -> Expr:
     return part / apply(Op.MAX, count, 1)
 
 
@@ -103,7 +92,7 @@ def _joined(reduce: Reduce) -> dict[Expr, Expr] | None:
     match term:
         case Apply(_, Op.EXP, (Apply(_, Op.SUB, (x, centre)),)):
             (peak,) = Reduce(axes, (x,), elementary(Op.MAX, dtype)).components
-            is_sound = _follows_peak(centre, peak)
+            is_sound = follows_peak(centre, peak)
         case Apply(_, Op.MUL, (Apply(_, Op.SUB, (x, centre)) as left, right)) if left is right:
             summed = (x, cast(x, DType.float64))
             sums = [Reduce(axes, (y,), elementary(Op.ADD, y.dtype)).components[0] for y in summed]
@@ -126,16 +115,16 @@ def _joined(reduce: Reduce) -> dict[Expr, Expr] | None:
     return new | {old.components[0]: select(any_terms, total, 0) for old, total in totals.items()}
 
 
-def _follows_peak(centre: Expr, peak: Expr) -> bool:
+def follows_peak(centre: Expr, peak: Expr) -> bool:
     """Whether the centre is made of the peak, and can be -inf only where the peak is.
 
     Otherwise a term at -inf would be NaN, and the running sum takes it for 0.
     """
     match centre:
         case Apply(_, Op.MAX, operands):
-            return any(_follows_peak(x, peak) for x in operands)
+            return any(follows_peak(x, peak) for x in operands)
         case Apply(_, Op.SELECT, (_, Const(_, value), other)):
-            return math.isfinite(value) and _follows_peak(other, peak)
+            return math.isfinite(value) and follows_peak(other, peak)
     return centre is peak
 
 
@@ -163,76 +152,3 @@ def _is_never_negative(factor: Expr) -> bool:
         case Apply(_, Op.MUL | Op.DIV, operands):
             return all(map(_is_never_negative, operands))
     return False
-
-
-@dataclass(frozen=True)
-class Share:
-    """The points of one step that a thread holds: a vector's elements, in each of some tiles."""
-
-    gather: Gather
-    elements: tuple[Axis, ...]
-    # For each tile, whether its vector is inside the domain.
-    inside: Sequence[Expr]
-    is_wide: bool
-
-    def reduced(self, reduce: Reduce, operands: Sequence[Values]) -> Values:
-        """Takes the operands in each tile. Knowing the combiner only makes this quicker."""
-        dtype, xs = reduce.operands[0].dtype, [values[0] for values in operands]
-        if dtype in (DType.float32, DType.float64):
-            zero, one = const(0, dtype), const(1, dtype)
-            if reduce.combiner is exponential_sum(dtype) and reduce.operands[1] is one:
-                largest = self._fold(Op.MAX, xs)
-                centre = select(abs(largest).eq(math.inf), 0, largest)
-                return largest, self._fold(Op.ADD, [_small_exp(x - centre) for x in xs])
-            if reduce.combiner is welford(dtype) and reduce.operands[1:] == (zero, zero, one):
-                count = self._fold(Op.ADD, [one] * len(xs))
-                mean = self._fold(Op.ADD, xs) * _share(one, count)  # dividing 0 takes a slow path
-                squares = self._fold(Op.ADD, [(x - mean) * (x - mean) for x in xs])
-                return mean, self._fold(Op.ADD, [x - mean for x in xs]), squares, count
-        if not self.is_wide and (op := _extremum_sought(reduce)):
-            return self._arg_extremum(op, xs, [values[1] for values in operands])
-        return self._combined(reduce.combiner, operands)
-
-    def _combined(self, how: Combiner, operands: Sequence[Values]) -> Values:
-        vectors = [self.gather(how, [values], self.elements) for values in operands]
-        return self._of_vectors(how, vectors)
-
-    def _of_vectors(self, how: Combiner, vectors: Sequence[Values]) -> Values:
-        masked = [
-            tuple(select(inside, x, other) for x, other in zip(values, how.identity, strict=True))
-            for values, inside in zip(vectors, self.inside, strict=True)
-        ]
-        return self.gather(how, masked, ())
-
-    def _fold(self, op: Op, values: Sequence[Expr]) -> Expr:
-        return self._combined(elementary(op, values[0].dtype), [(x,) for x in values])[0]
-
-    def _arg_extremum(self, op: Op, xs: Sequence[Expr], positions: Sequence[Expr]) -> Values:
-        """Finds the best value, and then its first place, counting in 32 bits."""
-        best, lowest = self._fold(op, xs), elementary(Op.MIN, DType.uint32)
-        places = []
-        for x, position in zip(xs, positions, strict=True):
-            start = substitute(position, dict.fromkeys(self.elements, ZERO))
-            offset = index_value(_index_of(position) - _index_of(start), DType.uint32)
-            found = select(x.eq(best) | x.ne(x), offset, _NOWHERE)
-            (first,) = self.gather(lowest, [(found,)], self.elements)
-            places.append((first + index_value(_index_of(start), DType.uint32),))
-        (first,) = self._of_vectors(lowest, places)
-        return best, select(first < _NOWHERE, cast(first, DType.int64), DType.int64.highest)
-
-
-def _extremum_sought(reduce: Reduce) -> Op | None:
-    """MAX or MIN, if it seeks that value's place, and places count up along the last axis."""
-    dtype, axes = reduce.operands[0].dtype, reduce.axes
-    position = reduce.operands[-1]
-    if dtype is DType.bool or dtype.is_narrow_float or not isinstance(position, IndexValue):
-        return None
-    counts_up = position.index.stride(axes[-1]) is ONE and is_nonnegative(position.index)
-    if not counts_up:
-        return None
-    return next((x for x in (Op.MAX, Op.MIN) if reduce.combiner is arg_extremum(x, dtype)), None)
-
-
-def _index_of(position: Expr) -> Index:
-    assert isinstance(position, IndexValue | Const)
-    return position.index if isinstance(position, IndexValue) else as_index(int(position.value))

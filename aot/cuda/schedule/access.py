@@ -1,37 +1,26 @@
-"""What an addressed kernel's offsets say about its memory traffic and its index width."""
+"""What an addressed kernel's offsets say about its memory traffic."""
 
 import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from aot.cuda.arguments import coefficients, is_fixed
-from aot.cuda.tile import longest
-from aot.ir.expr import Expr, IndexValue, Load, NonNegative, Tensor, all_of, at_least
+from aot.ir.expr import Expr, Load, Tensor
 from aot.ir.index import (
     ONE,
     ZERO,
-    Atom,
     Axis,
     Index,
     Indirect,
-    Minimum,
-    Quotient,
-    Size,
-    maximum,
     points_in,
-    product,
-    total,
 )
-from aot.ir.kernel import Kernel, Store
+from aot.ir.kernel import Kernel
 from aot.ir.node import Node, find, postorder, substitute, walk
 from aot.ir.reduce import Fold, Scan
 
 VECTOR_BYTES = 16
 _EARLY_LOADS = 8
 _STAGES, _STAGED_BYTES = 3, 64 << 10
-# Leaves room for the lanes past a domain's end.
-_NARROW_LIMIT = 2**31 - 2**20
 
 
 @dataclass(frozen=True)
@@ -65,7 +54,7 @@ class Access:
 
 
 def accesses(kernel: Kernel) -> list[Access]:
-    """Those that span the most axes come first, and among them the stores."""
+    """The loads and stores. Those that span the most axes come first, and among them the stores."""
     found = [Access(x.buffer, x.index[0], True) for x in kernel.stores]
     found += [Access(x.tensor, x.index[0], False) for x in kernel.loads]
     axes = {*kernel.outer, *kernel.inner}
@@ -73,7 +62,7 @@ def accesses(kernel: Kernel) -> list[Access]:
 
 
 def streamed_loads(kernel: Kernel) -> list[Load]:
-    """Those that move on with every axis, and so read no element twice."""
+    """The loads that depend on every axis, and so read no element twice."""
     axes = (*kernel.outer, *kernel.inner)
     return [x for x in kernel.loads if x.free.issuperset(axes) and not find(Indirect, x)]
 
@@ -91,13 +80,13 @@ def reads_own_rows(kernel: Kernel) -> bool:
 
 
 def streamed_arrays(kernel: Kernel) -> set[Tensor]:
-    """Those that one load alone streams."""
+    """The arrays that are read by a single load, each element once."""
     loads = Counter(x.tensor for x in kernel.loads)
     return {x.tensor for x in streamed_loads(kernel) if loads[x.tensor] == 1}
 
 
 def stages(kernel: Kernel, points: int) -> int:
-    """How many rows of 16-bit elements to have on their way. Wider ones keep memory busy anyway."""
+    """The depth of a pipeline over rows. Only 16-bit rows need one to keep memory busy."""
     sizes = [x.dtype.itemsize for x in kernel.loads if not x.free.isdisjoint(kernel.inner)]
     fits = (_STAGES - 1) * points * sum(sizes) <= _STAGED_BYTES
     return _STAGES if fits and all(x.dtype.itemsize == 2 for x in streamed_loads(kernel)) else 1
@@ -155,8 +144,8 @@ def runs_down_columns(kernel: Kernel) -> bool:
     return across >= max(along, 1)
 
 
-def product_axes(kernel: Kernel) -> tuple[list[Axis], list[Axis]] | None:
-    """The rows and columns of a product: each operand is the same along one or the other."""
+def pairwise_axes(kernel: Kernel) -> tuple[list[Axis], list[Axis]] | None:
+    """The rows and columns of a reduction whose every operand is the same along one of them."""
     if len(kernel.outer) < 2 or len(kernel.passes) != 1 or kernel.passes[0].stores:
         return None
     loads = find(Load, *kernel.passes[0].reductions)
@@ -181,49 +170,6 @@ def vector_along(kernel: Kernel, axis: Axis | None) -> int:
     return VECTOR_BYTES // max(sizes, default=VECTOR_BYTES)
 
 
-def fits_32_bits(kernel: Kernel, with_offsets: bool, others: Sequence[Index]) -> Expr:
-    """Whether the kernel's indices do, and some others."""
-    sizes = [product(map(longest, axes)) for axes in (kernel.outer, kernel.inner)]
-    indices = [
-        index
-        for node in walk(kernel)
-        for index in node.children
-        if isinstance(index, Index)
-        and not isinstance(node, Axis)
-        and (with_offsets or not isinstance(node, Load | Store))
-    ]
-    sizes += map(_magnitude, dict.fromkeys([*indices, *others]))
-    # The host adds those up in int64, which a huge `int` could wrap to something small.
-    tested = (
-        x for x in walk(kernel) if isinstance(x, NonNegative | IndexValue | Minimum | Quotient)
-    )
-    for index in find(Index, *tested):
-        for factor in coefficients(index).values():
-            if not all(isinstance(symbol, Size) for symbol in factor.free):
-                sizes += factor, -factor
-    return all_of(*(at_least(_NARROW_LIMIT, size) for size in dict.fromkeys(sizes)))
-
-
-def _magnitude(index: Index) -> Index:
-    return total(
-        maximum(factor, -factor) * product(map(_largest, atoms))
-        for atoms, factor in coefficients(index).items()
-    )
-
-
-def _largest(atom: Atom) -> Index:
-    match atom:
-        case Axis():
-            return longest(atom) - 1
-        case Indirect(_, limit):
-            return _magnitude(limit)
-        case Quotient(dividend, divisor):
-            return _magnitude(dividend) // (divisor if is_fixed(divisor) else 1) + 1
-        case Minimum(left, right):
-            return maximum(_magnitude(left), _magnitude(right))
-    raise TypeError(f"{atom!r} is fixed")
-
-
 def plain_loads(values: Sequence[Expr]) -> list[Load]:
     """The first few loads that the values make outside their folds, and that wait for no other."""
     nodes: list[Node] = postorder(
@@ -234,12 +180,12 @@ def plain_loads(values: Sequence[Expr]) -> list[Load]:
 
 
 def merges_collisions(kernel: Kernel) -> bool:
-    """Such a kernel needs a thread of its own for each lane, which a peeled edge lacks."""
+    """Whether it has atomic stores. Those need one thread for each lane, so it cannot peel."""
     return any(store.combine for store in kernel.stores)
 
 
 def can_peel(kernel: Kernel) -> bool:
-    """A scan's order does not allow it."""
+    """A scan cannot, as it must take its elements in order."""
     return len(kernel.inner) == 1 and not find(Scan, kernel) and row_start(kernel) is not None
 
 

@@ -3,49 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeVar, cast
+from dataclasses import dataclass, field
+from typing import Any
 
-from aot.ir.expr import TRUE, Checked, Expr, Load, all_of, at_least, checked, load
+from aot.cuda.nodes import ONE_BY_ONE, GlobalLoad
+from aot.ir.expr import TRUE, Checked, Expr, Load, Tensor, all_of, at_least, checked
 from aot.ir.index import (
     ZERO,
     Axis,
     Index,
     IndexLike,
-    as_index,
     axes_of,
     maximum,
     minimum,
     product,
     unravel,
 )
-from aot.ir.node import Node, postorder, substitute
-
-N = TypeVar("N", bound=Node)
-
-# A tile has three dimensions. The edge, a row's unaligned ends, takes the fast lanes' place.
-LANE_DIMENSIONS = {"slow": 0, "fast": 1, "edge": 1, "element": 2}
-
-
-class Held(Expr):
-    """A variable of the generated code, with a value for each point of its lanes."""
-
-    name: str
-    lanes: tuple[Axis, ...]
-
-
-def lane(name: str, count: int) -> Index:
-    return as_index(Axis(name, as_index(count))) if count > 1 else ZERO
-
-
-def lanes_of(*nodes: Node) -> tuple[Axis, ...]:
-    return tuple(axis for axis in axes_of(*nodes) if axis.name in LANE_DIMENSIONS)
-
-
-def shape_of(lanes: Sequence[Axis]) -> tuple[int, ...]:
-    """A value that spans no lanes is a scalar."""
-    counts = {LANE_DIMENSIONS[axis.name]: axis.extent.constant or 0 for axis in lanes}
-    return tuple(counts.get(dim, 1) for dim in range(3)) if lanes else ()
+from aot.ir.node import Node, substitute
+from aot.loops.placement import Placement
+from aot.loops.tiles import Lane, lane, lanes_of
 
 
 def longest(axis: Axis) -> Index:
@@ -62,6 +38,8 @@ class Cover:
     # Whether a load along these axes spans the enclosing ones too, even if it is the same along
     # them. Triton would otherwise lay it out differently, and move it through shared memory.
     fills_tile: bool = False
+    # The hint for the L2 cache on loads of these arrays.
+    evictions: Mapping[Tensor, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -146,19 +124,20 @@ class Run:
         return Cover(dict(zip(self.axes, unravel(place, self.extents), strict=True)), inside)
 
 
-class Placement:
+class Tile(Placement):
     """Turns a kernel's values into those of a block's lanes, masked outside the domain."""
 
-    def __init__(self, *covers: Cover, known: dict[Node, Node] | None = None) -> None:
-        self._covers = covers
-        # What stands for the results of reductions; shared by all of a block's placements.
-        self.known = {} if known is None else known
-        self.placed: dict[Node, Node] = {
-            axis: at for cover in covers for axis, at in cover.positions.items()
-        }
+    def __init__(self, *covers: Cover, known: Mapping[Any, Node] | None = None) -> None:
+        self._covers, self._known = covers, dict(known or {})
+        positions = {axis: at for cover in covers for axis, at in cover.positions.items()}
+        super().__init__({**positions, **self._known})
 
-    def within(self, cover: Cover) -> Placement:
-        return Placement(*self._covers, cover, known=self.known)
+    def covering(self, cover: Cover) -> Tile:
+        return Tile(*self._covers, cover, known=self._known)
+
+    def knowing(self, values: Mapping[Any, Node]) -> Tile:
+        """With what stands for some values, such as the results of reductions."""
+        return Tile(*self._covers, known={**self._known, **values})
 
     @property
     def inside(self) -> Expr:
@@ -169,23 +148,14 @@ class Placement:
         return self._covers[-1].inside
 
     @property
-    def lanes(self) -> tuple[Axis, ...]:
+    def lanes(self) -> tuple[Lane, ...]:
         positions = (at for cover in self._covers for at in cover.positions.values())
         return lanes_of(self.inside, *positions)
 
     def run(self, axes: Sequence[Axis]) -> Run:
         return Run(tuple(axes), tuple(self(axis.extent) for axis in axes))
 
-    def __call__(self, root: N) -> N:
-        placed = self.placed
-        placed.update(self.known)
-        roots: list[Node] = [root]
-        for node in postorder(roots, lambda node: () if node in placed else node.children):
-            if node not in placed:
-                placed[node] = self._masked(node, node.with_children(placed))
-        return cast(N, placed[root])
-
-    def _masked(self, original: Node, node: Node) -> Node:
+    def _guarded(self, original: Node, node: Node) -> Node:
         if type(node) is not type(original) or not isinstance(node, Load | Checked):
             return node
 
@@ -195,10 +165,16 @@ class Placement:
             by_lanes = bool(lanes) and node.free.issuperset(lanes)
             return by_lanes or not original.free.isdisjoint(cover.positions)
 
-        # Only on its own axes, so that it keeps its smaller shape.
+        # Masked only along its own axes, so that it keeps its smaller shape.
         spanned = list(filter(is_spanned, self._covers))
         fills_tile = any(cover.fills_tile for cover in spanned)
         inside = self.inside if fills_tile else all_of(*(cover.inside for cover in spanned))
-        if isinstance(node, Load):
-            return load(node.tensor, node.index, node.mask & inside)
-        return checked(node.operand, node.ok | ~inside, node.fault)
+        if isinstance(node, Checked):
+            return checked(node.operand, node.ok | ~inside, node.fault)
+        eviction = self._covers[-1].evictions.get(node.tensor, "") if self._covers else ""
+        return GlobalLoad.build(*node.fields[:3], node.mask & inside, ONE_BY_ONE, eviction)
+
+
+def run_of(axes: Sequence[Axis]) -> Run:
+    """For axes whose extents depend on no other axis."""
+    return Run(tuple(axes), tuple(axis.extent for axis in axes))

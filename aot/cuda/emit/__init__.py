@@ -1,0 +1,1 @@
+"""Prints the loop IR as Triton."""

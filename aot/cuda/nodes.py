@@ -1,0 +1,111 @@
+"""What the GPU adds to the loop IR. The interpreter runs each node as the plain one it extends."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from aot.ir.dtypes import DType
+from aot.ir.expr import FALSE, TRUE, Expr, Load, apply, const
+from aot.ir.index import ZERO, Index
+from aot.ir.node import Node
+from aot.ir.ops import Op
+from aot.ir.tensor import Buffer
+from aot.loops.statements import For, Routine, Write
+from aot.loops.tiles import Intrinsic, Lane, lanes_of
+
+# A lane's name gives its dimension in Triton. A tile of these lanes always has three dimensions.
+# The edge, which holds a row's unaligned ends, takes the place of the fast lanes.
+BLOCK_DIMENSIONS = {"slow": 0, "fast": 1, "edge": 1, "element": 2}
+# A tile of these has one dimension for each lane that it spans, in this order.
+MATRIX_LANES = ("row", "depth", "column", "width")
+
+
+def dimensions_of(lanes: Sequence[Lane]) -> tuple[Lane | None, ...]:
+    """The lane along each dimension of a tile. A value that spans no lanes is a scalar."""
+    if all(lane.name in MATRIX_LANES for lane in lanes):
+        return tuple(sorted(lanes, key=lambda lane: MATRIX_LANES.index(lane.name)))
+    placed = {BLOCK_DIMENSIONS[lane.name]: lane for lane in lanes}
+    return tuple(map(placed.get, range(3)))
+
+
+def shape_of(lanes: Sequence[Lane]) -> tuple[int, ...]:
+    return tuple(lane.count if lane else 1 for lane in dimensions_of(lanes))
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A routine, how to run it, and what a call must prove before it does."""
+
+    routine: Routine
+    warps: int
+    # The width of its indices.
+    bits: int = 64
+    # On sizes and strides.
+    condition: Expr = TRUE
+    # What must divide some of those, and the bytes that some arrays must be aligned to.
+    multiples: Mapping[Index, int] = field(default_factory=dict)
+    aligned: Mapping[Buffer, int] = field(default_factory=dict)
+    # The architecture whose own instructions it uses, if it does not run on all.
+    target: str | None = None
+
+
+class Addressing(Node):
+    """How the offsets of one load or store become addresses."""
+
+    # So many neighbours along the lane move in one aligned instruction, under one mask.
+    vector: int
+    lane: Lane | None
+    # A part of the offset that is added in 64 bits, whatever the width of the other indices.
+    base: Index
+
+
+ONE_BY_ONE = Addressing(1, None, ZERO)
+
+
+class GlobalLoad(Load):
+    addressing: Addressing
+    # Triton's hint for the L2 cache, or "".
+    eviction: str
+
+    @classmethod
+    def build(cls, *fields: Any) -> Node:
+        return const(0, fields[0]) if fields[3] is FALSE else cls(*fields)
+
+
+class GlobalWrite(Write):
+    addressing: Addressing = ONE_BY_ONE
+
+
+class Pipelining(Node):
+    # How many trips have their loads on the way at once.
+    stages: int
+    # Whether the loop inside this one joins it, so that loads also run ahead across its ends.
+    is_flattened: bool
+
+
+class PipelinedFor(For):
+    pipelining: Pipelining = Pipelining(1, False)
+
+
+_INSTRUCTIONS = {"ex2": Op.EXP2, "div": Op.DIV, "sqrt": Op.SQRT}
+
+
+class Instruction(Intrinsic):
+    """One PTX instruction on float32 values."""
+
+    name: str
+    operands: tuple[Expr, ...]
+
+    @property
+    def meaning(self) -> Expr:
+        return apply(_INSTRUCTIONS[self.name.partition(".")[0]], *self.operands)
+
+
+def instruction(name: str, *operands: Expr) -> Expr:
+    return Instruction(DType.float32, name, operands)
+
+
+def write(buffer: Buffer, offset: Index, value: Expr, mask: Expr) -> Write:
+    return Write(buffer, offset, value, mask, lanes_of(offset, value, mask))

@@ -1,0 +1,1 @@
+"""`aot tune`: times candidate schedules on a GPU, and keeps the winners in a file."""
