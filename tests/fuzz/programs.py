@@ -59,6 +59,7 @@ KINDS = {
     "products": _Kind(steps.PRODUCTS, _MATRICES, _FLOATS, has_tiles=True),
     "convolutions": _Kind(steps.CONVOLUTIONS, _IMAGES, _FLOATS, gradients=0.3, has_tiles=True),
     "attention": _Kind(steps.ATTENTION, _HEADS, _FLOATS, has_tiles=True),
+    "weights": _Kind(steps.WEIGHTS),
 }
 
 

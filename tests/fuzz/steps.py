@@ -33,7 +33,11 @@ def int8(x):
     return whole(x * 40).to(torch.int8)
 
 
-HELPERS = {"torch": torch, "F": F, "math": math}
+_DRAWN = torch.randn(4, 6, 8, generator=torch.Generator().manual_seed(0))
+# Captured tensors, of which the last is not contiguous.
+W = _DRAWN[0], _DRAWN[1].bfloat16(), int8(_DRAWN[2]), _DRAWN[3].view(8, 6).T
+
+HELPERS = {"torch": torch, "F": F, "math": math, "W": W}
 HELPERS |= {x.__name__: x for x in (whole, as_type, places, filters, int8)}
 
 
@@ -171,4 +175,14 @@ F.scaled_dot_product_attention({a}, {b}[:, :2], {b}[:, 2:], enable_gqa=True)
 F.scaled_dot_product_attention({a}[..., :1, :], {b}, {b}[..., :3])
 ({a} @ {b}.mT).tanh().masked_fill({b}[..., :1].mT > {n}, -9).softmax(-1) @ {b}
 ({a} @ {a}.mT + torch.full_like({a} @ {a}.mT, -math.inf).triu({n} * 9 + 1)).softmax(-1) @ {a}
+""")
+# The lines that read `W` alone give values that later lines go on from, at no call's cost.
+WEIGHTS = _steps("""
+W[{n}].clone() ; W[{n}] * W[0] ; W[{n}].float().softmax({d}) ; W[0] @ W[3].mT ; W[{n}].mT + 1
+(W[0] / W[0].abs().amax({d}, True).to(torch.{h}) * 7).round().to(torch.int8) ; W[{n}].cumsum({d})
+torch.cat((W[0], W[3]), {d}) ; (W[2] & 15) * W[1][:, :1] ; F.pad(W[{n}], (1, {n}))
+W[0].index_copy(0, torch.tensor([4, 1]), W[3][:2]) ; W[0][W[2].long() % 6] ; W[{n}].sort({d})[0]
+filters({b}, 6, 8) * {a} ; filters({a}, 3, 8).float() @ (W[{n}] + 1).float().mT ; {a} + {b}.amax()
+{a}[places({b}, {a}, 0)] ; filters({b}, 6, 8) + W[{n}].abs().sqrt() ; {a}.clone().add_({b}.sum())
+F.linear({a}.float().sum(-1, True).expand(*{a}.shape[:-1], 8), W[3] * W[0].sigmoid(), W[0][:, 1])
 """)
