@@ -16,6 +16,7 @@ from aot.fuse.selections import with_known_selections
 from aot.fuse.sorting.rankings import with_rankings_lowered
 from aot.fuse.stages import unfused_steps
 from aot.fuse.weights import with_weights_folded
+from aot.fuse.windows.find import with_windows_scanned
 from aot.ir.check import check_kernel
 from aot.ir.index import ZERO
 from aot.ir.kernel import Chain, ExternalCall, Kernel, Plan, Step
@@ -29,7 +30,8 @@ _SHORT_ROW = 8
 def make_plan(program: Program, serial: bool = False) -> Plan:
     """Only a `serial` plan, for a target that runs a row in order, holds serial products."""
     program = with_rankings_lowered(program)
-    return plan_of_relaxed(with_weights_folded(relaxed(program if serial else regrouped(program))))
+    program = with_windows_scanned(relaxed(program if serial else regrouped(program)))
+    return plan_of_relaxed(with_weights_folded(program))
 
 
 def plan_of_relaxed(program: Program) -> Plan:

@@ -1,0 +1,1 @@
+"""Reductions over sliding windows, in time that does not grow with the window."""
