@@ -4,7 +4,7 @@ from aot.fuse.hazards import is_safe_in_place
 from aot.fuse.inline import Bodies, Inliner, load_from_homes
 from aot.fuse.loops import store_kernel
 from aot.fuse.storage import scatter_depths, stored_tensors
-from aot.ir.expr import TRUE, Expr, Load, Round, Tensor, cast, load
+from aot.ir.expr import TRUE, Expr, Load, Round, Tensor, Unspecified, cast, load
 from aot.ir.index import Axis
 from aot.ir.kernel import ExternalCall, Kernel, Step, Store, filling
 from aot.ir.node import find
@@ -165,7 +165,8 @@ class _Stages:
         home = self._reusable_home(tensor)
         if home is None or not is_safe_in_place(write(home, _placeholder(tensor))):
             home = self._new_home(tensor)
-            self.steps.append(self._fill(home, _whole(tensor.base)))
+            if not isinstance(self._inline(_whole(tensor.base)), Unspecified):
+                self.steps.append(self._fill(home, _whole(tensor.base)))
         kernel = write(home, tensor.value)
         if not is_safe_in_place(kernel):
             staged = self._temporary(Tensor(tensor.dtype, tuple(a.extent for a in tensor.axes)))

@@ -100,6 +100,10 @@ class Const(Expr):
     value: float
 
 
+class Unspecified(Const):
+    """Any value will do, so memory that holds only these need not be written."""
+
+
 class Parameter(Expr):
     """A value from outside: a call's `float` argument, or an operand of a combiner."""
 

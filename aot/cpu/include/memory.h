@@ -275,11 +275,15 @@ AOT_INLINE V load_strided_where(const Lane<V>* from, M mask) {
   }
 }
 
-// In the order of the lanes, so that of two writes to one element the later wins.
+// In the order of the lanes, so that of two writes to one element the later wins. A lane that is
+// off writes to the stack, as a branch on data would often be mispredicted.
 template <class V, class M, class Offset>
 AOT_INLINE void scatter_where(Lane<V>* to, V x, M mask, Offset offset) {
-  for (int lane = 0; lane < kLanes<V>; ++lane) {
-    if (mask[lane]) to[offset(lane)] = x[lane];
+  Lane<V> unused;
+  const intptr_t nowhere = reinterpret_cast<intptr_t>(&unused);
+  AOT_UNROLL for (int lane = 0; lane < kLanes<V>; ++lane) {
+    const intptr_t place = reinterpret_cast<intptr_t>(to) + offset(lane) * sizeof *to;
+    *reinterpret_cast<Lane<V>*>(nowhere + ((place - nowhere) & intptr_t(mask[lane]))) = x[lane];
   }
 }
 

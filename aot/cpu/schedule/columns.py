@@ -155,7 +155,8 @@ class DownColumns(Nest):
     def _ends(self) -> Ends | None:
         kernel = self.legal
         is_plain = not (kernel.inner or self.axes.tile) and kernel.writes_once(*kernel.stores)
-        return gathered_ends(kernel, self._vector) if is_plain and self.thorough else None
+        is_wanted = is_plain and self.thorough and self.axes.vector
+        return gathered_ends(kernel, self._vector) if is_wanted else None
 
     @cached_property
     def _middle(self) -> Kernel:

@@ -1,14 +1,14 @@
 """The two primitives whose results have sizes that depend on data."""
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import Expr, at_least, cast, const, index_value, select
+from aot.ir.expr import Unspecified, at_least, cast, const, index_value
 from aot.ir.index import Indirect, as_index, product, ravel
 from aot.ir.ops import Op
-from aot.ir.reduce import elementary
+from aot.ir.reduce import Values, elementary
 from aot.ir.tensor import Scattered, compute, make_axes, positions
 from aot.trace.primitives import NAMESPACE, UNBOUNDED_EXAMPLE
 from aot.trace.refusal import current_line
-from aot.trace.rules.build import at_least_1d, scan
+from aot.trace.rules.build import at_least_1d, fold, scan
 from aot.trace.rules.movement.views import reshape
 from aot.trace.rules.table import Step, rule
 from aot.trace.sizes.counts import Count
@@ -31,15 +31,16 @@ def _compacted(step: Step, values: View, keep: View) -> View:
     if not step.path.example(length) and not step.path.holds(at_least(length, 1)):
         return generate([0], lambda _: const(0, values.dtype.widened)).typed(values.dtype)
     flags, adding = reshape(keep, [length]), elementary(Op.ADD, DType.int64)
-    (running,) = scan(adding, flags.shape, 0, lambda i: (cast(flags.load(i), DType.int64),))
 
-    def total(_: Position) -> Expr:
-        is_filled = at_least(length, 1)
-        return select(is_filled, running.load([length - 1], is_filled), 0)
+    def flag(index: Position) -> Values:
+        return (cast(flags.load(index), DType.int64),)
 
-    count = Count(compute((), total), length, current_line())
+    (running,) = scan(adding, flags.shape, 0, flag)
+    # Not the scan's last element, for which all of them would go to memory.
+    (total,) = fold(adding, (), flags.shape, lambda _, index: flag(index))
+    count = Count(total.as_tensor(), length, current_line())
     size = step.path.add_count(count, max(step.path.example(length), 2))
-    result = compute([size], lambda _: const(0, values.dtype.widened))
+    result = compute([size], lambda _: Unspecified(*const(0, values.dtype.widened).fields))
     axes = make_axes("i", keep.shape)
     here = positions(axes)
     place = Indirect(running.load([ravel(here, keep.shape)]) - 1, size)
