@@ -1,6 +1,6 @@
 """Answers a question with a small language model.
 
-Needs the smollm wheel, tokenizers and huggingface_hub, and no torch.
+Needs the smollm wheel, tokenizers 0.x and huggingface_hub, and no torch.
 """
 
 import argparse

@@ -9,6 +9,7 @@ from torch.nn.utils.parametrize import register_parametrization
 
 GROUP = 32
 
+torch.manual_seed(0)  # so that a second build finds its check in the cache
 config = transformers.LlamaConfig(
     vocab_size=49152,
     hidden_size=576,

@@ -3,6 +3,7 @@
 import torch
 import transformers
 
+torch.manual_seed(0)  # so that a second build finds its check in the cache
 config = transformers.BertConfig(
     hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
 )

@@ -1,6 +1,6 @@
 """Finds the sentences that are nearest in meaning to a query.
 
-Needs the minilm wheel, tokenizers and huggingface_hub, and no torch.
+Needs the minilm wheel, tokenizers 0.x and huggingface_hub, and no torch.
 """
 
 import argparse
