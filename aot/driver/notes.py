@@ -1,6 +1,6 @@
 """What an author should know about an op that builds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from aot.driver.progress import size_text
 from aot.ir.expr import Apply, Load
@@ -11,7 +11,8 @@ from aot.ir.reduce import Reduce
 from aot.ir.tensor import Computed
 from aot.ir.weights import Weight
 from aot.manifest.model import Project
-from aot.trace.model import TracedOp
+from aot.trace.model import TracedOp, Variant
+from aot.trace.samples import variant_sizes
 
 # A BLAS wins once it can reuse both factors about this many times, over this long a sum.
 _LARGE_SIDE = 32
@@ -19,6 +20,10 @@ _LARGE_SIDE = 32
 
 def notes_on(project: Project, name: str, op: TracedOp) -> Iterator[str]:
     yield from op.notes
+    for typical in op.declaration.sizes:
+        if not any(_serves(op, variant, typical) for variant in op.variants):
+            listed = ", ".join(f"{size} = {value}" for size, value in typical.items())
+            yield f"{name} refuses {listed} from its `sizes`, since the function raises there"
     weights = weights_of(op)
     if fixed := sum(len(x.data) for x in weights if not x.names):
         note = f"{name} embeds {size_text(fixed)} of captured tensors"
@@ -36,6 +41,11 @@ def notes_on(project: Project, name: str, op: TracedOp) -> Iterator[str]:
                     " Leave large products to your framework, and compile what is around them."
                 )
                 return
+
+
+def _serves(op: TracedOp, variant: Variant, typical: Mapping[str, int]) -> bool:
+    sizes = variant_sizes(op, variant, typical)
+    return sizes is not None and typical.items() <= sizes.items()
 
 
 def weights_of(op: TracedOp) -> set[Weight]:

@@ -5,8 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
+from aot.driver.notes import notes_on
+from aot.reference.interpreted import interpreted
 from aot.reference.trials import Trials
 from tests.harness import build, op
 from tests.trace.tracing import trace
@@ -54,3 +57,19 @@ def test_large_weights_do_not_shrink_the_sizes_that_are_checked():
     weight = torch.zeros(1 << 13, 1 << 10)
     traced = trace(lambda x: x @ weight.T, {"x": "float32[N, 1024]"})
     assert max(trial.sizes["N"] for trial in Trials(traced, traced.variants[0]).plain) > 16
+
+
+def test_one_query_may_choose_its_attention_by_its_length():
+    def attend(query, keys):
+        return F.scaled_dot_product_attention(query, keys, keys, is_causal=query.shape[1] > 1)
+
+    traced = trace(attend, {"query": "float32[2, S, 4]", "keys": "float32[2, L, 4]"})
+    query, keys = torch.randn(2, 1, 4), torch.randn(2, 5, 4)
+    torch.testing.assert_close(interpreted(traced)(query=query, keys=keys), attend(query, keys))
+
+
+def test_a_typical_size_that_is_refused_gets_a_note():
+    table = op(lambda x: x[3] + 1, {"x": "float32[N]"}, sizes=[{"N": 9}, {"N": 2}])
+    built = build({"fourth": table})
+    (note,) = notes_on(built.project, "fourth", built.ops["fourth"].traced)
+    assert "refuses N = 2" in note

@@ -11,6 +11,7 @@ from torch.nn.modules import transformer
 from aot.trace.refusal import refuse
 
 _encode = nn.TransformerEncoder.forward
+_attend = F.scaled_dot_product_attention
 
 
 def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -124,10 +125,20 @@ def _is_said_causal(mask: Tensor | None, is_causal: bool | None = None, size: An
     return is_causal is True
 
 
+def _attention(*args: Any, **kwargs: Any) -> Tensor:
+    """Torch's parser takes no symbolic bool, such as `is_causal=length > 1` gives."""
+
+    def plain(value: Any) -> Any:
+        return bool(value) if type(value) is torch.SymBool else value
+
+    return _attend(*map(plain, args), **{name: plain(x) for name, x in kwargs.items()})
+
+
 LAYERS: dict[object, Callable[..., Any]] = {F.bilinear: _bilinear, F.embedding_bag: _embedding_bag}
 
 # These never reach a torch function mode.
 SUBSTITUTES: dict[tuple[Any, str], Any] = {
+    (F, "scaled_dot_product_attention"): _attention,
     (nn.TransformerEncoder, "forward"): _encoder,
     (transformer, "_detect_is_causal_mask"): _is_said_causal,
 }
