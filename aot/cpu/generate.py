@@ -1,19 +1,22 @@
 """A plan as C++: a function for each distinct routine, and one that chooses and runs them."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from aot.cpu.emit.externs import write_extern_call
 from aot.cpu.emit.routine import Argument, Code, routine_code
-from aot.cpu.schedule.base import Schedule
+from aot.cpu.schedule.base import THREADS, Schedule
 from aot.cpu.scheduled import ScheduledKernel, scheduled_steps
 from aot.cpu.target import Target
 from aot.emit.cxx import FrameLayout, Unit, make_function, make_unit
 from aot.emit.writer import Writer
 from aot.ir.expr import FALSE, TRUE, Expr
-from aot.ir.index import Index, Symbol, points_in
-from aot.ir.kernel import ExternalCall, Plan
+from aot.ir.index import Index, Size, Symbol, points_in
+from aot.ir.kernel import ExternalCall, Kernel, Plan
+from aot.ir.node import find
+from aot.ir.reduce import Contract
 from aot.ir.tensor import Buffer
 from aot.loops.check import check_routine
 from aot.loops.memory import UsesMemory, share_slots
@@ -27,6 +30,7 @@ _HEADER = "cpu/include/kernel.h"
 class _Launch:
     function: Unit
     arguments: Sequence[Argument]
+    sizes: Sequence[tuple[Size, Index]]
     tasks: Index
     nanoseconds: Index
     reads: Sequence[Buffer]
@@ -37,15 +41,30 @@ class _Launch:
 _Choices = list[tuple[Expr, list[_Launch]]]
 
 
-def generate(plan: Plan, target: Target, externs: Mapping[str, Extern]) -> Unit:
+def generate(
+    plan: Plan, targets: Sequence[Target], externs: Mapping[str, Extern]
+) -> dict[str, Unit]:
+    """By the targets' names."""
     compiled = functools.cache(_compiled)
+    unit = functools.cache(lambda target: _unit(plan, target, externs, compiled))
+    has_products = any(isinstance(x, Kernel) and find(Contract, x) for x in plan.steps)
+    return {x.name: unit(x if has_products else x.without_amx) for x in targets}
 
+
+def _unit(
+    plan: Plan,
+    target: Target,
+    externs: Mapping[str, Extern],
+    compiled: Callable[[Schedule], tuple[Routine, Code, Unit]],
+) -> Unit:
     def launch(step: ScheduledKernel, schedule: Schedule) -> _Launch:
         routine, code, function = compiled(schedule)
         arguments = [step.actual(x) if isinstance(x, Buffer) else x for x in code.arguments]
         reads, writes = ([*map(step.actual, x)] for x in (routine.reads, routine.writes))
         tasks = points_in(routine.grid)
-        return _Launch(function, arguments, tasks, schedule.nanoseconds, reads, writes)
+        return _Launch(
+            function, arguments, routine.sizes, tasks, schedule.nanoseconds, reads, writes
+        )
 
     steps: list[_Choices | ExternalCall] = [
         [(x.condition, [launch(step, each) for each in x.schedules]) for x in step.variants]
@@ -59,20 +78,20 @@ def generate(plan: Plan, target: Target, externs: Mapping[str, Extern]) -> Unit:
     with run.block("uint32_t run([[maybe_unused]] const Frame& frame)"):
         for step in steps:
             if isinstance(step, ExternalCall):
-                write_extern_call(declarations, run, step, externs, frame, target)
+                write_extern_call(declarations, run, step, externs, frame, target.without_amx)
                 continue
             for at, (condition, launches) in enumerate(step):
                 test = "" if condition is TRUE else f"if ({frame.condition(condition)})"
                 with run.block(("else " * bool(at) + test).strip()):
                     for each in launches:
                         functions[each.function] = None
-                        run.line(f"if (uint32_t faults = {_call(each, frame)}) return faults;")
+                        _write_launch(run, each, frame)
         run.line("return 0;")
     frame.write_workspace(declarations)
     has_externs = any(isinstance(step, ExternalCall) for step in steps)
     header = "cpu/include/extern.h" if has_externs else "runtime/frame.h"
     body = "\n".join([declarations.text(), run.text()])
-    return make_unit(target.name, header, body, frame.constants, functions)
+    return make_unit(target.without_amx.name, header, body, frame.constants, functions)
 
 
 def _compiled(schedule: Schedule) -> tuple[Routine, Code, Unit]:
@@ -82,26 +101,39 @@ def _compiled(schedule: Schedule) -> tuple[Routine, Code, Unit]:
     return routine, code, make_function(schedule.target.name, _HEADER, code.text)
 
 
-def _call(launch: _Launch, frame: FrameLayout) -> str:
-    def word(argument: Argument) -> str:
-        if isinstance(argument, Buffer):
-            return frame.pointer(argument)
-        return frame.index(argument + 0) if isinstance(argument, Symbol) else frame.real(argument)
+def _write_launch(out: Writer, launch: _Launch, frame: FrameLayout) -> None:
+    own: dict[Symbol, str] = {THREADS: "threads"}
 
-    sizes = f"{frame.index(launch.tasks)}, {frame.index(launch.nanoseconds)}"
-    return f"launch({', '.join([launch.function.symbol, sizes, *map(word, launch.arguments)])})"
+    def word(argument: Argument) -> str:
+        if isinstance(argument, Symbol):
+            return frame.index(argument + 0, own)
+        return frame.pointer(argument) if isinstance(argument, Buffer) else frame.real(argument)
+
+    with out.block() if launch.sizes else nullcontext():
+        if launch.sizes:
+            out.line("[[maybe_unused]] const int64_t threads = threads_for_call();")
+        for size, index in launch.sizes:
+            out.line(f"const int64_t size{len(own)} = maximum({frame.index(index, own)}, 1);")
+            own[size] = f"size{len(own)}"
+        amounts = (frame.index(x, own) for x in (launch.tasks, launch.nanoseconds))
+        arguments = ", ".join([launch.function.symbol, *amounts, *map(word, launch.arguments)])
+        out.line(f"if (uint32_t faults = launch({arguments})) return faults;")
 
 
 def _frame_layout(plan: Plan, steps: Sequence[_Choices | ExternalCall]) -> FrameLayout:
+    """A temporary takes room only in calls that may write it."""
     users: list[UsesMemory] = []
-    planned = {buffer for step in plan.steps for buffer in step.writes}
     needed_if: dict[Buffer, Expr] = {}
     for step in steps:
         if isinstance(step, ExternalCall):
             users.append(step)
+            needed_if |= dict.fromkeys(step.writes, TRUE)
             continue
-        for condition, launches in step:
-            users += launches
-            for buffer in (x for each in launches for x in each.writes if x not in planned):
-                needed_if[buffer] = needed_if.get(buffer, FALSE) | condition
+        users += (launch for _, launches in step for launch in launches)
+        written = [{x for launch in launches for x in launch.writes} for _, launches in step]
+        for buffer in set().union(*written):
+            is_needed = FALSE
+            for (condition, _), buffers in reversed([*zip(step, written, strict=True)]):
+                is_needed = condition | is_needed if buffer in buffers else ~condition & is_needed
+            needed_if[buffer] = needed_if.get(buffer, FALSE) | is_needed
     return FrameLayout(plan.interface, share_slots(users), needed_if)

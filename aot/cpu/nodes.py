@@ -6,12 +6,12 @@ One lane of a tile, named VECTOR, lies in a register. Its other lanes count regi
 import functools
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Expr, apply, at_least, cast, index_value, load
-from aot.ir.index import ZERO, Axis, Index
+from aot.ir.expr import TRUE, Expr, apply, at_least, cast, const, index_value, load
+from aot.ir.index import ZERO, Axis, Index, as_index, ceil_divide
 from aot.ir.ops import Op
 from aot.ir.tensor import Buffer
-from aot.loops.statements import Block, Body, For, Primitive, Store, Write
-from aot.loops.tiles import Intrinsic, Lane
+from aot.loops.statements import Block, Body, For, If, Primitive, Store, Write
+from aot.loops.tiles import Intrinsic, Lane, Mma
 
 VECTOR = "lane"
 # A constant stride up to this is loaded whole and shuffled.
@@ -69,12 +69,13 @@ class Prefetch(Primitive):
 
 
 class Transpose(Primitive):
-    """Copies between `tile[i * columns + j]` and `array[corner + j * stride + i]`.
+    """Copies between `tile[start + i * columns + j]` and `array[corner + j * stride + i]`.
 
     The tile has room for at least 16 rows.
     """
 
     tile: Buffer
+    start: Index
     array: Buffer
     corner: Index
     stride: Index
@@ -84,10 +85,17 @@ class Transpose(Primitive):
 
     @functools.cached_property
     def meaning(self) -> Body:
-        i, j = Axis("tile_row", self.rows), Axis("tile_column", self.columns)
-        places = (self.tile, i * self.columns + j), (self.array, self.corner + j * self.stride + i)
+        i, block = Axis("tile_row", self.rows), Axis("tile_block", ceil_divide(self.columns, 64))
+        lane = Lane("tile_lane", as_index(64))
+        j = block * 64 + lane
+        inside = at_least(self.columns - 1, j)
+        places = (
+            (self.tile, self.start + i * self.columns + j),
+            (self.array, self.corner + j * self.stride + i),
+        )
         (source, offset), target = reversed(places) if self.fills_tile else places
-        return (For((For((Store((Write(*target, load(source, (offset,)), TRUE, ()),)),), j),), i),)
+        write = Write(*target, load(source, (offset,), inside), inside, (lane,))
+        return (For((For((Store((write,)),), block),), i),)
 
 
 class SortRanks(Primitive):
@@ -128,3 +136,61 @@ class SplitKeys(Primitive):
         length, middle = self.end - self.start, index_value((self.start + self.end) // 2)
         whole = SortRanks(self.keys, self.row + self.start, length, ZERO, length)
         return whole, Store((Write(self.splits, self.at, middle, TRUE, ()),))
+
+
+class PairProducts(Intrinsic):
+    """Each word is two int16. The sum of the products of the low ones and of the high ones."""
+
+    left: Expr
+    right: Expr
+
+    @property
+    def meaning(self) -> Expr:
+        (a, b), (c, d) = (
+            [
+                cast(cast(word >> shift, DType.int16), DType.int32)
+                for word in (self.left, self.right)
+            ]
+            for shift in (0, 16)
+        )
+        return a * b + c * d
+
+
+# The rows and the columns of four AMX tiles of sums, and the words in a row of one operand's tile.
+AMX_SIDE, AMX_WORDS = 32, 16
+
+
+class MultiplyTiles(Primitive):
+    """Adds a product to a square of sums, or stores it if `is_first`. Offsets count elements.
+
+    `left` is row-major. In `right`, each column's elements of one word lie together.
+    """
+
+    sums: Buffer
+    sums_start: Index
+    sums_pitch: Index
+    left: Buffer
+    left_start: Index
+    left_pitch: Index
+    right: Buffer
+    right_start: Index
+    steps: Index
+    is_first: Expr
+
+    @functools.cached_property
+    def meaning(self) -> Body:
+        group, dtype = 4 // self.left.dtype.itemsize, self.sums.dtype
+        row, column = (Lane(name, as_index(AMX_SIDE)) for name in ("tile_row", "tile_column"))
+        depth, step = Lane("tile_depth", as_index(AMX_WORDS * group)), Axis("tile_step", self.steps)
+        k = step * depth.extent + depth
+        left = load(self.left, (self.left_start + row * self.left_pitch + k,))
+        right = load(
+            self.right, (self.right_start + (k // group * AMX_SIDE + column) * group + k % group,)
+        )
+        offset = self.sums_start + row * self.sums_pitch + column
+
+        def store(value: Expr) -> Body:
+            return (Store((Write(self.sums, offset, value, TRUE, (row, column)),)),)
+
+        total = Mma(dtype, left, right, load(self.sums, (offset,)), depth)
+        return If(store(const(0, dtype)), self.is_first), For(store(total), step)

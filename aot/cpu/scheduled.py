@@ -1,14 +1,18 @@
 """A plan's steps with their schedules. Equal kernels are scheduled once."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from aot.cpu.emit.externs import with_scalars_computed
+from aot.cpu.products.variants import chain_variant, product_variants
 from aot.cpu.schedule.sorting import sort_variants
-from aot.cpu.schedule.variants import Variant, variants_of
+from aot.cpu.schedule.variants import Variant, nest_of, variants_of
 from aot.cpu.target import Target
+from aot.fuse.address import addressed
 from aot.ir.derived import rebound
-from aot.ir.kernel import ExternalCall, Kernel, Plan, with_buffers
+from aot.ir.expr import FALSE, TRUE, Expr
+from aot.ir.kernel import Chain, ExternalCall, Kernel, Plan, Step, with_buffers
 from aot.ir.sort import KeySort
 from aot.ir.tensor import Buffer, Role
 
@@ -17,7 +21,7 @@ from aot.ir.tensor import Buffer, Role
 class ScheduledKernel:
     # Its place in the plan.
     position: int
-    # Over stand-ins for the temporaries and constants. A call takes the first that applies.
+    # Over stand-ins for the temporaries and constants. A call takes the first that applies, if any.
     variants: Sequence[Variant]
     stood_for: Mapping[Buffer, Buffer]
 
@@ -30,25 +34,60 @@ class ScheduledKernel:
 
 
 def scheduled_steps(plan: Plan, target: Target) -> Iterator[ScheduledKernel | ExternalCall]:
-    known: dict[Kernel, Sequence[Variant]] = {}
+    scheduler, chains = _Scheduler(plan, target), {x.start: x for x in plan.chains}
+    # For the steps of a chain, the calls in which the chain does their work.
+    chained: dict[int, Expr] = {}
     for at, given in enumerate(plan.steps):
         if isinstance(given, ExternalCall) and isinstance(given.callee, KeySort):
-            stand_ins = _stand_ins(given.reads)
-            variants = sort_variants(given.callee, [stand_ins[x] for x in given.reads], target)
+            stand_ins = _stand_ins([given])
+            buffers = [stand_ins[x] for x in given.reads]
+            variants = sort_variants(given.callee, buffers, target.without_amx)
             yield ScheduledKernel(at, variants, {new: x for x, new in stand_ins.items()})
             continue
+        if at in chains and (whole := scheduler.chain(chains[at])):
+            chained |= dict.fromkeys(chains[at].positions, whole.variants[0].condition)
+            yield whole
         parts = [given] if isinstance(given, Kernel) else with_scalars_computed(given, f"call{at}")
         for step in parts:
             if isinstance(step, ExternalCall):
                 yield step
-                continue
-            stand_ins = _stand_ins([*step.reads, *step.writes])
-            kernel = with_buffers(step, stand_ins)
-            if kernel not in known:
-                known[kernel] = variants_of(kernel, plan, target)
-            yield ScheduledKernel(at, known[kernel], {new: x for x, new in stand_ins.items()})
+            elif chained.get(at) is not TRUE:
+                yield scheduler.kernel(at, step, chained.get(at, FALSE))
 
 
-def _stand_ins(buffers: Sequence[Buffer]) -> dict[Buffer, Buffer]:
+class _Scheduler:
+    def __init__(self, plan: Plan, target: Target) -> None:
+        self._plan = plan
+        self._target = target
+        self._variants = functools.cache(self._find_variants)
+        self._chain_variant = functools.cache(lambda chain: chain_variant(chain, plan, target))
+
+    def kernel(self, position: int, kernel: Kernel, is_chained: Expr) -> ScheduledKernel:
+        stand_ins = _stand_ins([kernel])
+        variants = self._variants(with_buffers(kernel, stand_ins), is_chained)
+        return ScheduledKernel(position, variants, {new: x for x, new in stand_ins.items()})
+
+    def chain(self, chain: Chain) -> ScheduledKernel | None:
+        stand_ins = _stand_ins(chain.kernels)
+        kernels = tuple(with_buffers(kernel, stand_ins) for kernel in chain.kernels)
+        private = frozenset(stand_ins[buffer] for buffer in chain.private)
+        if not (variant := self._chain_variant(Chain(0, chain.rows, kernels, private))):
+            return None
+        return ScheduledKernel(chain.start, [variant], {new: x for x, new in stand_ins.items()})
+
+    def _find_variants(self, kernel: Kernel, is_chained: Expr) -> list[Variant]:
+        plan, target, has_few_rows = self._plan, self._target, is_chained is not FALSE
+        own = product_variants(kernel, plan, target, has_few_rows)
+        if has_few_rows and not own:
+            nest = nest_of(
+                addressed(kernel, plan, dense=False), target.without_amx, target.is_tuned
+            )
+            own = [Variant("few rows", TRUE, (nest,))]
+        own = own or variants_of(kernel, plan, target.without_amx)
+        return [Variant("in its chain", is_chained, ())] * has_few_rows + own
+
+
+def _stand_ins(steps: Sequence[Step]) -> dict[Buffer, Buffer]:
+    buffers = (x for step in steps for x in (*step.reads, *step.writes))
     dense = (x for x in dict.fromkeys(buffers) if x.role in (Role.TEMPORARY, Role.CONSTANT))
     return {x: Buffer(x.dtype, x.shape, f"buffer{at}", x.role, None) for at, x in enumerate(dense)}

@@ -21,6 +21,8 @@ class Target:
     registers: int
     # Whether it gets schedules for special sizes and layouts, or only the general ones.
     is_tuned: bool = True
+    # If it has AMX: the target that it adds that to, whose code it shares for all else.
+    base: "Target | None" = None
     first_level_bytes: int = 32 << 10
     second_level_bytes: int = 512 << 10
 
@@ -44,6 +46,12 @@ class Target:
     # memory is one more stream for the prefetcher to follow.
     streamed_rows: int = 8
     cached_rows: int = 64
+    # A product's block: its words along the depth, its rows, and the bytes of its packed columns.
+    depth_block: int = 384
+    row_block: int = 384
+    panel_bytes: int = 192 << 10
+    # The fewest terms in a part, where tasks share the long sums of a small product.
+    sum_part: int = 2048
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -60,3 +68,11 @@ class Target:
     @property
     def has_avx512(self) -> bool:
         return "avx512f" in self.features
+
+    @property
+    def has_amx(self) -> bool:
+        return self.base is not None
+
+    @property
+    def without_amx(self) -> "Target":
+        return self.base or self

@@ -15,8 +15,8 @@ from aot.trace.sizes.conditions import conjuncts, follows
 
 def schedules_of(op: LoweredOp, tiers: Sequence[str]) -> list[Schedule]:
     """Each once, whichever tiers have it, less those that no call can choose."""
-    # Tiers above the baseline all choose among the same variants.
-    distinct = {tier == "baseline": tier for tier in tiers}.values()
+    # Tuned tiers all choose among the same variants.
+    distinct = {TIERS[tier].is_tuned: tier for tier in tiers}.values()
     found = {(id(x.variant), x.label, x.condition): x for t in distinct for x in _schedules(op, t)}
     return list(found.values())
 

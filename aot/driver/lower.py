@@ -138,7 +138,7 @@ def _lower_variant(
         lowered: LoweredVariant = load_graph(stored)
         return lowered
     plan = make_plan(variant.program, serial=True)
-    units = {tier: generate(plan, TIERS[tier], project.externs) for tier in tiers}
+    units = generate(plan, [TIERS[tier] for tier in tiers], project.externs)
     for_gpu = regrouped(variant.program)
     cuda_plan = None if for_gpu is variant.program else make_plan(for_gpu)
     lowered = LoweredVariant(plan, cuda_plan, units)

@@ -31,4 +31,4 @@ def _unit(constant: Derived, tier: str) -> Unit:
     # The precision of its values was settled along with the program that they came from.
     plan = plan_of_relaxed(recipe_program(constant))
     dense = {array: len(array.shape) for array in plan.interface.arrays}
-    return generate(replace(plan, dense_ranks=dense), TIERS[tier], {})
+    return generate(replace(plan, dense_ranks=dense), [TIERS[tier]], {})[tier]

@@ -1,7 +1,7 @@
 """C++ for what is fixed during a call: sizes, conditions on them, and the frame's contents."""
 
 import hashlib
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -135,8 +135,9 @@ class FrameLayout:
             start = f"frame.workspace + slot_start(frame, {at})"
             self._pointers |= dict.fromkeys(slot, f"static_cast<void*>({start})")
 
-    def index(self, index: Index) -> str:
-        return index_text(index, self._symbols.__getitem__)
+    def index(self, index: Index, own: Mapping[Symbol, str] | None = None) -> str:
+        """`own` has the text of symbols that are not the frame's."""
+        return index_text(index, ChainMap(dict(own or {}), self._symbols).__getitem__)
 
     def condition(self, condition: Expr) -> str:
         return condition_text(condition, self._symbols.__getitem__)

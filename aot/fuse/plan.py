@@ -11,6 +11,7 @@ from aot.fuse.precision import relaxed
 from aot.fuse.products.chain import gather_chains
 from aot.fuse.products.codes import without_exact_roundings
 from aot.fuse.products.find import with_contracts
+from aot.fuse.products.masks import with_conditions_on_indices
 from aot.fuse.regroup import regrouped
 from aot.fuse.selections import with_known_selections
 from aot.fuse.sorting.rankings import with_rankings_lowered
@@ -44,6 +45,8 @@ def plan_of_relaxed(program: Program) -> Plan:
             check_kernel(step)
             simpler = with_exact_reciprocals(with_known_selections(step))
             simpler = without_exact_roundings(simpler)
+            if step.inner:
+                simpler = with_conditions_on_indices(simpler)
             steps += cut_at_seams(with_components_together(simpler))
         else:
             steps.append(step)

@@ -62,7 +62,8 @@ def link_library(
     progress: Advance,
 ) -> Library:
     flags = (*runtime.COMPILE_FLAGS, *_LEAN_FLAGS, *extra_flags)
-    tiers = sorted({target for units in code.units.values() for target in units} & set(TIERS))
+    targets = {target for units in code.units.values() for target in units} & set(TIERS)
+    tiers = sorted({TIERS[target].without_amx.name for target in targets})
     kernels = dict(_kernel_sources(code, flags, _cpu_flags(compiler.toolchain)))
     externs = {tier: extern_sources(compiler, project, tier, extra_flags) for tier in tiers}
     generated = [Source(Path(name).name, text, flags) for name, text in code.files.items()]

@@ -1,12 +1,12 @@
 """Writes statements in order, with Python's `with` for their nesting."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 
 from aot.ir.dtypes import DType
 from aot.ir.expr import FALSE, TRUE, Expr
-from aot.ir.index import ONE, ZERO, Axis, Index, IndexLike, as_index
+from aot.ir.index import ONE, ZERO, Axis, Index, IndexLike, Size, as_index
 from aot.ir.node import Node
 from aot.loops.statements import (
     Allocate,
@@ -30,9 +30,9 @@ class Builder:
         self._bodies: list[list[Statement]] = [[]]
         self._numbers = count()
 
-    def routine(self, grid: Sequence[Axis]) -> Routine:
+    def routine(self, grid: Sequence[Axis], sizes: Mapping[Size, Index] | None = None) -> Routine:
         (body,) = self._bodies
-        return Routine(tuple(grid), tuple(body))
+        return Routine(tuple(grid), tuple(body), tuple((sizes or {}).items()))
 
     def fresh(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"

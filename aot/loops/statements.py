@@ -10,7 +10,7 @@ import functools
 from typing import TypeAlias
 
 from aot.ir.expr import Expr, Load
-from aot.ir.index import Axis, Index
+from aot.ir.index import Axis, Index, Size
 from aot.ir.node import Node, walk
 from aot.ir.reduce import Combiner
 from aot.ir.tensor import Buffer
@@ -149,11 +149,13 @@ class Routine(Node):
 
     grid: tuple[Axis, ...]
     body: Body
+    # Such as the lengths of blocks. The caller works them out in order, and makes each at least 1.
+    sizes: tuple[tuple[Size, Index], ...] = ()
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
         """Everything in it, inputs first, with what its primitives mean and its sizes."""
-        return walk(self, into=_parts)
+        return walk(*self.grid, *self.body, into=_parts)
 
     @functools.cached_property
     def writes(self) -> list[Buffer]:

@@ -6,19 +6,19 @@ from aot.errors import AuthorError
 from aot.manifest.table import listed, suggestion
 
 # In the order of the runtime's `Target`.
-CPU_TIERS = ("baseline", "avx2", "avx512")
+CPU_TIERS = ("baseline", "avx2", "avx512", "amx")
 DEFAULT_CUDA = ("sm_80", "sm_90", "sm_100", "sm_120")
 _CAPABILITIES = (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
 
 
 def parse_cpu(value: object) -> tuple[str, ...]:
-    """From a list or a comma-separated string. The baseline is always there."""
+    """From a list or a comma-separated string. The baseline is always there; amx brings avx512."""
     chosen = {"baseline"}
     for word in _words(value):
         name = re.sub(r"[-_]", "", word.lower())
         if name not in CPU_TIERS:
             raise AuthorError(f"`{word}` is not a CPU tier", suggestion(name, CPU_TIERS))
-        chosen.add(name)
+        chosen |= {name, "avx512"} if name == "amx" else {name}
     return tuple(tier for tier in CPU_TIERS if tier in chosen)
 
 

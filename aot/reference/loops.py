@@ -16,7 +16,7 @@ import torch
 from aot.emit.scope import Scope
 from aot.ir import expr
 from aot.ir.dtypes import DType, unsigned
-from aot.ir.index import Index, Indirect, Minimum, Quotient, Variable
+from aot.ir.index import Index, Indirect, Minimum, Quotient, Variable, evaluate
 from aot.ir.node import Node
 from aot.ir.reduce import Combiner, Component, Fold, Scan
 from aot.ir.tensor import Buffer
@@ -40,6 +40,9 @@ def run_routine(
 ) -> None:
     """`symbols` has the value of each size, stride and real, by name."""
     dimensions = list(dict.fromkeys(x.name for x in routine.nodes if isinstance(x, Lane)))
+    symbols = dict(symbols)
+    for size, index in routine.sizes:
+        symbols[size.name] = max(evaluate(index, symbols), 1)
     start = functools.partial(_Task, symbols, memory, dimensions, atomic_merges, watch)
     extents = [int(start(0).value(axis.extent)) for axis in routine.grid]
     with np.errstate(all="ignore"):

@@ -159,7 +159,7 @@ struct Binding {
   int steps;
 };
 
-enum Target { kBaseline, kAvx2, kAvx512, kCuda, kTargetCount };
+enum Target { kBaseline, kAvx2, kAvx512, kAmx, kCuda, kTargetCount };
 
 struct Requirement {
   const char* text;

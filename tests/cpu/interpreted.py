@@ -67,7 +67,9 @@ def _run(plan, steps, program, arguments, sizes, reached):
         return memory[buffer]
 
     for step in steps:
-        variant = next(x for x in step.variants if is_met(x.condition, symbols))
+        variant = next((x for x in step.variants if is_met(x.condition, symbols)), None)
+        if variant is None:
+            continue
         reached.add(variant.name)
         for routine in map(_checked_routine, variant.schedules):
             buffers = (*routine.reads, *routine.writes)

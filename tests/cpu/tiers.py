@@ -5,4 +5,6 @@ from pathlib import Path
 from aot.cpu.tiers import TIERS
 
 _FLAGS = set(Path("/proc/cpuinfo").read_text().split())
-RUNNABLE = [name for name, tier in TIERS.items() if _FLAGS.issuperset(tier.features)]
+RUNNABLE = [
+    name for name, tier in TIERS.items() if _FLAGS.issuperset(tier.features) and not tier.has_amx
+]

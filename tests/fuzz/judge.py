@@ -19,7 +19,7 @@ from tests.trace.tracing import trace
 
 RIGHT, REFUSED, WRONG, CRASHED = STATUSES = "right", "refused", "wrong", "crashed"
 INTERPRETERS = {"interpreter": interpreted, "plan": planned}
-TARGETS = [*INTERPRETERS, "baseline", "portable16", "avx2", "avx512", "cuda"]
+TARGETS = [*INTERPRETERS, "baseline", "portable16", "avx2", "avx512", "amx", "portable_amx", "cuda"]
 
 _FAILURES = (ValueError, IndexError, ZeroDivisionError, RuntimeError)
 # The manual says that a bad index or divisor from an array fails a call only if a result needs it.

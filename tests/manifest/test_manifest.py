@@ -160,7 +160,7 @@ def test_targets_may_be_spelled_many_ways():
 def test_defaults_and_lines(tmp_path, text):
     project = load(tmp_path, text)
     assert (project.module, project.name, project.path) == ("my_kernels", "my_kernels", tmp_path)
-    assert project.cpu == ("baseline", "avx2", "avx512")
+    assert project.cpu == ("baseline", "avx2", "avx512", "amx")
     assert project.cuda == ("sm_80", "sm_90", "sm_100", "sm_120")
     assert project.ops["scale"].origin.line == 7
 

@@ -184,7 +184,7 @@ class Memory(Values):
         """A lambda of two vectors, as they are in memory."""
         if not (how := write.merge):
             return None
-        name, is_bool = self.function.fresh("merge"), write.value.dtype is DType.bool
+        name, is_bool = self.function.fresh(), write.value.dtype is DType.bool
         kind = "U8" if is_bool else vector_type(write.value.dtype)
         with self.block(f"const auto {name} = [&]({kind} a, {kind} b) AOT_ALWAYS", closing="};"):
             for parameter, given in zip(how.left + how.right, "ab", strict=True):

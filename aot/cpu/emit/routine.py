@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from aot.cpu.emit.memory import Memory
 from aot.cpu.emit.types import element_type, vector_type
 from aot.cpu.emit.values import Function, points
-from aot.cpu.nodes import Prefetch, SortRanks, SplitKeys, Transpose, Vectors
+from aot.cpu.nodes import MultiplyTiles, Prefetch, SortRanks, SplitKeys, Transpose, Vectors
 from aot.emit.writer import Writer
 from aot.ir.dtypes import signed
 from aot.ir.expr import Parameter
@@ -47,6 +47,8 @@ def routine_code(routine: s.Routine) -> Code:
                 value = f"static_cast<{element_type(argument.dtype)}*>({value})"
             out.line(f"const auto {names[argument]} = {value};")
         statements.allocate(scratch)
+        if any(isinstance(x, MultiplyTiles) for x in routine.nodes):
+            out.line("const TileRegisters tile_registers;")
         out.line("uint32_t faults = 0;")
         statements.tasks(routine.grid, routine.body)
         out.line("return faults;")
@@ -140,9 +142,9 @@ class _Statements(Memory):
             case Prefetch(buffer, offset, size):
                 self.emit(offset)
                 self.out.line(f"prefetch<{size}>({self.address(buffer, offset, {})});")
-            case Transpose(tile, array, corner, stride, height, width, fills_tile):
-                self.emit(corner)
-                operands = [self.function.pointer(tile), self.address(array, corner, {})]
+            case Transpose(tile, start, array, corner, stride, height, width, fills_tile):
+                self.emit(start, corner)
+                operands = [self.address(tile, start, {}), self.address(array, corner, {})]
                 operands += map(self.scalar, (stride, height, width))
                 self.out.line(f"{'fill' if fills_tile else 'drain'}_tile({', '.join(operands)});")
             case SortRanks(keys, start, length, first, end):
@@ -155,8 +157,19 @@ class _Statements(Memory):
                 self.out.line(
                     f"*({self.address(splits, at, {})}) = split_keys({', '.join(operands)});"
                 )
+            case MultiplyTiles():
+                self._multiply_tiles(statement)
             case _:
                 assert isinstance(statement, s.Allocate), f"{statement!r} has no C++"
+
+    def _multiply_tiles(self, x: MultiplyTiles) -> None:
+        self.emit(x.sums_start, x.left_start, x.right_start)
+        operands = [
+            *(self.address(x.sums, x.sums_start, {}), self.scalar(x.sums_pitch)),
+            *(self.address(x.left, x.left_start, {}), self.scalar(x.left_pitch)),
+            *(self.address(x.right, x.right_start, {}), self.scalar(x.steps)),
+        ]
+        self.out.line(f"multiply_tiles({', '.join(operands)}, {self.plain_test(x.is_first)});")
 
     def _assign(self, statement: s.Assign) -> None:
         self.emit(*statement.values)
@@ -176,18 +189,21 @@ class _Statements(Memory):
         names = {name for _, name, _ in parts}
         for at, (kind, name, text) in enumerate(parts):
             if at and (text in names or kind == "int64_t"):
-                parts[at] = kind, name, self.function.fresh("next")
+                parts[at] = kind, name, self.function.fresh()
                 self.out.line(f"const {kind} {parts[at][2]} = {text};")
         for _, name, text in parts:
             self.out.line(f"{name} = {text};")
 
     def _for(self, loop: s.For) -> None:
-        name, count = loop.axis.name, self.function.fresh("count")
+        name, count = loop.axis.name, self.function.fresh()
         self.out.line(f"const int64_t {count} = {self.scalar(loop.axis.extent)};")
         self.scope.forget(loop.changes)
         if loop.unroll > 1:
             self.out.line(f"#pragma GCC unroll {loop.unroll}")
-        self._nested(f"for (int64_t {name} = 0; {name} < {count}; ++{name})", loop.body)
+        with self.block(f"for (int64_t {name} = 0; {name} < {count}; ++{name})"):
+            self.body(loop.body)
+            if loop.unroll > 1:
+                self.out.line("keep_loads_apart();")
 
     def _while(self, loop: s.While) -> None:
         self.scope.forget(loop.changes)

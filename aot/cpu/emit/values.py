@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from aot.cpu.emit.types import element_type, literal, vector_type
-from aot.cpu.nodes import VECTOR, FirstLanes, Native
+from aot.cpu.nodes import VECTOR, FirstLanes, Native, PairProducts
 from aot.emit.scope import Scope
 from aot.emit.writer import Writer
 from aot.ir import expr
@@ -58,8 +58,8 @@ class Function:
     names: Mapping[Node, str]
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
-    def fresh(self, prefix: str) -> str:
-        return f"{prefix}{next(self._numbers)}"
+    def fresh(self) -> str:
+        return f"v{next(self._numbers)}"
 
     def pointer(self, buffer: Node) -> str:
         name = self.names[memory_of(buffer)]
@@ -137,6 +137,8 @@ class Values:
 
     def plain_test(self, condition: Expr) -> str | None:
         match condition:
+            case expr.Const(_, value):
+                return "true" if value else "false"
             case expr.NonNegative(_, margin) if not (lanes_of(margin) or find(Indirect, margin)):
                 return f"{self.index(margin, {})} >= 0"
             case expr.Apply(_, Op.AND | Op.OR as op):
@@ -196,7 +198,7 @@ class Values:
                 self._bind(node, vector_type(dtype), lambda point: self._text(node, point))
 
     def _bind(self, node: Node, kind: str, text: Callable[[Point], str]) -> None:
-        stem, every = self.function.fresh("v"), points(self._counting_lanes(node))
+        stem, every = self.function.fresh(), points(self._counting_lanes(node))
         names = [stem + f"_{at}" * (len(every) > 1) for at in range(len(every))]
         for name, point in zip(names, every, strict=True):
             self.out.line(f"{kind} {name} = {text(point)};")
@@ -228,6 +230,8 @@ class Values:
                 return f"convert<{kind}>({sign}{self.name(operand, point)})"
             case expr.Bitcast(_, operand):
                 return f"({kind}){self.name(operand, point)}"
+            case PairProducts(_, left, right):
+                return f"pair_products({self.name(left, point)}, {self.name(right, point)})"
             case Native(_, function, operands):
                 return f"{function}({', '.join(self.name(x, point) for x in operands)})"
             case Shuffle(_, operand, lane, sources, other):

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/include/libm.h"
+#include "cpu/include/matrix.h"
 #include "cpu/include/memory.h"
 #include "cpu/include/sorting/quicksort.h"
 #include "cpu/include/tile.h"

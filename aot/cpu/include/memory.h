@@ -46,6 +46,9 @@ AOT_INLINE V load_alternate(const Lane<V>* from) {
   }
 }
 
+// Between the trips of an unrolled loop. Clang would gather their loads, and run out of registers.
+AOT_INLINE void keep_loads_apart() { asm volatile("" : : : "memory"); }
+
 // A hint, which may point anywhere.
 template <int Bytes>
 AOT_INLINE void prefetch(const void* from) {

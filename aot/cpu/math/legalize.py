@@ -22,14 +22,11 @@ from aot.ir.reduce import Component, Reduce, arg_extremum, elementary
 N = TypeVar("N", bound=Node)
 
 
-def legalized_kernel(kernel: Kernel, vector: Axis | None, target: Target) -> Kernel:
-    divisions = (x for x in find(Apply, kernel) if x.leeway is Leeway.RECIPROCAL)
-    kernel = _expand(kernel, {x: times_reciprocal(*x.operands) for x in divisions})
-    return _Legalizing(kernel, vector, target).run()
-
-
-def legalized(value: Expr, target: Target) -> Expr:
-    return _Legalizing(value, None, target).run()
+def legalized(root: N, target: Target, vector: Axis | None = None) -> N:
+    """A kernel or a value. What does not vary along the vector axis is taken to cost nothing."""
+    divisions = (x for x in find(Apply, root) if x.leeway is Leeway.RECIPROCAL)
+    root = _expand(root, {x: times_reciprocal(*x.operands) for x in divisions})
+    return _Legalizing(root, vector, target).run()
 
 
 def find_positions_separately(kernel: Kernel) -> Kernel:

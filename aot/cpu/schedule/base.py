@@ -1,16 +1,19 @@
 """What every CPU schedule is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from aot.cpu.target import Target
-from aot.ir.index import Axis, Index
+from aot.ir.index import Axis, Index, Size
 from aot.ir.tensor import make_axes, positions
 from aot.loops.builder import Builder
 from aot.loops.placement import Placement
 from aot.loops.statements import Routine
+
+# How many threads the call may use. It steers the sizes of blocks, and never the order of a sum.
+THREADS = Size("threads")
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,11 @@ class Schedule(ABC):
 
     def is_legal(self) -> bool:
         return True
+
+    @property
+    def sizes(self) -> Mapping[Size, Index]:
+        """What the call works out for it, as in `Routine`."""
+        return {}
 
     @property
     @abstractmethod
@@ -42,7 +50,7 @@ class Schedule(ABC):
         assert self.is_legal(), self
         out, grid = Builder(), make_axes("task", self.grid)
         self.write_task(out, positions(grid))
-        return out.routine(grid)
+        return out.routine(grid, self.sizes)
 
     def write_serially(self, out: Builder) -> None:
         """All its tasks, within one of another schedule."""

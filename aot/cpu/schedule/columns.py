@@ -269,7 +269,9 @@ class DownColumns(Nest):
                     rows.length,
                     task.columns.length,
                 )
-                task.out.add(Transpose(task.tiles[access], array, corner(offset), *shape, fills))
+                task.out.add(
+                    Transpose(task.tiles[access], ZERO, array, corner(offset), *shape, fills)
+                )
 
         # Totals come from their strips, so what their reductions loaded is not needed again.
         values = [child for root in roots for child in root.children]

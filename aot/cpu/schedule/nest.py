@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-from aot.cpu.math.legalize import legalized_kernel
+from aot.cpu.math.legalize import legalized
 from aot.cpu.schedule.axes import Axes, choose_width
 from aot.cpu.schedule.base import Schedule
 from aot.cpu.schedule.folds import merging
@@ -40,7 +40,7 @@ class Nest(Schedule):
         straight = (
             straighten_loads(self.kernel, vector) if self.thorough and vector else self.kernel
         )
-        return legalized_kernel(straight, vector, self.target)
+        return legalized(straight, self.target, vector)
 
     @cached_property
     def width(self) -> Width:

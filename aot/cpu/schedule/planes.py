@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from aot.cpu.math.legalize import legalized_kernel
+from aot.cpu.math.legalize import legalized
 from aot.cpu.nodes import Transpose
 from aot.cpu.schedule import folds
 from aot.cpu.schedule.base import loops
 from aot.cpu.schedule.nest import Nest, hoist
 from aot.cpu.schedule.vectors import Width
 from aot.ir.expr import TRUE, Expr, Load, at_least, load
-from aot.ir.index import Index, as_index, minimum, points_in, product, total
+from aot.ir.index import ZERO, Index, as_index, minimum, points_in, product, total
 from aot.ir.kernel import Kernel, Store
 from aot.ir.node import Node, find, rewrite, walk
 from aot.ir.reduce import Scan
@@ -116,7 +116,7 @@ class AcrossPlanes(Nest):
                 for x in (x for x in tiles if x in buffers):
                     pitch = self._pitch(x)
                     shape = pitch, pitch, as_index(span)
-                    out.add(Transpose(tiles[x], memory_of(x), first * pitch, *shape, fills))
+                    out.add(Transpose(tiles[x], ZERO, memory_of(x), first * pitch, *shape, fills))
 
             move(self.kernel.reads, True)
             self._write_plane(out, self._on_tiles(tiles))
@@ -134,7 +134,7 @@ class AcrossPlanes(Nest):
                 return load(tile, at, node.mask)
             return Store(tile, node.axes, at, *node.fields[3:])
 
-        return legalized_kernel(rewrite(self.kernel, moved), plane, self.target)
+        return legalized(rewrite(self.kernel, moved), self.target, plane)
 
     def _write_plane(self, out: Builder, kernel: Kernel) -> None:
         lanes, (plane, *others) = self.width.tile, kernel.outer

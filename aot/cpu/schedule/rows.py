@@ -56,7 +56,8 @@ class AlongRows(Nest):
 
     def write_task(self, out: Builder, task: Sequence[Index]) -> None:
         kernel, place = self.legal, Placement(dict(zip(self.kernel.outer, task, strict=True)))
-        first_pass = values_worth_keeping(kernel) if self._vector is kernel.inner[-1] else {}
+        in_order = self._vector is kernel.inner[-1]
+        first_pass = values_worth_keeping(kernel.passes, self._vector) if in_order else {}
         size = kernel.most_inner_points + self.width.lanes
         rows = {value: out.allocate("row", value.dtype, size) for value in first_pass}
         with self.width.block(out):

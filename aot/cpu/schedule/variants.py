@@ -71,10 +71,10 @@ def variants_of(kernel: Kernel, plan: Plan, target: Target) -> list[Variant]:
     every = (
         replace(variant, name=f"{layout}, {variant.name}", condition=fits & variant.condition)
         for layout, fits, whole, thorough in layouts
-        for variant in _reachable(_by_size(whole, layout, target, thorough))
+        for variant in reachable(_by_size(whole, layout, target, thorough))
     )
     special = _for_images(kernel, dense, plan, target) if target.is_tuned else ()
-    return list(_reachable(chain(special, every)))
+    return list(reachable(chain(special, every)))
 
 
 def _for_images(kernel: Kernel, dense: Kernel, plan: Plan, target: Target) -> Iterator[Variant]:
@@ -100,16 +100,16 @@ def nest_of(kernel: Kernel, target: Target, thorough: bool, axes: Axes | None = 
     return kind(target, kernel, axes, thorough)
 
 
-def _minor(nest: Nest) -> Nest:
+def minor(nest: Nest) -> Nest:
     return replace(nest, thorough=False, is_minor=True)
 
 
 def _across(kernel: Kernel, target: Target, is_minor: bool) -> Nest:
     nest = nest_of(kernel, target, True, Axes(kernel.outer[-1]))
-    return _minor(nest) if is_minor else nest
+    return minor(nest) if is_minor else nest
 
 
-def _reachable(variants: Iterable[Variant]) -> Iterator[Variant]:
+def reachable(variants: Iterable[Variant]) -> Iterator[Variant]:
     for variant in variants:
         if variant.condition is not FALSE:
             yield variant
@@ -127,7 +127,7 @@ def _by_size(kernel: Kernel, tag: str, target: Target, thorough: bool) -> Iterat
         arrays = {*kernel.reads, *kernel.writes}
         if any(access.tensor in arrays for access in in_loops):
             return nest_of(part, target, thorough and is_small)
-        return _minor(nest_of(part, target, False))
+        return minor(nest_of(part, target, False))
 
     if thorough and (packed := pack_reused_operands(kernel, f"{tag} packed")):
         length = points_in(kernel.inner)
@@ -139,7 +139,7 @@ def _by_size(kernel: Kernel, tag: str, target: Target, thorough: bool) -> Iterat
         assert short.vector and short.tile
         pays = at_least(SHORT_ROW, short.tile.extent)
         pays &= at_least(short.vector.extent, target.few_tasks)
-        yield Variant("short rows", pays, (_minor(nest_of(kernel, target, False, short)),))
+        yield Variant("short rows", pays, (minor(nest_of(kernel, target, False, short)),))
     is_slow_scan = len(kernel.passes) == 1 and has_slow_scan(kernel)
     if thorough and is_slow_scan and (tiled := across_rows(usual.kernel, usual.axes, short=False)):
         assert tiled.vector

@@ -84,6 +84,9 @@ class Span:
     def length(self) -> Index:
         return self.end - self.begin
 
+    def after(self, start: Index) -> Span:
+        return replace(self, begin=start + self.begin, end=start + self.end)
+
 
 @dataclass(frozen=True)
 class Trip:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from aot.cpu.math.legalize import legalized, legalized_kernel
+from aot.cpu.math.legalize import legalized
 from aot.cpu.nodes import FirstLanes, Native, Prefetch
 from aot.cpu.schedule.base import Schedule
 from aot.cpu.schedule.nest import hoist
@@ -280,7 +280,7 @@ class Windows(Schedule):
                 if padding is band.padding:
                     copies[whole] = copies[tap.value]
         kernel = with_offsets(replace_nodes(self.kernel, copies), dict(self.dense_ranks))
-        stores = legalized_kernel(kernel, None, self.target).stores
+        stores = legalized(kernel, self.target).stores
         lane, within_step = self._width.lane, Lane("row", as_index(self._step))
         hoist(out, place, stores)
         with (

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from aot.fuse.loops import reindex
 from aot.ir.dtypes import DType
 from aot.ir.expr import Apply, Cast, Const, Expr, Load, Round, cast, fused_factors
-from aot.ir.index import Axis
+from aot.ir.index import Axis, Index, as_index
 from aot.ir.kernel import Kernel
-from aot.ir.node import Node, find, walk
+from aot.ir.node import Node, find, substitute, walk
 from aot.ir.ops import Op
 from aot.ir.reduce import Contract, Reduce, is_elementary
 
@@ -44,6 +45,18 @@ class Product:
     def transposed(self) -> Product:
         operands = self.column_operands, self.row_operands
         return Product(self.kernel, self.batch, self.columns, self.rows, *operands)
+
+    def at(self, positions: Mapping[Axis, Index]) -> Product:
+        """One matrix of the batch."""
+        summed = [Axis(x.name, substitute(x.extent, positions)) for x in self.summed]
+        values = {**positions, **dict(zip(self.summed, map(as_index, summed), strict=True))}
+        outer = [axis for axis in self.kernel.outer if axis not in positions]
+        operands = (
+            tuple(substitute(x, values) for x in side)
+            for side in (self.row_operands, self.column_operands)
+        )
+        kernel = reindex(self.kernel, values, outer, summed)
+        return Product(kernel, (), self.rows, self.columns, *operands)
 
     def factors(self, reduce: Reduce) -> tuple[Expr, Expr] | None:
         """The row and the column operand, if a matrix unit may sum their unrounded products."""

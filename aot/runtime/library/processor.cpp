@@ -1,6 +1,8 @@
 // Picks the CPU tier. This file is compiled for the baseline, as all of the runtime is.
 #include <stdlib.h>
 #include <strings.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -11,7 +13,7 @@
 namespace aot {
 namespace {
 
-constexpr const char* kNames[] = {"baseline", "avx2", "avx512"};
+constexpr const char* kNames[] = {"baseline", "avx2", "avx512", "amx"};
 
 int chosen = -1;
 
@@ -32,16 +34,29 @@ int best_supported() {
     return kBaseline;
   }
   const uint32_t avx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
-  return has(saved, kZmmState) && has(b, avx512) ? kAvx512 : kAvx2;
+  if (!has(saved, kZmmState) || !has(b, avx512)) return kAvx2;
+  constexpr uint32_t kTileState = 0x60000, kAmxBf16TileAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
+  return has(saved, kTileState) && has(d, kAmxBf16TileAndInt8) ? kAmx : kAvx512;
+}
+
+// Linux saves the tiles only for a process that asks, and may refuse.
+bool may_use_tiles() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #else
 int best_supported() { return kBaseline; }
+bool may_use_tiles() { return false; }
 #endif
 
-uint32_t usable_tiers() { return package.tiers & ((2u << best_supported()) - 1); }
+// Up to the given one, so that a process which is held below AMX never asks for it.
+uint32_t usable_tiers(int best) {
+  const uint32_t tiers = package.tiers & ((2u << minimum(best, best_supported())) - 1);
+  return tiers >> kAmx && !may_use_tiles() ? tiers & ~(1u << kAmx) : tiers;
+}
 
 int tier_named(const char* name) {
-  for (int tier = kBaseline; tier <= kAvx512; ++tier) {
+  for (int tier = kBaseline; tier <= kAmx; ++tier) {
     if (!strcasecmp(name, kNames[tier])) return tier;
   }
   return -1;
@@ -53,12 +68,12 @@ int cpu_target() {
   int tier = __atomic_load_n(&chosen, __ATOMIC_RELAXED);
   if (tier >= 0) return tier;
   const char* cap = getenv("AOT_CPU");
-  tier = cap && *cap ? tier_named(cap) : kAvx512;
+  tier = cap && *cap ? tier_named(cap) : kAmx;
   if (tier < 0) {
-    fail(AOT_RUNTIME_ERROR, "AOT_CPU is '%s', but must be baseline, avx2 or avx512", cap);
+    fail(AOT_RUNTIME_ERROR, "AOT_CPU is '%s', but must be baseline, avx2, avx512 or amx", cap);
     return -1;
   }
-  for (const uint32_t usable = usable_tiers(); !(usable >> tier & 1);) --tier;
+  for (const uint32_t usable = usable_tiers(tier); !(usable >> tier & 1);) --tier;
   __atomic_store_n(&chosen, tier, __ATOMIC_RELAXED);
   return tier;
 }
@@ -69,15 +84,14 @@ const char* cpu_tier() {
 }
 
 const char* usable_cpu_tier(int n) {
-  const uint32_t usable = usable_tiers();
-  for (int tier = kBaseline; tier <= kAvx512; ++tier) {
-    if (usable >> tier & 1 && !n--) return kNames[tier];
+  for (int tier = kBaseline; tier <= kAmx; ++tier) {
+    if (usable_tiers(tier) >> tier & 1 && !n--) return kNames[tier];
   }
   return nullptr;
 }
 
 int set_cpu_tier(const char* name) {
-  if (const int tier = tier_named(name); tier >= 0 && usable_tiers() >> tier & 1) {
+  if (const int tier = tier_named(name); tier >= 0 && usable_tiers(tier) >> tier & 1) {
     __atomic_store_n(&chosen, tier, __ATOMIC_RELAXED);
     return AOT_OK;
   }

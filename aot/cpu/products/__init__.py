@@ -1,0 +1,1 @@
+"""The schedules of matrix products, convolutions and attention."""

@@ -1,0 +1,201 @@
+"""What the schedules of products share: a task sums one block, and then runs the epilogue on it."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from aot.cpu.products.panels import SKEW_BYTES, Panel
+from aot.cpu.products.runs import Depth, held, held_block, runs
+from aot.cpu.schedule.base import THREADS, Schedule
+from aot.cpu.schedule.nest import Nest
+from aot.cpu.schedule.variants import minor, nest_of
+from aot.cpu.schedule.vectors import Span
+from aot.fuse.products.sides import Product, product_of
+from aot.ir.expr import at_least, load
+from aot.ir.index import (
+    ONE,
+    ZERO,
+    Axis,
+    Index,
+    IndexLike,
+    Size,
+    as_index,
+    ceil_divide,
+    maximum,
+    minimum,
+    place_in,
+    points_in,
+)
+from aot.ir.kernel import Kernel, Store, filling
+from aot.ir.node import replace, substitute
+from aot.ir.reduce import Reduce
+from aot.ir.tensor import Buffer, temporary
+from aot.loops.builder import Builder
+
+_ROW_BLOCK, _COLUMN_BLOCK, _PARTS = Size("row block"), Size("column block"), Size("parts")
+# So many results, along each side, are enough work for a task.
+_ENOUGH = 128
+
+
+@dataclass(frozen=True)
+class Shape:
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Task:
+    """One block of one matrix of the batch, over a span of the depth's major axes."""
+
+    out: Builder
+    # With the batch's axes replaced by their positions.
+    product: Product
+    rows: Span
+    columns: Span
+    terms: Span
+    sums: Mapping[Reduce, Panel]
+
+
+@dataclass(frozen=True)
+class Blocked(Schedule):
+    """A long sum into few results is split into parts, which `joining` then combines in order."""
+
+    # With offsets for indices.
+    kernel: Kernel
+    # Whether the kernel's rows and columns trade places here.
+    transposed: bool
+
+    def is_legal(self) -> bool:
+        return bool(product_of(self.kernel)) and self.kernel.writes_once(*self.kernel.stores)
+
+    @cached_property
+    def product(self) -> Product:
+        product = product_of(self.kernel)
+        assert product
+        return product.transposed if self.transposed else product
+
+    @property
+    @abstractmethod
+    def depth(self) -> Depth: ...
+
+    @property
+    @abstractmethod
+    def tile(self) -> Shape:
+        """Blocks are multiples of this."""
+
+    @property
+    @abstractmethod
+    def largest_block(self) -> Shape: ...
+
+    @abstractmethod
+    def write_sums(self, task: Task) -> None: ...
+
+    @cached_property
+    def parts(self) -> Index:
+        """From the sizes alone, since it settles the order of the sums."""
+        product, target = self.product, self.target
+        sides = (ceil_divide(points_in(x), _ENOUGH) for x in (product.rows, product.columns))
+        blocks = maximum(math.prod(sides, start=points_in(product.batch)), 1)
+        wanted = as_index(target.few_tasks) // blocks
+        parts = minimum(points_in(product.summed) // target.sum_part, wanted)
+        return maximum(parts, 1) if target.is_tuned else ONE
+
+    @cached_property
+    def _partial_sums(self) -> dict[Reduce, Buffer]:
+        """Empty in a call that has one part."""
+        size = points_in(self.kernel.outer) * self.parts * minimum(self.parts - 1, 1)
+        reductions = enumerate(self.product.reductions)
+        return {
+            x: temporary(x.operands[0].dtype, f"partial sums {at}", size) for at, x in reductions
+        }
+
+    def _partial_offset(self, part: IndexLike) -> Index:
+        product = self.product
+        axes = (*product.batch, *product.rows, *product.columns)
+        return points_in(axes) * part + place_in(axes)
+
+    @property
+    def joining(self) -> Nest:
+        part, totals = Axis("part", self.parts), {}
+        for reduce, buffer in self._partial_sums.items():
+            whole = Reduce((part,), (load(buffer, (self._partial_offset(part),)),), reduce.combiner)
+            totals[reduce.components[0]] = whole.components[0]
+        return minor(nest_of(replace(self.kernel, totals), self.target.without_amx, False))
+
+    @property
+    def sizes(self) -> Mapping[Size, Index]:
+        """Equal blocks, and so many that every thread gets as many as the others."""
+        product, tile, most = self.product, self.tile, self.largest_block
+        sizes = {_PARTS: self.parts}
+        # The side that is read in place is divided further first.
+        sides = [
+            (_COLUMN_BLOCK, points_in(product.columns), most.columns, tile.columns),
+            (_ROW_BLOCK, points_in(product.rows), most.rows, tile.rows),
+        ][:: -1 if self.transposed else 1]
+        other_blocks = ceil_divide(sides[1][1], sides[1][2])
+        for block, extent, largest, multiple in sides:
+            others, all_tasks, own = (Size(f"{block.name} {x}") for x in ("others", "all", "count"))
+            sizes[others] = points_in(product.batch) * _PARTS * other_blocks
+            sizes[all_tasks] = ceil_divide(extent, largest) * others
+            sizes[own] = ceil_divide(ceil_divide(all_tasks, THREADS) * THREADS, others)
+            tiles = Size(f"{block.name} tiles")
+            sizes[tiles], sizes[block] = ceil_divide(extent, own * multiple), tiles * multiple
+            other_blocks = ceil_divide(extent, block)
+        return sizes
+
+    @property
+    def grid(self) -> Sequence[Index]:
+        product = self.product
+        rows, columns = points_in(product.rows), points_in(product.columns)
+        blocks = ceil_divide(columns, _COLUMN_BLOCK), ceil_divide(rows, _ROW_BLOCK)
+        parts = ONE if self.parts is ONE else as_index(_PARTS)
+        return [*(axis.extent for axis in product.batch), parts, *blocks]
+
+    def write_task(self, out: Builder, task: Sequence[Index]) -> None:
+        *batch, part, across, down = task
+        pairs = zip(self.product.batch, batch, strict=True)
+        positions = {axis: held(out, "batch", at) for axis, at in pairs}
+        product, depth = self.product.at(positions), points_in(self.depth.major)
+        rows = held_block(out, down, _ROW_BLOCK, points_in(product.rows))
+        columns = held_block(out, across, _COLUMN_BLOCK, points_in(product.columns))
+        is_split, terms = at_least(self.grid[-3], 2), Span(ZERO, depth)
+        if self.parts is not ONE:
+            begin, end = (held(out, "term", depth * at // _PARTS) for at in (part, part + 1))
+            terms = Span(begin, end)
+        block = Task(out, product, rows, columns, terms, self.allocate_sums(out, product))
+        self.write_sums(block)
+        with out.only_if(~is_split):
+            self.write_epilogue(block, product.kernel.stores)
+        if self.parts is not ONE:
+            offset = substitute(self._partial_offset(held(out, "part", part)), positions)
+            buffers = zip(self._partial_sums.values(), product.reductions, strict=True)
+            stores = [filling(buffer, (), (offset,), *x.components) for buffer, x in buffers]
+            with out.only_if(is_split):
+                self.write_epilogue(block, stores, is_minor=True)
+
+    def allocate_sums(self, out: Builder, product: Product) -> dict[Reduce, Panel]:
+        most, sums = self.largest_block, {}
+        for reduce in product.reductions:
+            dtype = reduce.operands[0].dtype
+            pitch = most.columns + SKEW_BYTES // dtype.itemsize
+            memory = out.allocate("sums", dtype, most.rows * pitch)
+            sums[reduce] = Panel(memory, ZERO, as_index(pitch), ONE)
+        return sums
+
+    def write_epilogue(self, task: Task, stores: Sequence[Store], is_minor: bool = False) -> None:
+        out, product = task.out, task.product
+        with (
+            runs(out, product.columns, task.columns) as columns,
+            runs(out, product.rows, task.rows) as rows,
+        ):
+            down, at_row, row = rows.over("row")
+            across, at_column, column = columns.over("column")
+            totals = {x.components[0]: sums.at(row, column) for x, sums in task.sums.items()}
+            placed = tuple(substitute(replace(x, totals), at_row | at_column) for x in stores)
+            axes = (*across, *down) if self.transposed and not is_minor else (*down, *across)
+            nest = nest_of(Kernel(axes, placed), self.target, False)
+            (minor(nest) if is_minor else nest).write_serially(out)

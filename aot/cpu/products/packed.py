@@ -1,0 +1,182 @@
+"""The general product: blocks for the caches, packed panels, and a register tile."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from aot.cpu.products.blocked import Blocked, Shape, Task
+from aot.cpu.products.panels import Block, Packer, Panel
+from aot.cpu.products.runs import Depth, held, held_block
+from aot.cpu.products.units import Tiles, Unit, lane_bytes, unit_for
+from aot.cpu.schedule.vectors import Span
+from aot.ir.expr import TRUE, Expr, at_least
+from aot.ir.index import ONE, ZERO, Index, as_index, ceil_divide, maximum, points_in
+from aot.ir.node import walk
+from aot.ir.printer import index_text
+from aot.ir.reduce import Component, Reduce
+from aot.loops.builder import Builder
+from aot.loops.tiles import Scratch
+
+
+@dataclass(frozen=True)
+class Packed(Blocked):
+    """The columns' panel stays in the second-level cache while tiles of rows pass over it."""
+
+    @cached_property
+    def unit(self) -> Unit:
+        return unit_for(self.product, self.target)
+
+    @cached_property
+    def depth(self) -> Depth:
+        return Depth.of(self.product.summed, self.target.depth_block // 2)
+
+    @property
+    def tile(self) -> Shape:
+        return Shape(self.unit.rows, self.unit.columns)
+
+    @property
+    def _most_terms(self) -> int:
+        return self.target.depth_block * self.unit.group
+
+    @cached_property
+    def largest_block(self) -> Shape:
+        target, tile = self.target, self.tile
+        column_bytes = target.depth_block * lane_bytes(self.product)
+        columns = target.panel_bytes // (column_bytes * len(self.product.column_operands))
+        most = Shape(target.row_block, max(columns // tile.columns, 1) * tile.columns)
+        down, across = (points_in(x).constant for x in (self.product.rows, self.product.columns))
+        return Shape(
+            min(most.rows, _rounded_up(down or most.rows, tile.rows)),
+            min(most.columns, _rounded_up(across or most.columns, tile.columns)),
+        )
+
+    @property
+    def nanoseconds(self) -> Index:
+        results = points_in(self.kernel.outer) * len(self.product.reductions)
+        return results * (self.kernel.most_inner_points + 16) // self.unit.terms_in_a_nanosecond
+
+    def __str__(self) -> str:
+        lanes = index_text(points_in(self.product.columns))
+        return f"packed, in tiles of {self.tile.rows} x {self.tile.columns} along {lanes}"
+
+    def write_serially(self, out: Builder) -> None:
+        product, most = self.product, self.largest_block
+        assert not product.batch
+        rows, columns, depth = map(points_in, (product.rows, product.columns, self.depth.major))
+        with out.loop("columns", ceil_divide(columns, most.columns)) as across:
+            block = held_block(out, across, most.columns, columns)
+            if sums := self._sums_in_place(block.begin):
+                self.write_sums(
+                    Task(out, product, Span(ZERO, rows), block, Span(ZERO, depth), sums)
+                )
+                return
+            with out.loop("rows", ceil_divide(rows, most.rows)) as down:
+                some_rows, sums = (
+                    held_block(out, down, most.rows, rows),
+                    self.allocate_sums(out, product),
+                )
+                task = Task(out, product, some_rows, block, Span(ZERO, depth), sums)
+                self.write_sums(task)
+                self.write_epilogue(task, self.kernel.stores)
+
+    def _sums_in_place(self, first_column: Index) -> dict[Reduce, Panel] | None:
+        """If the epilogue only copies them into scratch, which has room for whole tiles."""
+        product, sums = self.product, {}
+        if len(product.rows) != 1 or len(product.columns) != 1:
+            return None
+        for store in self.kernel.stores:
+            (offset,), value = store.index, store.value
+            pitch = offset.stride(product.rows[0])
+            if not (isinstance(value, Component) and isinstance(store.buffer, Scratch) and pitch):
+                return None
+            if offset is not pitch * product.rows[0] + product.columns[0] or store.mask is not TRUE:
+                return None
+            sums[value.fold] = Panel(store.buffer, first_column, pitch, ONE)
+        is_one_each = len(sums) == len(self.kernel.stores)
+        return {x: sums[x] for x in product.reductions} if is_one_each else None
+
+    def write_sums(self, task: Task) -> None:
+        out, product, unit, depth = task.out, task.product, self.unit, self.depth
+        packer = Packer(out, self.target, unit.group, unit.depth_step, self._most_terms)
+        extent = task.terms.length
+        length = held(out, "length", self._depth_block(extent, depth.unit))
+        # An empty sum has one block too, which stores the identity.
+        with out.loop("depth", maximum(ceil_divide(extent, length), 1)) as number:
+            span = held_block(out, number, length, extent).after(task.terms.begin)
+            blocks = (
+                Block(unit.packed(x), product.columns, task.columns, depth, span)
+                for x in product.column_operands
+            )
+            panels = [self._column_panel(packer, block) for block in blocks]
+            columns = dict(zip(product.column_operands, panels, strict=True))
+            rows = {
+                x: Block(unit.packed(x), product.rows, task.rows, depth, span)
+                for x in product.row_operands
+            }
+            self._multiply_rows(task, packer, rows, columns, at_least(0, number))
+
+    def _depth_block(self, extent: Index, terms_each: int) -> Index:
+        """Equal blocks of the major axes, if possible of whole steps of the unit."""
+        most = self._most_terms // terms_each
+        step = max(self.unit.group * self.unit.depth_step, 16)
+        step //= math.gcd(step, terms_each)
+        step = step if step <= most else 1
+        count = maximum(ceil_divide(extent, most // step * step), 1)
+        return maximum(ceil_divide(extent, count * step), 1) * step
+
+    def _column_panel(self, packer: Packer, block: Block) -> Panel:
+        tile = self.unit.columns
+        panel = block.in_place() if self.unit.group == 1 else None
+        # Only scratch has whole vectors at the end of its rows.
+        if panel and isinstance(panel.buffer, Scratch) and panel.own_stride is ONE:
+            return replace(panel, tile_stride=as_index(tile))
+        along_depth = block.runs_along_depth
+        return packer.by_columns(block, self.largest_block.columns, tile, along_depth)
+
+    def _multiply_rows(
+        self,
+        task: Task,
+        packer: Packer,
+        blocks: dict[Expr, Block],
+        columns: dict[Expr, Panel],
+        is_first: Expr,
+    ) -> None:
+        """A few tiles of rows at a time, so that what is packed of them stays in the cache."""
+        out, step = task.out, self.unit.rows * (1 if self.unit.loads_tiles else 8)
+        with out.loop("strip", ceil_divide(task.rows.length, step)) as strip:
+            part = held_block(out, strip, step, task.rows.length)
+            span = part.after(task.rows.begin)
+            rows = {
+                x: self._row_panel(packer, replace(b, span=span), step) for x, b in blocks.items()
+            }
+            words = held(out, "words", packer.words(next(iter(blocks.values()))))
+            for reduce, sums in task.sums.items():
+                used = set(
+                    walk(reduce, into=lambda x: () if x in rows or x in columns else x.children)
+                )
+                left, right = (
+                    {x: at for x, at in side.items() if x in used} for side in (rows, columns)
+                )
+                here = replace(sums, start=sums.start + part.begin * sums.own_stride)
+                counts = part.length, task.columns.length, words
+                self.unit.multiply(out, Tiles(reduce, left, right, *counts, here, is_first))
+
+    def _row_panel(self, packer: Packer, block: Block, most: int) -> Panel:
+        unit = self.unit
+        if unit.group == 1 and (panel := block.in_place()):
+            return panel
+        if block.runs_along_depth:
+            return packer.by_rows(block, most, unit.rows if unit.loads_tiles else 1)
+        panel = packer.by_columns(block, most, most, along_depth=False)
+        if not unit.loads_tiles:
+            return panel
+        words = packer.words(block)
+        rows = packer.out.allocate("rows", panel.buffer.dtype, most * self.target.depth_block)
+        packer.transpose(rows, ZERO, panel, as_index(most), words)
+        return Panel(rows, ZERO, words, ONE)
+
+
+def _rounded_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

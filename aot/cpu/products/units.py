@@ -1,0 +1,200 @@
+"""The innermost loop of a product: one tile of sums, held in registers along a block's depth."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from aot.cpu.math.legalize import legalized
+from aot.cpu.nodes import AMX_SIDE, AMX_WORDS, MultiplyTiles, PairProducts
+from aot.cpu.products.panels import Panel
+from aot.cpu.schedule.folds import legal_combiner, with_term
+from aot.cpu.schedule.vectors import Width
+from aot.cpu.target import Target
+from aot.fuse.products.sides import Product, narrowed
+from aot.ir.dtypes import DType
+from aot.ir.expr import FALSE, TRUE, Expr, Load, Parameter, cast, same_index
+from aot.ir.index import Index, ceil_divide, minimum
+from aot.ir.node import replace as replace_nodes
+from aot.ir.node import substitute
+from aot.ir.reduce import Reduce, Values
+from aot.loops.builder import Builder
+from aot.loops.statements import Write
+from aot.loops.tiles import reinterpreted
+
+# The rows of a tile of vectors. With its columns they leave a few registers for the operands.
+_ROWS = 6
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A block of one reduction, ready to multiply."""
+
+    reduce: Reduce
+    # Each operand's panel. The rows' are broadcast, and the columns' fill the lanes.
+    row_panels: Mapping[Expr, Panel]
+    column_panels: Mapping[Expr, Panel]
+    rows: Index
+    columns: Index
+    words: Index
+    # Its own stride is from row to row. It has room for whole tiles.
+    sums: Panel
+    # Whether `sums` holds nothing yet.
+    is_first: Expr
+
+
+@dataclass(frozen=True)
+class Unit(ABC):
+    target: Target
+    rows: int
+    columns: int
+    # The elements in a word, and the multiple of words to which zeros pad the depth.
+    group: int = 1
+    depth_step: int = 1
+    # Whether it loads whole tiles of rows, which must then be contiguous along the depth.
+    loads_tiles: bool = False
+
+    def packed(self, operand: Expr) -> Expr:
+        """What the operand's panel holds."""
+        return operand
+
+    @abstractmethod
+    def multiply(self, out: Builder, tiles: Tiles) -> None: ...
+
+    @property
+    @abstractmethod
+    def terms_in_a_nanosecond(self) -> int: ...
+
+
+def unit_for(product: Product, target: Target) -> Unit:
+    operands = [narrowed(x) for x in (*product.row_operands, *product.column_operands)]
+    dtypes = {x.dtype for x in operands} if all(map(product.factors, product.reductions)) else set()
+    if target.has_amx and dtypes in ({DType.bfloat16}, {DType.int8}):
+        group = 4 // operands[0].dtype.itemsize
+        return MatrixUnit(target, AMX_SIDE, AMX_SIDE, group, AMX_WORDS, loads_tiles=True)
+    size = lane_bytes(product)
+    columns = target.register_bytes // size * (target.registers // 8)
+    if dtypes == {DType.int8}:
+        return PairUnit(target, _ROWS, columns, group=2)
+    return VectorUnit(target, _ROWS, columns)
+
+
+def lane_bytes(product: Product) -> int:
+    terms = [reduce.operands[0] for reduce in product.reductions]
+    values = (*terms, *product.row_operands, *product.column_operands)
+    return max(4, *(x.dtype.itemsize for x in values))
+
+
+def term_of(reduce: Reduce, operands: Mapping[Expr, Expr], target: Target) -> Values:
+    """The term in the target's operations, with a value in the place of each operand."""
+    stand_ins = {x: Parameter(x.dtype, f"operand{at}") for at, x in enumerate(operands)}
+    term = legalized(replace_nodes(reduce.operands[0], stand_ins), target)
+    return (substitute(term, {stand_ins[x]: value for x, value in operands.items()}),)
+
+
+@dataclass(frozen=True)
+class VectorUnit(Unit):
+    """Takes any term, and any combiner."""
+
+    @property
+    def _width(self) -> Width:
+        copies = self.target.registers // 8
+        lanes = self.columns // copies
+        return Width(lanes, self.target.register_bytes // lanes, copies)
+
+    @property
+    def terms_in_a_nanosecond(self) -> int:
+        return 4 * self._width.lanes * self.group
+
+    def multiply(self, out: Builder, tiles: Tiles) -> None:
+        width = self._width
+        with width.block(out), out.loop("rows", ceil_divide(tiles.rows, self.rows)) as row_tile:
+            first = row_tile * self.rows
+            with out.loop("columns", ceil_divide(tiles.columns, self.columns)) as tile:
+                vectors = minimum(
+                    ceil_divide(tiles.columns - tile * self.columns, width.lanes), width.copies
+                )
+                for copies in range(width.copies, 0, -1):
+                    with out.only_if(self._takes(tiles.columns, vectors, copies)):
+                        self._tile(out, tiles, replace(width, copies=copies), first, tile)
+
+    def _takes(self, columns: Index, vectors: Index, copies: int) -> Expr:
+        """Whether a tile has so many vectors. Only the last can have fewer than all."""
+        width = self._width
+        rest = ceil_divide(columns % self.columns, width.lanes).constant
+        is_possible = copies == width.copies or rest in (None, copies)
+        return same_index(vectors, copies) if is_possible else FALSE
+
+    def _tile(self, out: Builder, tiles: Tiles, width: Width, first: Index, tile: Index) -> None:
+        how = legal_combiner(tiles.reduce.combiner, self.target)
+        totals = [out.declare("sum", how.identity, width.tile) for _ in range(self.rows)]
+        # The last tile repeats its last row.
+        rows = [minimum(first + at, tiles.rows - 1) for at in range(self.rows)]
+        out.let(*rows)
+        with out.loop("k", tiles.words, unroll=2) as k:
+            vectors = {x: at.at(width.slot, k, tile) for x, at in tiles.column_panels.items()}
+            for row, total in zip(rows, totals, strict=True):
+                scalars = {x: at.at(row, k) for x, at in tiles.row_panels.items()}
+                out.assign(total, self._accumulated(tiles.reduce, total, scalars | vectors))
+        column = tile * self.columns + width.slot
+        sums = [tiles.sums.at(first + at, column) for at in range(self.rows)]
+        with out.only_if(~tiles.is_first):
+            for total, old in zip(totals, sums, strict=True):
+                out.assign(total, how([old], total))
+        for (value,), place in zip(totals, sums, strict=True):
+            assert isinstance(place, Load)
+            out.store(Write(tiles.sums.buffer, place.index[0], value, TRUE, width.tile))
+
+    def _accumulated(
+        self, reduce: Reduce, total: Sequence[Expr], operands: Mapping[Expr, Expr]
+    ) -> Values:
+        return with_term(reduce, total, term_of(reduce, operands, self.target), self.target)
+
+
+@dataclass(frozen=True)
+class PairUnit(VectorUnit):
+    """Bytes, widened to pairs of int16. The instruction that takes bytes would saturate."""
+
+    def packed(self, operand: Expr) -> Expr:
+        return cast(narrowed(operand), DType.int16)
+
+    def _accumulated(
+        self, reduce: Reduce, total: Sequence[Expr], operands: Mapping[Expr, Expr]
+    ) -> Values:
+        return (total[0] + PairProducts(DType.int32, *operands.values()),)
+
+
+@dataclass(frozen=True)
+class MatrixUnit(Unit):
+    """AMX, for bfloat16 and int8."""
+
+    def packed(self, operand: Expr) -> Expr:
+        return narrowed(operand)
+
+    @property
+    def terms_in_a_nanosecond(self) -> int:
+        return 128 * self.group
+
+    def multiply(self, out: Builder, tiles: Tiles) -> None:
+        ((operand, left),), (right,) = tiles.row_panels.items(), tiles.column_panels.values()
+        dtype, sums = self.packed(operand).dtype, tiles.sums
+        with (
+            out.loop("rows", ceil_divide(tiles.rows, self.rows)) as row_tile,
+            out.loop("columns", ceil_divide(tiles.columns, self.columns)) as tile,
+        ):
+            row, group = row_tile * self.rows, self.group
+            out.add(
+                MultiplyTiles(
+                    sums.buffer,
+                    sums.start + row * sums.own_stride + tile * self.columns,
+                    sums.own_stride,
+                    reinterpreted(left.buffer, dtype),
+                    (left.start + row * left.own_stride) * group,
+                    left.own_stride * group,
+                    reinterpreted(right.buffer, dtype),
+                    (right.start + tile * right.tile_stride) * group,
+                    tiles.words // AMX_WORDS,
+                    tiles.is_first,
+                )
+            )

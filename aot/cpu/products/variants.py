@@ -1,0 +1,94 @@
+"""Which schedule a product takes, by its sizes."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+from aot.cpu.products.blocked import Blocked
+from aot.cpu.products.chain import ByRows
+from aot.cpu.products.dead_columns import skipping_dead_columns
+from aot.cpu.products.few_rows import MOST_ROWS, Dots, Streams
+from aot.cpu.products.packed import Packed
+from aot.cpu.products.panels import runs_along_depth
+from aot.cpu.products.units import unit_for
+from aot.cpu.schedule.variants import Variant, nest_of, reachable
+from aot.cpu.target import Target
+from aot.fuse.address import addressed
+from aot.fuse.products.sides import Product, product_of
+from aot.ir.expr import FALSE, TRUE, Expr, at_least
+from aot.ir.index import points_in
+from aot.ir.kernel import Chain, Kernel, Plan
+from aot.ir.node import find
+from aot.ir.reduce import Contract
+
+# With fewer terms, transposing the results would cost more than packing the weights.
+_SHALLOW = 128
+# Dot products that are shorter, or fewer, do as well in an ordinary nest.
+_SHORT_DOT, _FEW_DOTS = 32, 16
+
+
+def chain_variant(chain: Chain, plan: Plan, target: Target) -> Variant | None:
+    """Few rows would leave the lanes idle, and their whole product takes little room."""
+    skipping = skipping_dead_columns(chain)
+    products = (x for x in map(product_of, chain.kernels) if x)
+    schedule = ByRows.of(chain, skipping, plan, _target_for(products, target))
+    has_rows = at_least(schedule.rows[-1].extent, MOST_ROWS + 1)
+    if has_rows is FALSE or not schedule.is_legal():
+        return None
+    before = skipping.preparations if skipping else ()
+    nests = (
+        nest_of(addressed(kernel, plan, dense=False), target.without_amx, False)
+        for kernel in before
+    )
+    return Variant("by blocks of rows", has_rows, (*nests, schedule))
+
+
+def product_variants(
+    kernel: Kernel, plan: Plan, target: Target, has_few_rows: bool = False
+) -> list[Variant]:
+    """Empty unless these schedules serve the kernel at every size. They read any strides."""
+    kernel = addressed(kernel, plan, dense=False)
+    if not (product := product_of(kernel)) or not Packed(target, kernel, False).is_legal():
+        return []
+    few_rows = _few_rows(kernel, target.without_amx)
+    if not (product.rows and find(Contract, kernel)):
+        depth, count = (points_in(x).constant or 0 for x in (product.summed, product.columns))
+        pays = isinstance(few_rows, Dots) and depth >= _SHORT_DOT and count >= _FEW_DOTS
+        return list(reachable(_by_parts("one row", TRUE, few_rows))) if few_rows and pays else []
+    packed = Packed(_target_for([product], target), kernel, _keeps_weights_in_place(product))
+    variants = _by_parts("any size", TRUE, packed)
+    if few_rows and target.is_tuned:
+        is_few = TRUE if has_few_rows else at_least(MOST_ROWS, points_in(product.rows))
+        variants = itertools.chain(_by_parts("few rows", is_few, few_rows), variants)
+    return list(reachable(variants))
+
+
+def _by_parts(name: str, condition: Expr, schedule: Blocked) -> Iterator[Variant]:
+    if (is_split := condition & at_least(schedule.parts, 2)) is not FALSE:
+        yield Variant(f"{name}, split", is_split, (schedule, schedule.joining))
+    yield Variant(name, condition, (schedule,))
+
+
+def _target_for(products: Iterable[Product], target: Target) -> Target:
+    uses_amx = any(unit_for(product, target).loads_tiles for product in products)
+    return target if uses_amx else target.without_amx
+
+
+def _few_rows(kernel: Kernel, target: Target) -> Blocked | None:
+    product = product_of(kernel)
+    assert product
+    kind = Dots if _has_columns_along_depth(product) else Streams
+    schedule = kind(target, kernel, False)
+    return schedule if schedule.is_legal() else None
+
+
+def _has_columns_along_depth(product: Product) -> bool:
+    return all(
+        runs_along_depth(x, product.columns, product.summed) for x in product.column_operands
+    )
+
+
+def _keeps_weights_in_place(product: Product) -> bool:
+    """A linear layer's weights need no packing if the lanes run along its rows instead."""
+    depth = points_in(product.summed).constant
+    is_shallow = depth is not None and depth < _SHALLOW
+    return _has_columns_along_depth(product) and not (product.batch or is_shallow)

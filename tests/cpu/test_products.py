@@ -1,0 +1,91 @@
+"""Compiled products, at sizes from 0 to past their tiles and blocks, and on strided views."""
+
+import itertools
+
+import pytest
+import torch
+
+from tests.cpu.products import BYTES, PRODUCTS, ROUNDED, arrays, assert_like_eager, declared
+from tests.cpu.tiers import RUNNABLE
+from tests.harness import build, op
+
+BEST = [x for x in ("baseline", "avx2", "avx512") if x in RUNNABLE][-1]
+EDGES = [1, 2, 3, 8, 9, 17, 33, 65]
+SIZES = [
+    *((m, n, 19) for m, n in zip(EDGES, reversed(EDGES), strict=True)),
+    *((m, 21, k) for m, k in itertools.product([1, 4, 13], [1, 7, 70])),
+    (390, 19, 3),
+    (20, 270, 3),
+    (10, 9, 390),
+]
+EMPTY = [(0, 5, 5), (5, 0, 5), (5, 5, 0), (20, 5, 0)]
+LONG = [(3, 5, 4200), (10, 12, 4200)]
+TAKE_ANY_SIZE = ["matmul", "in_place", "linear", "leading", "batched", "gram", "gated", "by_hand"]
+
+CASES = {
+    BEST: [*((name, "float32") for name in PRODUCTS), ("matmul", "float64")],
+    "portable_amx": [(name, "bfloat16") for name in ("matmul", "linear", "convolution", "causal")],
+}
+if BEST != "baseline":
+    CASES["baseline"] = [("linear", "float16"), ("windowed", "float32")]
+
+
+@pytest.fixture(scope="module")
+def packages():
+    built = {}
+
+    def package(tier):
+        if tier not in built:
+            ops = {
+                f"{name}_{dtype}": op(PRODUCTS[name][0], declared(PRODUCTS[name][1], dtype))
+                for name, dtype in CASES[tier]
+            }
+            built[tier] = build({**ops, "of_bytes": op(*BYTES)}, cpu=(tier,)).module
+        return built[tier]
+
+    return package
+
+
+@pytest.mark.parametrize(
+    ("tier", "name", "dtype"), [(tier, *case) for tier in CASES for case in CASES[tier]]
+)
+def test_products_give_eagers_values(packages, tier, name, dtype):
+    function, args = PRODUCTS[name]
+    kernel = getattr(packages(tier), f"{name}_{dtype}")
+    torch.manual_seed(0)
+    unusual = [*EMPTY, *LONG] if name in TAKE_ANY_SIZE else []
+    for at, (m, n, k) in enumerate([*SIZES, *unusual]):
+        if name in ROUNDED and k > 100:
+            continue
+        sizes = {"B": 1 + at % 3, "M": m, "N": n, "K": k}
+        assert_like_eager(name, kernel, function, arrays(declared(args, dtype), sizes, at % 2))
+
+
+@pytest.mark.parametrize("tier", CASES)
+def test_products_of_bytes_never_saturate(packages, tier):
+    for m, n, k in [*SIZES, *EMPTY, *LONG]:
+        x, w = arrays(BYTES[1], {"M": m, "N": n, "K": k}).values()
+        x[:1], w[:1] = -128, -128
+        assert torch.equal(packages(tier).of_bytes(x, w), x.int() @ w.int().T)
+
+
+@pytest.mark.parametrize("name", ["matmul", "linear", "gram", "loss", "causal", "windowed"])
+def test_any_number_of_threads_gives_the_same_bits(packages, name):
+    package, args = packages(BEST), declared(PRODUCTS[name][1], "float32")
+    sizes = {"B": 1, "M": 150, "N": 170, "K": 4200 if name == "gram" else 500}
+    inputs = {key: torch.randn(x.shape) for key, x in arrays(args, sizes).items()}
+    results = []
+    for threads in (1, 2, 7):
+        package.runtime.set_num_threads(threads)
+        results.append(getattr(package, f"{name}_float32")(**inputs).view(torch.int32))
+    package.runtime.set_num_threads(0)
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+
+
+@pytest.mark.parametrize("spoilt", ["q", "k", "v"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_what_a_mask_hides_still_spoils_what_it_spoils_in_eager(packages, spoilt, value):
+    function, args = PRODUCTS["windowed"]
+    inputs = arrays(declared(args, "float32"), {"B": 2, "M": 200, "N": 150, "K": 9})
+    inputs[spoilt][1, 140, 3] = value
+    assert_like_eager("windowed", packages(BEST).windowed_float32, function, inputs)

@@ -1,0 +1,53 @@
+"""The schedules of products, on the interpreter that finds overruns, unwritten reads and races."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from aot.cpu.tiers import TIERS
+from tests.cpu.interpreted import scheduled
+from tests.cpu.products import BYTES, PRODUCTS, arrays, assert_like_eager, declared
+from tests.trace.tracing import trace
+
+# With blocks so small that a test's arrays have several.
+SMALL = replace(TIERS["avx2"], depth_block=32, row_block=12, panel_bytes=2048, sum_part=32)
+AMX = replace(TIERS["portable_amx"], depth_block=16, row_block=32, panel_bytes=2048)
+SIZES = [{"B": 1, "M": 9, "N": 11, "K": 2}, {"B": 2, "M": 3, "N": 5, "K": 1}]
+
+
+def run_case(name, function, args, target, every_size):
+    torch.manual_seed(0)
+    reached = set()
+    kernel = scheduled(trace(function, args), target, reached)
+    for sliced, sizes in enumerate(every_size):
+        assert_like_eager(name, kernel, function, arrays(args, sizes, sliced % 2))
+    return reached
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products_are_sound_and_right(name):
+    function, args = PRODUCTS[name]
+    reached = run_case(name, function, declared(args, "float32"), SMALL, SIZES)
+    assert reached & {"any size", "few rows", "one row", "by blocks of rows"}
+
+
+def test_long_sums_go_block_by_block_and_are_split():
+    function, args = PRODUCTS["gram"]
+    sizes = [{"M": 9, "N": 3, "K": k} for k in (0, 37, 70)]
+    assert run_case("", function, declared(args, "float32"), SMALL, sizes) >= {
+        "any size",
+        "any size, split",
+    }
+
+
+@pytest.mark.parametrize("name", ["matmul", "linear", "gram", "convolution", "windowed"])
+def test_matrix_tiles_are_sound_and_right(name):
+    function, args = PRODUCTS[name]
+    sizes = [{"B": 1, "M": 9, "N": 10, "K": 5 if name == "convolution" else 37}]
+    assert run_case(name, function, declared(args, "bfloat16"), AMX, sizes)
+
+
+@pytest.mark.parametrize("target", [SMALL, AMX])
+def test_bytes_are_sound_and_right(target):
+    assert run_case("", *BYTES, target, [{"M": 17, "N": 9, "K": 67}, {"M": 2, "N": 9, "K": 11}])
