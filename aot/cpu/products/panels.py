@@ -42,6 +42,8 @@ from aot.loops.tiles import Scratch, lanes_of, memory_of, reinterpreted
 SKEW_BYTES = 64
 # A run this short would leave most lanes idle.
 _SHORT_RUN = 4
+# Elements this far apart are loaded one by one.
+_FAR = 100
 
 
 @dataclass(frozen=True)
@@ -100,15 +102,18 @@ class Block:
 def runs_along_depth(value: Expr, own: Sequence[Axis], summed: Sequence[Axis]) -> bool:
     """Whether the operand's vectors are cheaper to load along the depth than along its own axes."""
 
-    loads: list[Load] = find(Load, value)
+    if not own or (across := _gap(value, own[-1])) >= _FAR:
+        return True
+    return min(_gap(value, axis) for axis in summed) < across
 
-    def cost(axis: Axis) -> float:
-        strides = [x.index[0].stride(axis) for x in loads if axis in x.free]
-        steps = [abs(x.constant) if x and x.constant else 100 for x in strides]
-        is_short = (axis.extent.constant or 100) <= _SHORT_RUN
-        return 1000 if is_short else min(max(steps, default=100), 100)
 
-    return not own or min(map(cost, summed)) < cost(own[-1]) or cost(own[-1]) >= 100
+def _gap(value: Expr, axis: Axis) -> int:
+    """How far apart the elements of a vector along the axis lie, in the operand's nearest load."""
+    if (axis.extent.constant or _FAR) <= _SHORT_RUN:
+        return _FAR
+    loads = find(Load, value)
+    strides = (x.index[0].stride(axis) for x in loads if axis in x.free)
+    return min((abs(x.constant) for x in strides if x and x.constant), default=_FAR)
 
 
 @dataclass(frozen=True)
