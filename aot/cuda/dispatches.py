@@ -6,16 +6,18 @@ from aot.cuda.authored import AuthoredDispatch
 from aot.cuda.fused import FusedDispatch
 from aot.cuda.joint import joint_at
 from aot.cuda.routes import Dispatch
+from aot.cuda.sorting.dispatch import SortDispatch
 from aot.ir.expr import load
 from aot.ir.kernel import ExternalCall, Kernel, Plan, filling
 from aot.ir.launch import TritonLaunch
+from aot.ir.sort import KeySort
 from aot.ir.tensor import Buffer, make_axes, positions
 
 
 def runs_on_gpu(plan: Plan) -> bool:
     """Not if it calls the author's C++."""
     calls = (step for step in plan.steps if isinstance(step, ExternalCall))
-    return all(isinstance(call.callee, TritonLaunch) for call in calls)
+    return all(isinstance(call.callee, TritonLaunch | KeySort) for call in calls)
 
 
 def dispatches_of(plan: Plan) -> Iterator[Dispatch]:
@@ -24,6 +26,9 @@ def dispatches_of(plan: Plan) -> Iterator[Dispatch]:
             if joint := joint_at(plan, position):
                 yield joint
             yield FusedDispatch(position, step, plan)
+            continue
+        if isinstance(step.callee, KeySort):
+            yield SortDispatch(position, step, step.callee)
             continue
         assert isinstance(step.callee, TritonLaunch)
         for output, operand in zip(step.writes, step.callee.initial, strict=True):

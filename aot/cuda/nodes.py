@@ -13,7 +13,7 @@ from aot.ir.node import Node
 from aot.ir.ops import Op
 from aot.ir.tensor import Buffer
 from aot.loops.statements import For, Routine, Write
-from aot.loops.tiles import Intrinsic, Lane, lanes_of
+from aot.loops.tiles import Intrinsic, Lane, lanes_of, shuffle
 
 # A lane's name gives its dimension in Triton. A tile of these lanes always has three dimensions.
 # The edge, which holds a row's unaligned ends, takes the place of the fast lanes.
@@ -109,3 +109,29 @@ def instruction(name: str, *operands: Expr) -> Expr:
 
 def write(buffer: Buffer, offset: Index, value: Expr, mask: Expr) -> Write:
     return Write(buffer, offset, value, mask, lanes_of(offset, value, mask))
+
+
+class Exchanged(Intrinsic):
+    """At each position of a tile of one lane, the integer whose position differs in one bit."""
+
+    operand: Expr
+    lane: Lane
+    distance: int
+
+    @property
+    def meaning(self) -> Expr:
+        return shuffle(self.operand, self.lane, [x ^ self.distance for x in range(self.lane.count)])
+
+
+class Transposed(Intrinsic):
+    """A tile of one lane, taken as so many rows and then read by columns."""
+
+    operand: Expr
+    lane: Lane
+    rows: int
+
+    @property
+    def meaning(self) -> Expr:
+        count = self.lane.count
+        sources = [x % self.rows * (count // self.rows) + x // self.rows for x in range(count)]
+        return shuffle(self.operand, self.lane, sources)

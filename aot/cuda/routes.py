@@ -29,6 +29,8 @@ class Launch:
     target: str | None = None
     # What the source was printed from. An author's kernel has none.
     routine: Routine | None = None
+    # If that names stand-ins: the arrays and sizes that this launch gives them.
+    stood_for: Mapping[Buffer | Symbol, Buffer | Index] = field(default_factory=dict)
 
 
 def launch_of(lowered: Lowered, family: str) -> Launch:

@@ -5,6 +5,8 @@ import torch
 
 from aot.cuda.nodes import GlobalLoad, GlobalWrite
 from aot.ir.expr import Load
+from aot.ir.index import Index, evaluate
+from aot.ir.tensor import Buffer
 from aot.loops.check import check_routine
 from aot.loops.statements import Barrier
 from aot.loops.tiles import lanes_of, memory_of
@@ -19,7 +21,10 @@ def run_route(call, route, arguments):
     memory = {x: Region.of_tensor(x.name, arrays[x], x not in route.scratch) for x in arrays}
     for launch in route.launches:
         check_routine(launch.routine)
-        run_routine(launch.routine, symbols, memory, atomic_merges=True, watch=Threads())
+        given = launch.stood_for.items()
+        sizes = {x.name: evaluate(n, symbols) for x, n in given if isinstance(n, Index)}
+        regions = memory | {x: memory[array] for x, array in given if isinstance(array, Buffer)}
+        run_routine(launch.routine, symbols | sizes, regions, atomic_merges=True, watch=Threads())
 
 
 class Threads:

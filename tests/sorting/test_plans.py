@@ -39,6 +39,11 @@ def test_only_what_is_used_is_sorted():
     assert [str(x.dtype) for x in _sorts(trace(**OPS["pairs"]))] == ["int64"]
 
 
+def test_constants_are_sorted_at_build_time():
+    table = torch.tensor([3.0, 1, 2])
+    assert not _sorts(checked(lambda x: x * table.quantile(0.3).item() + table.sort()[0][0], ROWS))
+
+
 def test_a_short_window_is_one_kernel():
     assert len(make_plan(trace(**OPS["window"]).variants[0].program).steps) == 1
 

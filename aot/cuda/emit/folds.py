@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from aot.cuda.emit.values import Values as Printer
 from aot.cuda.emit.values import type_name
-from aot.cuda.nodes import dimensions_of
+from aot.cuda.nodes import Exchanged, Transposed, dimensions_of
 from aot.emit.writer import Writer
 from aot.ir.dtypes import DType, signed
 from aot.ir.expr import TRUE, Apply, Expr, bitcast, cast, const, select
 from aot.ir.node import Node, find
 from aot.ir.ops import Op
-from aot.ir.reduce import Combiner, Component, Fold, Scan, Values, combiner
+from aot.ir.reduce import Combiner, Component, Fold, Scan, Values, combiner, elementary
 from aot.loops.tiles import Mma, lanes_of
 
 _EXACT = (Op.SELECT, Op.MIN, Op.MAX, Op.NEG, Op.ABS)
@@ -42,12 +42,24 @@ class Folds(Printer):
                 return f"{text} != 0" if dtype is DType.bool else text
             case Mma():
                 return self._dot(value)
+            case Exchanged(dtype, operand, lane, distance):
+                # The compiler cancels the two exclusive ors, and leaves a move or a shuffle.
+                shape, xor = (lane.count // distance // 2, 2, distance), elementary(Op.XOR, dtype)
+                pairs = self.let(f"tl.reshape({self(operand)}, {shape})")
+                both = f"tl.reduce({pairs}, 1, {self._function(xor)}, keep_dims=True)"
+                return f"tl.reshape({pairs} ^ {both}, ({lane.count},))"
+            case Transposed(_, operand, lane, rows):
+                matrix = f"tl.reshape({self(operand)}, ({rows}, {lane.count // rows}))"
+                return f"tl.reshape(tl.trans({matrix}), ({lane.count},))"
         return super()._text(value)
+
+    def _function(self, how: Combiner) -> str:
+        return self._functions.setdefault(how, f"combine{len(self._functions)}")
 
     def _fold(self, fold: Fold) -> str:
         is_scan, lanes = isinstance(fold, Scan), lanes_of(*fold.operands, *fold.axes)
         how = _on_bytes(fold.combiner if is_scan else either_way_round(fold.combiner))
-        function = self._functions.setdefault(how, f"combine{len(self._functions)}")
+        function = self._function(how)
         names = [self.over(value, lanes) for value in _as_bytes(fold.operands)]
         text = names[0] if len(names) == 1 else f"({', '.join(names)})"
         dimensions, kept = dimensions_of(lanes), dimensions_of(lanes_of(fold))

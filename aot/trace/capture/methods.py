@@ -213,9 +213,9 @@ class Methods(TorchFunctionMode):
             raise refuse("this names a device, and an op runs on any", "Write x.device.")
         if function in _FROM_NUMBERS and (_has_symbols(given) or _lists_tensors(*given)):
             return _FROM_NUMBERS[function](*args, **kwargs)
-        if function is torch.segment_reduce:
+        if function is torch.segment_reduce and self._varies(given):
             return segment_reduce(*args, **kwargs)
-        if function in QUANTILES:
+        if function in QUANTILES and self._varies(given):
             return quantile(name == "nanquantile", *args, **kwargs)
         if function is F.dropout and _has_symbols(given):
             return dropout(*args, **kwargs)
@@ -269,6 +269,10 @@ class Methods(TorchFunctionMode):
                 found = function(*args, **kwargs)
         ran_no_op = self.tracer.op_count == count
         return self._answer(function, args[0], found) if args and ran_no_op else found
+
+    def _varies(self, arguments: Sequence[Any]) -> bool:
+        tensors = map(self.tracer.adopt, filter(torch.is_tensor, arguments))
+        return _has_symbols(arguments) or any(x.known is None for x in tensors)
 
     def _answer(self, function: Any, subject: Any, found: Any) -> Any:
         """A call that ran no op, and gives something else than its own tensors, is a query."""

@@ -145,7 +145,7 @@ class Tracer(TorchDispatchMode):
             return self._under_autocast(op, args, kwargs)
         if deferred := self._deferred(op, args, kwargs):
             self.writes.arrays.check_reads(x.storage for x in views_of(args, kwargs))
-            if unsupported.is_uncompilable(op) and not op.is_view:
+            if unsupported.is_folded(op) and not op.is_view:
                 return mapped(self._folded, deferred.run())
         with unsupported.naming(op, lambda: self.examples.of((args, kwargs))):
             result = self._lower(op, args, kwargs)

@@ -20,6 +20,8 @@ _EXTERN = (
     " and bind your own C++ to that in [tool.aot.externs]."
 )
 
+_SORTING = {"sort", "argsort", "msort", "topk", "kthvalue", "median", "nanmedian"}
+_SORTING |= {"quantile", "nanquantile"}
 _VALUE_TESTS = {"equal", "allclose", "_is_all_true", "_is_any_true"}
 
 # What gives the same values, where something that compiles does.
@@ -47,6 +49,11 @@ def assigns_data() -> AuthorError:
 def is_uncompilable(op: OpOverload) -> bool:
     """Whatever its arguments are."""
     return _is_listed(op) or not (schema.find_rule(op) or schema.find_decomposition(op))
+
+
+def is_folded(op: OpOverload) -> bool:
+    """Whether, on constants, eager runs it at build time."""
+    return is_uncompilable(op) or schema.plain_name(op) in _SORTING
 
 
 def _is_listed(op: OpOverload) -> bool:
