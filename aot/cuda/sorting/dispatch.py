@@ -11,12 +11,14 @@ from aot.cuda.sorting import kernels as k
 from aot.cuda.toolchain.compile import Compiler
 from aot.ir.dtypes import DType
 from aot.ir.expr import FALSE, TRUE, Expr, at_least, joined, within
-from aot.ir.index import ZERO, Index, as_index, ceil_divide, maximum, minimum, product, total
+from aot.ir.index import ZERO, Index, Size, as_index, ceil_divide, maximum, minimum, product, total
 from aot.ir.kernel import ExternalCall
 from aot.ir.node import substitute
 from aot.ir.ops import Op
 from aot.ir.sort import LONGEST_ROW, KeySort
 from aot.ir.tensor import Buffer, temporary
+
+_Sizes = Mapping[Size, Index | int]
 
 # The length of the sorted runs before each merge.
 _RUNS = [1 << bits for bits in range(k.TILE_BITS, LONGEST_ROW.bit_length())]
@@ -58,12 +60,12 @@ class SortDispatch(Dispatch):
             DType.int64, "splits", self._rows * ceil_divide(self._length, k.MERGED_TILE)
         )
         source, target = (spare, self._keys) if starts_in_spare else (self._keys, spare)
-        whole = {k.WIDTH_BITS: k.TILE_BITS, k.ROWS_IN_A_TILE: 1, k.KEPT: self._length}
+        whole: _Sizes = {k.WIDTH_BITS: k.TILE_BITS, k.ROWS_IN_A_TILE: 1, k.KEPT: self._length}
         launches = [self._launch("sort_tiles", whole, target=source)]
         for run in _RUNS:
             # A merge that a row is too short for has no blocks.
             if (is_needed := self._exceeds(run)) is not ZERO:
-                sizes = {k.RUN: run // k.MERGED_TILE, k.ROWS: self._rows * is_needed}
+                sizes: _Sizes = {k.RUN: run // k.MERGED_TILE, k.ROWS: self._rows * is_needed}
                 for name in ("find_splits", "merge_runs"):
                     launches.append(self._launch(name, sizes, source, target, splits))
             source, target = target, source
@@ -72,7 +74,7 @@ class SortDispatch(Dispatch):
     def _launch(
         self,
         name: str,
-        given: Mapping[Any, Index | int],
+        given: _Sizes,
         source: Buffer | None = None,
         target: Buffer | None = None,
         splits: Buffer | None = None,
@@ -92,12 +94,14 @@ class SortDispatch(Dispatch):
             assert isinstance(argument, Buffer)
             return buffers[argument]
 
+        stood_for: dict[Any, Any] = {**sizes}
+        stood_for.update(buffers)
         grid = tuple(substitute(extent, sizes) for extent in launch.grid)
         return replace(
             launch,
             arguments=tuple(map(actual, launch.arguments)),
             grid=grid,
-            stood_for={**sizes, **buffers},
+            stood_for=stood_for,
         )
 
 

@@ -93,7 +93,7 @@ class Kernels:
         low, high = out.declare("end", [select(is_tile, index_value(x), 0) for x in ends], [lane])
         with out.repeat_while(low < high):
             is_open, middle = low < high, (low + high) >> 1
-            taken = Indirect(middle, LENGTH)
+            taken = Indirect(middle, LENGTH + 1)
             first, second = (
                 load(self.source, (pair.start + at,), is_open)
                 for at in (taken, pair.first_length + pair.before - 1 - taken)
@@ -120,10 +120,12 @@ class Kernels:
         of_first, position = index_value(end - start, DType.int32), index_value(lane, DType.int32)
         is_first = position < of_first
         is_second = position >= MERGED_TILE - index_value(count, DType.int32) + of_first
-        in_second = pair.first_length + pair.before - start + MERGED_TILE - 1
-        in_first, in_second = (index_value(x, DType.int32) for x in (start, in_second))
+        last = pair.first_length + pair.before - start + MERGED_TILE - 1
+        in_first, in_second = (index_value(x, DType.int32) for x in (start, last))
         place = cast(select(is_first, in_first + position, in_second - position), DType.int64)
-        keys = self._load(pair.start, pair.start + Indirect(place, LENGTH), is_first | is_second)
+        keys = self._load(
+            pair.start, pair.start + Indirect(place, LENGTH + 1), is_first | is_second
+        )
         for bit in reversed(range(MERGED_TILE.bit_length() - 1)):
             keys = _exchange(keys, lane, 1 << bit)
         base = pair.start + pair.before
