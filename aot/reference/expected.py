@@ -76,6 +76,7 @@ class Expected:
         self._usual_errors: Outputs = {}
         self._spreads: dict[str, Spread] = {}
         self._failed_runs = 0
+        self._resized: set[str] = set()
 
     @property
     def results(self) -> list[torch.Tensor]:
@@ -91,6 +92,10 @@ class Expected:
         for name, value in found.items():
             eager = self._eager[name]
             if (value.dtype, value.shape) != (eager.dtype, eager.shape):
+                if (value.dtype, value.ndim) == (eager.dtype, eager.ndim) and self._may_resize(
+                    name
+                ):
+                    continue
                 return f"{name} is {_form(value)}, and eager's is {_form(eager)}"
             if layout and name in self.arguments and layout.overrun(name):
                 return f"it writes beside the elements of {name}"
@@ -98,7 +103,7 @@ class Expected:
             if any(is_identical(value, other) for other in self._passed[name]):
                 continue
             wrong = self._wrong_elements(name, value)
-            if wrong.any():
+            if wrong.any() and not self._may_resize(name):
                 place = tuple(wrong.nonzero()[0].tolist())
                 return (
                     f"{name}{list(place)} is {value[place].item()}, and eager's is "
@@ -112,6 +117,13 @@ class Expected:
         while not self._failed_runs and self._jitter_once_more():
             pass
         return bool(self._failed_runs)
+
+    def _may_resize(self, name: str) -> bool:
+        """Whether its size depends on a rounding, as where a mask compares a sum."""
+        has_counts = self.traced.declaration.reports_extents
+        while has_counts and name not in self._resized and self._jitter_once_more():
+            pass
+        return name in self._resized
 
     def _wrong_elements(self, name: str, value: torch.Tensor) -> torch.Tensor:
         """The cheap tests come first."""
@@ -153,6 +165,8 @@ class Expected:
         outputs = next(self._other_runs, None)
         for name, value in (outputs or {}).items():
             self._spreads[name].add(value)
+            if value.shape != self._eager[name].shape:
+                self._resized.add(name)
         return outputs is not None
 
     def _run_otherwise(self) -> Iterator[Outputs]:

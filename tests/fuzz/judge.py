@@ -116,8 +116,14 @@ class _Trial:
         )
         return Verdict(status, detail, call, compared)
 
+    def _arguments(self, call):
+        """With a seed and a capacity, if the op takes them."""
+        return call.arguments(self.program) | dict.fromkeys(
+            self.traced.declaration.added, call.seed % 99
+        )
+
     def _judge(self, call):
-        arguments, function = call.arguments(self.program), self.program.function
+        arguments, function = self._arguments(call), self.program.function
         try:
             answers = [Expected(self.traced, function, arguments, hard=call.hard)]
         except Exception as error:
@@ -154,7 +160,7 @@ class _Trial:
             return Verdict(RIGHT)
         try:
             with torch.no_grad():
-                self.kernel(**call.arguments(self.program))
+                self.kernel(**self._arguments(call))
         except _FAILURES:
             return Verdict(RIGHT)
         if is_bad_value and not must_raise(self.traced, self.program.function, arguments):

@@ -60,6 +60,10 @@ KINDS = {
     "convolutions": _Kind(steps.CONVOLUTIONS, _IMAGES, _FLOATS, gradients=0.3, has_tiles=True),
     "attention": _Kind(steps.ATTENTION, _HEADS, _FLOATS, has_tiles=True),
     "weights": _Kind(steps.WEIGHTS),
+    "sorting": _Kind(steps.SORTING),
+    "draws": _Kind(steps.DRAWS, _LEADING, _FLOATS, gradients=0.4),
+    "counts": _Kind(steps.COUNTS),
+    "windows": _Kind(steps.WINDOWS, has_offsets=True),
 }
 
 

@@ -186,3 +186,31 @@ filters({b}, 6, 8) * {a} ; filters({a}, 3, 8).float() @ (W[{n}] + 1).float().mT 
 {a}[places({b}, {a}, 0)] ; filters({b}, 6, 8) + W[{n}].abs().sqrt() ; {a}.clone().add_({b}.sum())
 F.linear({a}.float().sum(-1, True).expand(*{a}.shape[:-1], 8), W[3] * W[0].sigmoid(), W[0][:, 1])
 """)
+SORTING = _steps("""
+{a}.sort({d}).values ; {a}.sort(dim={d}, stable=True, descending=True)[1] ; {a}.argsort({d})
+{a}.topk({n}, {d}).values ; {a}.topk({k}, {d}, False).indices ; {a}.flatten().topk({n} + 1).indices
+{a}.kthvalue({n} + 1, {d})[0] ; {a}.kthvalue({k}, {d}, True)[1] ; {a}.median({d})[0] ; {a}.median()
+{a}.median({d}, True)[1] ; {a}.nanmedian({d})[0] ; {a}.nanmedian({d})[1] ; {a}.quantile(0.3, {d})
+{a}.nanquantile({s}, {d}, True, interpolation="nearest") ; {a}.unfold({d}, 5, 1).median(-1)[0]
+{a}.gather({d}, {a}.argsort({d})) ; {a} - {a}.sort({d}).values ; {a}[..., :4].sort(-1).values
+""")
+DRAWS = _steps("""
+{a} + torch.rand_like({a}) ; {a} * torch.randn({a}.shape[-1:]) ; F.dropout({a}, 0.3)
+{a} + torch.randint({n} + 2, {a}.shape) ; {a} * torch.bernoulli({b}.detach().nan_to_num().sigmoid())
+{a} + torch.empty_like({a}).exponential_() ; {a}[..., torch.randperm({a}.shape[-1])]
+{a} + torch.zeros({a}.shape).mT.uniform_(-1, 2).mT
+""")
+COUNTS = _steps("""
+{a}[{a} > 0] ; {a}[{b} > 0] ; {a}.masked_select({b} < 2) ; {a}.nonzero() ; {a}[..., {b} > 0]
+torch.where({a} > 0)[-1] ; whole({a}).unique() ; whole({a}).unique(return_inverse=True)[1]
+whole({a}).unique_consecutive(return_counts=True)[1] ; (whole({a}).flatten() % 99).bincount()
+{a}.flatten().repeat_interleave(whole({a}).flatten().long() % 3) ; {a}[{a} > 0].sum()
+{a}.nan_to_num().histc(5, -2, 2) ; {a}[{a} > 0].sort().values ; {a}[{a}.flatten(1).amax(1) > 0]
+{a}.masked_scatter({a} > 0, {a}.flip({d})) ; torch.cat(({a}[{a} > 0], {a}.flatten()))
+""")
+WINDOWS = _steps("""
+{a}.unfold({d}, {big}, 1).sum(-1) ; {a}.unfold({d}, {big}, {n} + 1).amax(-1)
+{a}.unfold({d}, {big}, 2).mean(-1) ; {a}.unfold(-1, {size} // 2, 1).amin(-1)
+F.avg_pool1d({a}, {big}, 1, {big} // 2) ; F.max_pool1d({a}, {big}, 1, {n})
+({a} > 2).unfold({d}, {big}, 1).any(-1)
+""")

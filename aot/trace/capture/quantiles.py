@@ -62,5 +62,5 @@ def _check(x: Tensor, q: Any, interpolation: str) -> None:
         raise TypeError("quantile takes float32 or float64")
     if torch.is_tensor(q) and (q.ndim > 1 or q.dtype is not x.dtype):
         raise TypeError("quantile's q must have the input's dtype, and at most one dimension")
-    if isinstance(q, int | float) and not 0 <= q <= 1:
-        raise ValueError(f"quantile's q must be from 0 to 1, and is {q}")
+    if not torch.is_tensor(q):
+        torch._check((q >= 0) & (q <= 1), lambda: "quantile's q must be from 0 to 1")

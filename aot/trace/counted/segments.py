@@ -88,8 +88,9 @@ def histc(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
 
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
-    places = torch.where(mask, mask.reshape(-1).cumsum(0).view(mask.shape), 0)
-    return torch.where(mask, torch.nn.functional.pad(source.reshape(-1), (1, 0))[places], x)
+    places = mask.reshape(-1).cumsum(0) * mask.reshape(-1)
+    taken = torch.nn.functional.pad(source.reshape(-1), (1, 0))[places]
+    return torch.where(mask, taken.view(mask.shape), x)
 
 
 SCATTERING_OPS: dict[object, Callable[..., Tensor]] = {
