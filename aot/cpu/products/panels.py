@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from aot.cpu.math.legalize import legalized
 from aot.cpu.nodes import Transpose
-from aot.cpu.products.runs import Depth, held, runs
+from aot.cpu.products.runs import Depth, held, held_block, runs
 from aot.cpu.schedule.axes import unroll_short_axes
 from aot.cpu.schedule.base import loops
 from aot.cpu.schedule.variants import minor, nest_of
@@ -44,6 +44,7 @@ SKEW_BYTES = 64
 _SHORT_RUN = 4
 # Elements this far apart are loaded one by one.
 _FAR = 100
+_STREAMS = 16
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,8 @@ def _gap(value: Expr, axis: Axis) -> int:
     """How far apart the elements of a vector along the axis lie, in the operand's nearest load."""
     if (axis.extent.constant or _FAR) <= _SHORT_RUN:
         return _FAR
-    loads = find(Load, value)
-    strides = (x.index[0].stride(axis) for x in loads if axis in x.free)
+    offsets = [access.index[0] for access in find(Load, value)]
+    strides = (offset.stride(axis) for offset in offsets if axis in offset.free)
     return min((abs(x.constant) for x in strides if x and x.constant), default=_FAR)
 
 
@@ -152,20 +153,29 @@ class Packer:
         out, dtype = self.out, self.word_dtype(block.value.dtype)
         size = self.most_terms // self.group * tile + SKEW_BYTES // dtype.itemsize
         tiles = out.allocate("panel", dtype, most // tile * size)
-        with out.loop("tile", ceil_divide(block.span.length, tile)) as number:
-            begin = held(out, "begin", block.span.begin + number * tile)
-            count = held(out, "count", minimum(tile, block.span.end - begin))
-            part, start = replace(block, span=Span(begin, begin + count)), number * size
-            if along_depth:
+        if along_depth:
+            for number, part in self._tiles(block, tile):
                 rows = self.by_rows(part, tile, tile)
-                self.transpose(tiles, start, rows, self.words(block), as_index(tile))
-            elif self.group == 1:
-                self._columns(part, tiles, start, tile)
-            else:
-                plain = out.allocate("plain", block.value.dtype, self.most_terms * tile)
-                self._columns(part, plain, ZERO, tile)
-                self._interleave(part, plain, tiles, start, tile)
+                self.transpose(tiles, number * size, rows, self.words(block), as_index(tile))
+            return Panel(tiles, ZERO, ONE, as_index(tile), as_index(size))
+        # Across a matrix, a few of its rows at a time are read from end to end.
+        is_matrix = len(block.own) == 1 and not block.depth.minor
+        step = max(_STREAMS, self.group * self.depth_step) if is_matrix else self.most_terms
+        plain = out.allocate("plain", block.value.dtype, step * tile) if self.group > 1 else None
+        with out.loop("terms", ceil_divide(block.terms, step) if is_matrix else 1) as chunk:
+            span = held_block(out, chunk, step, block.terms).after(block.depth_span.begin)
+            some = replace(block, depth_span=span) if is_matrix else block
+            for number, part in self._tiles(some, tile):
+                start = number * size + chunk * (step // self.group * tile)
+                self._columns(part, plain or tiles, ZERO if plain else start, tile)
+                if plain:
+                    self._interleave(part, plain, tiles, start, tile)
         return Panel(tiles, ZERO, ONE, as_index(tile), as_index(size))
+
+    def _tiles(self, block: Block, tile: int) -> Iterator[tuple[Index, Block]]:
+        with self.out.loop("tile", ceil_divide(block.span.length, tile)) as number:
+            part = held_block(self.out, number, tile, block.span.length)
+            yield number, replace(block, span=part.after(block.span.begin))
 
     def transpose(
         self, to: Scratch, start: Index, rows: Panel, height: Index, width: Index

@@ -19,9 +19,9 @@ def held(out: Builder, prefix: str, index: IndexLike) -> Index:
 
 
 def held_block(out: Builder, number: Index, length: IndexLike, extent: Index) -> Span:
-    begin = held(out, "begin", number * length)
     if extent.constant is not None and extent.constant <= (as_index(length).constant or 0):
         return Span(ZERO, extent)
+    begin = held(out, "begin", number * length)
     return Span(begin, begin + held(out, "count", minimum(length, extent - begin)))
 
 

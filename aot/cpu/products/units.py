@@ -7,21 +7,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from aot.cpu.math.legalize import legalized
-from aot.cpu.nodes import AMX_SIDE, AMX_WORDS, MultiplyTiles, PairProducts
+from aot.cpu.nodes import AMX_SIDE, AMX_WORDS, MultiplyTiles, PairProducts, Prefetch
 from aot.cpu.products.panels import Panel
+from aot.cpu.products.runs import held
 from aot.cpu.schedule.folds import legal_combiner, with_term
 from aot.cpu.schedule.vectors import Width
 from aot.cpu.target import Target
 from aot.fuse.products.sides import Product, narrowed
 from aot.ir.dtypes import DType
 from aot.ir.expr import FALSE, TRUE, Expr, Load, Parameter, cast, same_index
-from aot.ir.index import Index, ceil_divide, minimum
+from aot.ir.index import ONE, Index, ceil_divide, minimum
 from aot.ir.node import replace as replace_nodes
 from aot.ir.node import substitute
 from aot.ir.reduce import Reduce, Values
 from aot.loops.builder import Builder
 from aot.loops.statements import Write
-from aot.loops.tiles import reinterpreted
+from aot.loops.tiles import Scratch, memory_of, reinterpreted
 
 # The rows of a tile of vectors. With its columns they leave a few registers for the operands.
 _ROWS = 6
@@ -132,7 +133,9 @@ class VectorUnit(Unit):
         # The last tile repeats its last row.
         rows = [minimum(first + at, tiles.rows - 1) for at in range(self.rows)]
         out.let(*rows)
+        ahead = self._rows_to_prefetch(out, tiles, first, tile)
         with out.loop("k", tiles.words, unroll=2) as k:
+            out.add(*(Prefetch(x.buffer, x.start + k * x.depth_stride, 1) for x in ahead))
             vectors = {x: at.at(width.slot, k, tile) for x, at in tiles.column_panels.items()}
             for row, total in zip(rows, totals, strict=True):
                 scalars = {x: at.at(row, k) for x, at in tiles.row_panels.items()}
@@ -145,6 +148,19 @@ class VectorUnit(Unit):
         for (value,), place in zip(totals, sums, strict=True):
             assert isinstance(place, Load)
             out.store(Write(tiles.sums.buffer, place.index[0], value, TRUE, width.tile))
+
+    def _rows_to_prefetch(
+        self, out: Builder, tiles: Tiles, first: Index, tile: Index
+    ) -> list[Panel]:
+        """Rows that are read in place come from far. Each tile of columns fetches some of the next."""
+        count = self.target.prefetched_rows
+        row = first + self.rows + tile % (self.rows // max(count, 1)) * count
+        return [
+            replace(panel, start=held(out, "ahead", panel.start + (row + at) * panel.own_stride))
+            for panel in tiles.row_panels.values()
+            if not isinstance(memory_of(panel.buffer), Scratch) and panel.depth_stride is ONE
+            for at in range(count)
+        ]
 
     def _accumulated(
         self, reduce: Reduce, total: Sequence[Expr], operands: Mapping[Expr, Expr]
