@@ -176,6 +176,11 @@ class MultiplyTiles(Primitive):
     right_start: Index
     steps: Index
     is_first: Expr
+    # A hint: so many rows, as long as those of `left`, are read next.
+    upcoming: Buffer
+    upcoming_start: Index
+    upcoming_pitch: Index
+    upcoming_rows: Index
 
     @functools.cached_property
     def meaning(self) -> Body:

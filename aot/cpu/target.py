@@ -50,6 +50,7 @@ class Target:
     depth_block: int = 384
     row_block: int = 384
     panel_bytes: int = 192 << 10
+    # How many of the next rows each of its register tiles prefetches.
     prefetched_rows: int = 1
     # The fewest terms in a part, where tasks share the long sums of a small product.
     sum_part: int = 2048

@@ -12,7 +12,12 @@ CLANG_FLAGS = (
 )
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = Target(
-    "avx512", (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq"), 64, 32, panel_bytes=384 << 10
+    "avx512",
+    (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq"),
+    64,
+    32,
+    panel_bytes=384 << 10,
+    prefetched_rows=3,
 )
 # The AVX-512 tier's loops in portable code, to test them on any processor.
 _PORTABLE = replace(_AVX512, name="portable16", features=())
@@ -25,7 +30,7 @@ def _with_amx(base: Target, name: str, features: tuple[str, ...]) -> Target:
         name=name,
         features=base.features + features,
         base=base,
-        depth_block=512,
+        depth_block=256,
         row_block=256,
     )
 

@@ -3,6 +3,7 @@
 from aot.fuse.hazards import is_safe_in_place
 from aot.fuse.inline import Bodies, Inliner, load_from_homes
 from aot.fuse.loops import store_kernel
+from aot.fuse.products.find import rounded_products
 from aot.fuse.storage import scatter_depths, stored_tensors
 from aot.ir.expr import TRUE, Expr, Load, Round, Tensor, Unspecified, cast, load
 from aot.ir.index import Axis
@@ -49,6 +50,7 @@ class _Stages:
         self._inline = Inliner(self._bodies, stored)
         self._homes: dict[Tensor, Buffer] = {}
         self._temporaries = 0
+        self._rounded = rounded_products(program)
         # A scatter or a call takes over their memory, which must therefore have their own dtype.
         self._taken_whole = {
             source for x in tensors if not isinstance(x, Computed) for source in inputs_of(x)
@@ -132,7 +134,7 @@ class _Stages:
         match tensor:
             case Computed(_, _, axes):
                 value = load_from_homes(self._inline(self._bodies.of(tensor)), self._homes)
-                dtype = tensor.dtype
+                dtype = self._rounded.get(tensor, tensor.dtype)
                 if isinstance(value, Round) and tensor not in self._taken_whole:
                     dtype = value.precision
                 self._homes[tensor] = self._temporary(Tensor(dtype, tensor.shape))

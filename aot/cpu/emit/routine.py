@@ -163,13 +163,16 @@ class _Statements(Memory):
                 assert isinstance(statement, s.Allocate), f"{statement!r} has no C++"
 
     def _multiply_tiles(self, x: MultiplyTiles) -> None:
-        self.emit(x.sums_start, x.left_start, x.right_start)
+        self.emit(x.sums_start, x.left_start, x.right_start, x.upcoming_start)
         operands = [
             *(self.address(x.sums, x.sums_start, {}), self.scalar(x.sums_pitch)),
             *(self.address(x.left, x.left_start, {}), self.scalar(x.left_pitch)),
             *(self.address(x.right, x.right_start, {}), self.scalar(x.steps)),
+            self.test(x.is_first),
+            self.address(x.upcoming, x.upcoming_start, {}),
+            *map(self.scalar, (x.upcoming_pitch, x.upcoming_rows)),
         ]
-        self.out.line(f"multiply_tiles({', '.join(operands)}, {self.plain_test(x.is_first)});")
+        self.out.line(f"multiply_tiles({', '.join(operands)});")
 
     def _assign(self, statement: s.Assign) -> None:
         self.emit(*statement.values)

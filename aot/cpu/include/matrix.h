@@ -1,7 +1,7 @@
 // The instructions that multiply several pairs of numbers into one sum.
 #pragma once
 
-#include "cpu/include/native.h"
+#include "cpu/include/memory.h"
 
 namespace aot {
 namespace {
@@ -41,6 +41,9 @@ struct TileRegisters {
 
 #define AOT_LOAD_TILE(tile, from, pitch) \
   asm volatile("tileloadd (%0,%1,1), %%tmm" #tile : : "r"(from), "r"(pitch) : "memory")
+// For what is read once, and must not push the rest out of the first cache.
+#define AOT_STREAM_TILE(tile, from, pitch) \
+  asm volatile("tileloaddt1 (%0,%1,1), %%tmm" #tile : : "r"(from), "r"(pitch) : "memory")
 #define AOT_STORE_TILE(tile, to, pitch) \
   asm volatile("tilestored %%tmm" #tile ", (%0,%1,1)" : : "r"(to), "r"(pitch) : "memory")
 #define AOT_MULTIPLY_TILE(sums, left, right)                                  \
@@ -53,7 +56,8 @@ struct TileRegisters {
 // The loop IR's MultiplyTiles. T is int8_t, or the bits of a bfloat16.
 template <class Sum, class T>
 AOT_INLINE void multiply_tiles(Sum* sums, int64_t sums_pitch, const T* left, int64_t left_pitch,
-                               const T* right, int64_t steps, bool is_first) {
+                               const T* right, int64_t steps, bool is_first, const T* upcoming,
+                               int64_t upcoming_pitch, int64_t upcoming_rows) {
   constexpr int kDepth = 4 * kTileWords / sizeof(T);
   const int64_t sums_bytes = 4 * sums_pitch, left_bytes = sizeof(T) * left_pitch;
   const int64_t right_bytes = 4 * kTileSide;
@@ -66,15 +70,16 @@ AOT_INLINE void multiply_tiles(Sum* sums, int64_t sums_pitch, const T* left, int
     AOT_LOAD_TILE(2, lower, sums_bytes);
     AOT_LOAD_TILE(3, lower + 16, sums_bytes);
   }
-  for (; steps > 0; --steps, left += kDepth, right += kDepth * kTileSide) {
+  for (; steps > 0; --steps, left += kDepth, right += kDepth * kTileSide, upcoming += kDepth) {
     AOT_LOAD_TILE(4, left, left_bytes);
-    AOT_LOAD_TILE(6, right, right_bytes);
+    AOT_STREAM_TILE(6, right, right_bytes);
     AOT_MULTIPLY_TILE(0, 4, 6)
-    AOT_LOAD_TILE(7, right + kDepth, right_bytes);
+    AOT_STREAM_TILE(7, right + kDepth, right_bytes);
     AOT_MULTIPLY_TILE(1, 4, 7)
     AOT_LOAD_TILE(5, left + 16 * left_pitch, left_bytes);
     AOT_MULTIPLY_TILE(2, 5, 6)
     AOT_MULTIPLY_TILE(3, 5, 7)
+    for (int64_t row = 0; row < upcoming_rows; ++row) prefetch<1>(upcoming + row * upcoming_pitch);
   }
   AOT_STORE_TILE(0, sums, sums_bytes);
   AOT_STORE_TILE(1, sums + 16, sums_bytes);
@@ -92,7 +97,7 @@ AOT_INLINE float widened(uint16_t bits) { return __builtin_bit_cast(float, uint3
 
 template <class Sum, class T>
 void multiply_tiles(Sum* sums, int64_t sums_pitch, const T* left, int64_t left_pitch,
-                    const T* right, int64_t steps, bool is_first) {
+                    const T* right, int64_t steps, bool is_first, const T*, int64_t, int64_t) {
   constexpr int kGroup = 4 / sizeof(T);
   for (int row = 0; row < kTileSide; ++row) {
     for (int column = 0; column < kTileSide; ++column) {

@@ -128,9 +128,8 @@ class _Legalizing(Generic[N]):
 
     def _needed_range(self, exponential: Apply) -> Range:
         match exponential.operands[0]:
-            case Apply(_, Op.SUB, (x, Component(dtype, Reduce(_, (y,), combiner)))):
-                if x is y and combiner is elementary(Op.MAX, dtype):
-                    return Range.UP_TO_ONE
+            case Apply(_, Op.SUB, (x, peak)) if _is_maximum_of(peak, x):
+                return Range.UP_TO_ONE
             case Apply(_, Op.NEG, (Apply(_, Op.ABS),)):
                 return Range.UP_TO_ONE
         users = self._users.get(exponential, ())
@@ -138,6 +137,15 @@ class _Legalizing(Generic[N]):
 
 
 _EXPANDED = MATH_FUNCTIONS | {Op.ABS, Op.COPYSIGN, Op.FMA, Op.REM}
+
+
+def _is_maximum_of(peak: Expr, x: Expr) -> bool:
+    match peak:
+        case Component(dtype, Reduce(_, (term,), combiner)):
+            return term is x and combiner is elementary(Op.MAX, dtype)
+        case Apply(_, Op.SELECT, (is_empty, Const(_, 0), maximum)):  # for a row that is all -inf
+            return is_empty is maximum.eq(-math.inf) and _is_maximum_of(maximum, x)
+    return False
 
 
 def _operands(node: Node) -> tuple[Expr, ...]:

@@ -101,6 +101,10 @@ class FewRows(Blocked):
         """Of the minor axes in the rows' panel."""
         return depth.minor
 
+    @property
+    @abstractmethod
+    def vector(self) -> Axis: ...
+
     @abstractmethod
     def write_tile(self, block: _Block) -> None: ...
 
@@ -123,7 +127,7 @@ class FewRows(Blocked):
                     for reduce in product.reductions:
                         used = set(walk(reduce))
                         streamed = {
-                            x: legalized(x, self.target)
+                            x: legalized(x, self.target, self.vector)
                             for x in product.column_operands
                             if x in used
                         }
@@ -170,6 +174,10 @@ class Dots(FewRows):
 
     def __str__(self) -> str:
         return f"dot products of {_COLUMNS_AT_ONCE} columns at a time"
+
+    @property
+    def vector(self) -> Axis:
+        return (*self.depth.major, *self._split_minor(self.depth)[0])[-1]
 
     def _split_minor(self, depth: Depth) -> tuple[Sequence[Axis], Sequence[Axis]]:
         """The minor axes that are looped over, and the last ones, which are written out."""
@@ -275,6 +283,10 @@ class Streams(FewRows):
 
     def __str__(self) -> str:
         return f"{self.target.streamed_rows} terms at a time, streamed along the columns"
+
+    @property
+    def vector(self) -> Axis:
+        return self.product.columns[-1]
 
     def is_legal(self) -> bool:
         product = self.product if super().is_legal() else None

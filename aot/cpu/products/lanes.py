@@ -34,7 +34,7 @@ class RowsInLanes:
         (self._row,) = kernel.outer
         self._clamped = Axis("clamped", self._row.extent)
         self._padded = Axis("padded", self._row.extent)
-        self._kernel = legalized(rewrite(kernel, self._with_own_row), target)
+        self._kernel = legalized(rewrite(kernel, self._with_own_row), target, self._padded)
 
     def _with_own_row(self, node: Node) -> Node:
         """A load's row needs no guard, so that it needs no mask."""

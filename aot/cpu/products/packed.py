@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,13 +12,17 @@ from aot.cpu.products.panels import Block, Packer, Panel
 from aot.cpu.products.runs import Depth, held, held_block
 from aot.cpu.products.units import Tiles, Unit, lane_bytes, unit_for
 from aot.cpu.schedule.vectors import Span
-from aot.ir.expr import TRUE, Expr, at_least
+from aot.fuse.products.sides import narrowed
+from aot.ir.expr import FALSE, TRUE, Expr, at_least
 from aot.ir.index import ONE, ZERO, Index, as_index, ceil_divide, maximum, points_in
 from aot.ir.node import walk
 from aot.ir.printer import index_text
 from aot.ir.reduce import Component, Reduce
 from aot.loops.builder import Builder
 from aot.loops.tiles import Scratch
+
+_TILES_IN_A_STRIP = 8
+_FEW_COLUMNS = 128
 
 
 @dataclass(frozen=True)
@@ -144,24 +149,46 @@ class Packed(Blocked):
         is_first: Expr,
     ) -> None:
         """A few tiles of rows at a time, so that what is packed of them stays in the cache."""
-        out, step = task.out, self.unit.rows * (1 if self.unit.loads_tiles else 8)
+        out, unit = task.out, self.unit
+        step = unit.rows * (1 if unit.loads_tiles else _TILES_IN_A_STRIP)
         with out.loop("strip", ceil_divide(task.rows.length, step)) as strip:
             part = held_block(out, strip, step, task.rows.length)
-            span = part.after(task.rows.begin)
-            rows = {
-                x: self._row_panel(packer, replace(b, span=span), step) for x, b in blocks.items()
-            }
+            here = {x: replace(b, span=part.after(task.rows.begin)) for x, b in blocks.items()}
             words = held(out, "words", packer.words(next(iter(blocks.values()))))
-            for reduce, sums in task.sums.items():
-                used = set(
-                    walk(reduce, into=lambda x: () if x in rows or x in columns else x.children)
-                )
-                left, right = (
-                    {x: at for x, at in side.items() if x in used} for side in (rows, columns)
-                )
-                here = replace(sums, start=sums.start + part.begin * sums.own_stride)
-                counts = part.length, task.columns.length, words
-                self.unit.multiply(out, Tiles(reduce, left, right, *counts, here, is_first))
+            for rows in self._row_panels(task, packer, here, step):
+                for reduce, sums in task.sums.items():
+                    left, right = (_used_by(reduce, side) for side in (rows, columns))
+                    upcoming = [x for each in left for x in self._upcoming(here[each], step)]
+                    sums = replace(sums, start=sums.start + part.begin * sums.own_stride)
+                    counts = part.length, task.columns.length, words
+                    unit.multiply(
+                        out, Tiles(reduce, left, right, *counts, sums, is_first, upcoming)
+                    )
+
+    def _row_panels(
+        self, task: Task, packer: Packer, blocks: dict[Expr, Block], most: int
+    ) -> Iterator[dict[Expr, Panel]]:
+        """Once for each way in which a call may get them."""
+        unit, block = self.unit, next(iter(blocks.values()))
+        lying = {x: panel for x, each in blocks.items() if (panel := each.in_place())}
+        suit = FALSE
+        if unit.loads_tiles and all(x in lying and lying[x].depth_stride is ONE for x in blocks):
+            # Whole tiles are loaded where they lie, unless they are loaded often enough to align.
+            suit = at_least(block.span.length, most) & at_least(_FEW_COLUMNS, task.columns.length)
+            suit &= at_least(block.terms, packer.words(block) * unit.group)
+        with task.out.only_if(suit):
+            if suit is not FALSE:
+                yield lying
+        with task.out.only_if(~suit):
+            yield {x: self._row_panel(packer, each, most) for x, each in blocks.items()}
+
+    def _upcoming(self, block: Block, strip: int) -> list[Panel]:
+        """The rows in memory that will be read next, if they are contiguous along the depth."""
+        source = replace(block, value=narrowed(block.value)).in_place()
+        if not source or source.depth_stride is not ONE or isinstance(source.buffer, Scratch):
+            return []
+        distance = self.unit.rows if self.unit.group == 1 and block.in_place() else strip
+        return [replace(source, start=source.start + distance * source.own_stride)]
 
     def _row_panel(self, packer: Packer, block: Block, most: int) -> Panel:
         unit = self.unit
@@ -176,6 +203,11 @@ class Packed(Blocked):
         rows = packer.out.allocate("rows", panel.buffer.dtype, most * self.target.depth_block)
         packer.transpose(rows, ZERO, panel, as_index(most), words)
         return Panel(rows, ZERO, words, ONE)
+
+
+def _used_by(reduce: Reduce, panels: dict[Expr, Panel]) -> dict[Expr, Panel]:
+    used = set(walk(reduce, into=lambda node: () if node in panels else node.children))
+    return {operand: panel for operand, panel in panels.items() if operand in used}
 
 
 def _rounded_up(count: int, multiple: int) -> int:

@@ -183,16 +183,17 @@ class Packer:
         pitch = rows.depth_stride if rows.own_stride is ONE else rows.own_stride
         self.out.add(Transpose(to, start, rows.buffer, rows.start, pitch, height, width, True))
 
-    def _width(self, dtype: DType, tile: int) -> Width:
-        """With a register of the widest value that the prologue is likely to have."""
-        size = max(dtype.itemsize, 4)
-        return Width(min(self.target.register_bytes // size, tile), size)
+    def _width(self, size: int, tile: int) -> Width:
+        lanes = self.target.register_bytes // size
+        while tile % lanes:
+            lanes //= 2
+        return Width(lanes, size)
 
     def _columns(self, block: Block, to: Buffer, start: Index, pitch: int) -> None:
         """One tile. Each run that a vector meets fills its part, so short runs waste no lanes."""
-        out, value = self.out, legalized(block.value, self.target)
+        out, value = self.out, legalized(block.value, self.target, block.own[-1])
         sizes = [x.dtype.itemsize for x in find(Expr, value) if block.own[-1] in x.free]
-        width = self._width(unsigned(max(sizes, default=4)), pitch)
+        width = self._width(max([*sizes, 4 // self.group]), pitch)
         vectors = pitch if self.group > 1 else block.span.length
         with width.block(out), out.loop("vector", ceil_divide(vectors, width.lanes)) as vector:
             begin = held(out, "begin", block.span.begin + vector * width.lanes)
@@ -243,7 +244,7 @@ class Packer:
     ) -> None:
         out, group, words = self.out, self.group, self.words(block)
         self._zero(plain, block.terms * tile, (words * group - block.terms) * tile)
-        width = self._width(to.dtype, tile)
+        width = self._width(to.dtype.itemsize, tile)
         width = replace(width, copies=tile // width.lanes)
         with width.block(out), out.loop("word", words) as word:
             parts = (load(plain, ((word * group + at) * tile + width.slot,)) for at in range(group))

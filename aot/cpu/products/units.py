@@ -16,16 +16,18 @@ from aot.cpu.target import Target
 from aot.fuse.products.sides import Product, narrowed
 from aot.ir.dtypes import DType
 from aot.ir.expr import FALSE, TRUE, Expr, Load, Parameter, cast, same_index
-from aot.ir.index import ONE, Index, ceil_divide, minimum
+from aot.ir.index import ONE, ZERO, Index, ceil_divide, minimum
 from aot.ir.node import replace as replace_nodes
 from aot.ir.node import substitute
 from aot.ir.reduce import Reduce, Values
 from aot.loops.builder import Builder
 from aot.loops.statements import Write
-from aot.loops.tiles import Scratch, memory_of, reinterpreted
+from aot.loops.tiles import reinterpreted
 
 # The rows of a tile of vectors. With its columns they leave a few registers for the operands.
 _ROWS = 6
+# The lines that one step of AMX has time to prefetch.
+_MOST_FETCHED = 8
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Tiles:
     sums: Panel
     # Whether `sums` holds nothing yet.
     is_first: Expr
+    # Rows in memory that will be read next.
+    upcoming: Sequence[Panel]
 
 
 @dataclass(frozen=True)
@@ -135,7 +139,7 @@ class VectorUnit(Unit):
         out.let(*rows)
         ahead = self._rows_to_prefetch(out, tiles, first, tile)
         with out.loop("k", tiles.words, unroll=2) as k:
-            out.add(*(Prefetch(x.buffer, x.start + k * x.depth_stride, 1) for x in ahead))
+            out.add(*(Prefetch(x.buffer, x.start + k * self.group, 1) for x in ahead))
             vectors = {x: at.at(width.slot, k, tile) for x, at in tiles.column_panels.items()}
             for row, total in zip(rows, totals, strict=True):
                 scalars = {x: at.at(row, k) for x, at in tiles.row_panels.items()}
@@ -152,13 +156,12 @@ class VectorUnit(Unit):
     def _rows_to_prefetch(
         self, out: Builder, tiles: Tiles, first: Index, tile: Index
     ) -> list[Panel]:
-        """Rows that are read in place come from far. Each tile of columns fetches some of the next."""
+        """Each tile of columns fetches some."""
         count = self.target.prefetched_rows
-        row = first + self.rows + tile % (self.rows // max(count, 1)) * count
+        row = first + tile % (self.rows // count) * count
         return [
             replace(panel, start=held(out, "ahead", panel.start + (row + at) * panel.own_stride))
-            for panel in tiles.row_panels.values()
-            if not isinstance(memory_of(panel.buffer), Scratch) and panel.depth_stride is ONE
+            for panel in tiles.upcoming
             for at in range(count)
         ]
 
@@ -183,7 +186,7 @@ class PairUnit(VectorUnit):
 
 @dataclass(frozen=True)
 class MatrixUnit(Unit):
-    """AMX, for bfloat16 and int8."""
+    """AMX, for bfloat16 and int8. It takes one tile of rows at a time."""
 
     def packed(self, operand: Expr) -> Expr:
         return narrowed(operand)
@@ -195,22 +198,27 @@ class MatrixUnit(Unit):
     def multiply(self, out: Builder, tiles: Tiles) -> None:
         ((operand, left),), (right,) = tiles.row_panels.items(), tiles.column_panels.values()
         dtype, sums = self.packed(operand).dtype, tiles.sums
-        with (
-            out.loop("rows", ceil_divide(tiles.rows, self.rows)) as row_tile,
-            out.loop("columns", ceil_divide(tiles.columns, self.columns)) as tile,
-        ):
-            row, group = row_tile * self.rows, self.group
+        # A panel that lies in place counts elements, and any other counts words.
+        scale = left.buffer.dtype.itemsize // dtype.itemsize
+        upcoming, fetched = next(iter(tiles.upcoming), None), ZERO
+        count = ceil_divide(tiles.columns, self.columns)
+        if upcoming:
+            fetched = held(out, "fetched", minimum(ceil_divide(self.rows, count), _MOST_FETCHED))
+        with out.loop("columns", count) as tile:
+            ahead = upcoming or Panel(left.buffer, ZERO, ZERO, ONE)
             out.add(
                 MultiplyTiles(
-                    sums.buffer,
-                    sums.start + row * sums.own_stride + tile * self.columns,
-                    sums.own_stride,
-                    reinterpreted(left.buffer, dtype),
-                    (left.start + row * left.own_stride) * group,
-                    left.own_stride * group,
+                    *(sums.buffer, sums.start + tile * self.columns, sums.own_stride),
+                    *(
+                        reinterpreted(left.buffer, dtype),
+                        left.start * scale,
+                        left.own_stride * scale,
+                    ),
                     reinterpreted(right.buffer, dtype),
-                    (right.start + tile * right.tile_stride) * group,
+                    (right.start + tile * right.tile_stride) * self.group,
                     tiles.words // AMX_WORDS,
                     tiles.is_first,
+                    reinterpreted(ahead.buffer, dtype),
+                    *(ahead.start + tile * fetched * ahead.own_stride, ahead.own_stride, fetched),
                 )
             )

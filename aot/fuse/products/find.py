@@ -6,12 +6,13 @@ from typing import Any
 
 from aot.fuse.inline import Bodies
 from aot.fuse.products.sides import Side, widest
-from aot.ir.expr import Expr, Load
+from aot.ir.dtypes import DType
+from aot.ir.expr import Expr, Load, Round, Tensor
 from aot.ir.index import Axis, Quotient, axes_of, points_in
 from aot.ir.node import Node, find, walk
 from aot.ir.node import replace as replace_nodes
 from aot.ir.reduce import Component, Contract, Reduce
-from aot.ir.tensor import Computed, Program
+from aot.ir.tensor import Computed, Program, sources_of
 
 # With no more terms, or no more rows or columns, loops that are written out do better.
 _FEW_TERMS, _FEW_ROWS = 8, 3
@@ -66,3 +67,21 @@ def _axes_read(access: Load) -> Side:
 def _is_few(axes: Sequence[Axis], most: int) -> bool:
     count = points_in(axes).constant
     return count is not None and count <= most
+
+
+def rounded_products(program: Program) -> dict[Tensor, DType]:
+    """The products that every reader rounds to one narrow float, which may be stored as that."""
+    nodes = program.nodes()
+    # For each node, what its readers round it to. None stands for any other use.
+    roundings: dict[Node, set[DType | None]] = {x: {None} for x in program.outputs.values()}
+    for node in reversed(nodes):
+        is_move = isinstance(node, Load | Computed)
+        passed = (
+            roundings[node] if is_move else {node.precision if isinstance(node, Round) else None}
+        )
+        for source in sources_of(node):
+            roundings.setdefault(source, set()).update(passed)
+    products = (x for x in nodes if isinstance(x, Computed) and find(Contract, x.body))
+    return {
+        x: dtype for x in products for dtype in roundings[x] if dtype and len(roundings[x]) == 1
+    }
