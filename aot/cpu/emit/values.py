@@ -141,6 +141,8 @@ class Values:
                 return "true" if value else "false"
             case expr.NonNegative(_, margin) if not (lanes_of(margin) or find(Indirect, margin)):
                 return f"{self.index(margin, {})} >= 0"
+            case expr.Apply(_, Op.NOT, (operand,)) if test := self.plain_test(operand):
+                return f"!({test})"
             case expr.Apply(_, Op.AND | Op.OR as op):
                 tests = [self.plain_test(part) for part in expr.links(op, condition)]
                 if all(tests):
