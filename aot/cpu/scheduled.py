@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aot.cpu.emit.externs import with_scalars_computed
 from aot.cpu.products.variants import chain_variant, product_variants
 from aot.cpu.schedule.sorting import sort_variants
 from aot.cpu.schedule.variants import Variant, nest_of, variants_of
 from aot.cpu.target import Target
+from aot.cpu.transposed import transposable_arrays, transposed_variants
 from aot.fuse.address import addressed
 from aot.ir.derived import rebound
 from aot.ir.expr import FALSE, TRUE, Expr
 from aot.ir.kernel import Chain, ExternalCall, Kernel, Plan, Step, with_buffers
+from aot.ir.layout import rotated
 from aot.ir.sort import KeySort
 from aot.ir.tensor import Buffer, Role
 
@@ -59,13 +61,16 @@ class _Scheduler:
     def __init__(self, plan: Plan, target: Target) -> None:
         self._plan = plan
         self._target = target
+        self._transposable = transposable_arrays(plan) if target.is_tuned else frozenset()
+        self._tables = _tables(plan)
         self._variants = functools.cache(self._find_variants)
         self._chain_variant = functools.cache(lambda chain: chain_variant(chain, plan, target))
 
     def kernel(self, position: int, kernel: Kernel, is_chained: Expr) -> ScheduledKernel:
-        stand_ins = _stand_ins([kernel])
-        variants = self._variants(with_buffers(kernel, stand_ins), is_chained)
-        return ScheduledKernel(position, variants, {new: x for x, new in stand_ins.items()})
+        stand_ins, is_table = _stand_ins([kernel]), self._tables.issuperset(kernel.writes)
+        variants = self._variants(with_buffers(kernel, stand_ins), is_chained, is_table)
+        views = {rotated(x): x for x in self._transposable.intersection(kernel.reads)}
+        return ScheduledKernel(position, variants, {new: x for x, new in stand_ins.items()} | views)
 
     def chain(self, chain: Chain) -> ScheduledKernel | None:
         stand_ins = _stand_ins(chain.kernels)
@@ -75,7 +80,7 @@ class _Scheduler:
             return None
         return ScheduledKernel(chain.start, [variant], {new: x for x, new in stand_ins.items()})
 
-    def _find_variants(self, kernel: Kernel, is_chained: Expr) -> list[Variant]:
+    def _find_variants(self, kernel: Kernel, is_chained: Expr, is_table: bool) -> list[Variant]:
         plan, target, has_few_rows = self._plan, self._target, is_chained is not FALSE
         own = product_variants(kernel, plan, target, has_few_rows)
         if has_few_rows and not own:
@@ -83,8 +88,22 @@ class _Scheduler:
                 addressed(kernel, plan, dense=False), target.without_amx, target.is_tuned
             )
             own = [Variant("few rows", TRUE, (nest,))]
-        own = own or variants_of(kernel, plan, target.without_amx)
+        plain = replace(target.without_amx, is_tuned=False) if is_table else target.without_amx
+        own = own or variants_of(kernel, plan, plain)
+        for array in self._transposable.intersection(kernel.reads):
+            own = transposed_variants(kernel, array, plan, plain) + own
         return [Variant("in its chain", is_chained, ())] * has_few_rows + own
+
+
+def _tables(plan: Plan) -> set[Buffer]:
+    """Temporaries that follow from sizes alone, such as a filter's weights. Few are large."""
+    tables: set[Buffer] = set()
+    for step in plan.steps:
+        if tables.issuperset(step.reads):
+            tables.update(x for x in step.writes if x.role is Role.TEMPORARY)
+        else:
+            tables.difference_update(step.writes)
+    return tables
 
 
 def _stand_ins(steps: Sequence[Step]) -> dict[Buffer, Buffer]:

@@ -5,12 +5,18 @@ from typing import Any
 
 from aot.cpu.scheduled import ScheduledKernel, scheduled_steps
 from aot.cpu.tiers import TIERS
+from aot.cpu.transposed import transposable_arrays
 from aot.driver.lower import LoweredOp, variant_label
-from aot.ir.expr import Expr, all_of
+from aot.ir.expr import Expr, all_of, at_least
+from aot.ir.layout import memory_shape, stride_symbols
+from aot.ir.tensor import Buffer
 from aot.reference.check import Coverage
 from aot.reference.schedules import Schedule
 from aot.trace.model import TracedOp
 from aot.trace.sizes.conditions import conjuncts, follows
+
+# With fewer, the runtime repacks a transposed array.
+_FEWEST_SWAPPED_ROWS = 8
 
 
 def schedules_of(op: LoweredOp, tiers: Sequence[str]) -> list[Schedule]:
@@ -24,6 +30,7 @@ def schedules_of(op: LoweredOp, tiers: Sequence[str]) -> list[Schedule]:
 def _schedules(op: LoweredOp, tier: str) -> Iterator[Schedule]:
     for at, (label, variant, lowered) in enumerate(op.labelled(op.traced.declaration.name)):
         plan, is_gradient = lowered.plan, at >= len(op.variants)
+        transposable = transposable_arrays(plan)
         left_out = variant.absent.difference(op.traced.parameters)
         for step in scheduled_steps(plan, TIERS[tier]):
             if not isinstance(step, ScheduledKernel):
@@ -32,11 +39,19 @@ def _schedules(op: LoweredOp, tier: str) -> Iterator[Schedule]:
             for way in step.variants:
                 name = f"{label}, kernel {step.position + 1}: {way.name}"
                 condition = all_of(way.condition, *(~x for x in earlier))
+                swapped = next((x for x in transposable if _reads_swapped(way.condition, x)), None)
+                if swapped:
+                    *_, rows, columns = memory_shape(swapped)
+                    condition &= at_least(rows, _FEWEST_SWAPPED_ROWS) & at_least(columns, 2)
                 if not any(follows(x, conjuncts(way.condition)) for x in earlier):
                     yield Schedule(
-                        name, variant, is_gradient, left_out, condition, plan.dense_ranks
+                        name, variant, is_gradient, left_out, condition, plan.dense_ranks, swapped
                     )
                 earlier.append(way.condition)
+
+
+def _reads_swapped(condition: Expr, array: Buffer) -> bool:
+    return stride_symbols(array)[-1] in condition.free
 
 
 def account(op: TracedOp, coverage: Coverage, schedules: Sequence[Schedule]) -> Mapping[str, Any]:

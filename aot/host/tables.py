@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from aot.cpu.transposed import transposable_arrays
 from aot.emit import cxx
 from aot.errors import AuthorError
 from aot.fuse.separable import separable_sizes
@@ -261,8 +262,9 @@ class OpTable:
             array: statics.array("int8_t", [self._slot(x) if x else -1 for x in sizes] or [-1])
             for array, sizes in separable_sizes(plan).items()
         }
+        transposable = transposable_arrays(plan)
         slots = (
-            braces(at, plan.dense_ranks.get(array, 0), separable[array])
+            braces(at, plan.dense_ranks.get(array, 0), separable[array], array in transposable)
             for array, at in operands.items()
         )
         aliases = sorted((operands[written], operands[other]) for written, other in plan.may_alias)

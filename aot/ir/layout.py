@@ -5,6 +5,17 @@ from aot.ir.node import substitute
 from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer
 
 
+class Rotated(Buffer):
+    """Another buffer's memory, with its last dimension moved to the front."""
+
+    of: Buffer
+
+
+def rotated(x: Buffer) -> Rotated:
+    leading = None if x.leading is None else x.leading + 1
+    return Rotated(x.dtype, (x.shape[-1], *x.shape[:-1]), x.name, x.role, leading, x)
+
+
 def memory_shape(buffer: Buffer) -> tuple[Index, ...]:
     """The shape with a `...` as its three parts, as the runtime's frame has it."""
     shape = [substitute(extent, {LEADING: product(LEADING_PARTS)}) for extent in buffer.shape]
@@ -15,6 +26,9 @@ def memory_shape(buffer: Buffer) -> tuple[Index, ...]:
 
 def stride_symbols(buffer: Buffer) -> tuple[Symbol, ...]:
     """The run-time strides of the memory shape."""
+    if isinstance(buffer, Rotated):
+        *others, last = stride_symbols(buffer.of)
+        return last, *others
     prefix = f"{buffer.role.name.lower()} {buffer.name}"
     return tuple(Symbol(f"{prefix}.stride{dim}") for dim in range(len(memory_shape(buffer))))
 

@@ -14,7 +14,7 @@ from aot.ir.tensor import LEADING_PARTS, Role
 from aot.manifest.forms import LEADING_EXTENTS, Form, given_extent, ranks_of
 from aot.reference.expected import Arguments, Expected, must_raise
 from aot.reference.forms import degenerate_forms, gradient_forms
-from aot.reference.layouts import Layout, Padded, Transposed
+from aot.reference.layouts import Layout, Padded, Swapped, Transposed
 from aot.reference.schedules import Schedule
 from aot.reference.trials import HardValues, Trial, Trials
 from aot.trace.functions import Function
@@ -178,6 +178,8 @@ class _Check:
         layouts: dict[str, Any] = {"": lambda: None}
         if trial.padded:
             layouts["with gaps between rows"] = lambda: Padded(ranks)
+        if trial.padded and (swapped := {x.swapped.name for x in schedules if x.swapped}):
+            layouts["with its last two dimensions swapped"] = lambda: Swapped(ranks, swapped)
         if trial.transposed:
             layouts["transposed"] = Transposed
         arguments = tree_map_only(torch.Tensor, lambda x: x.to(self.device), expected.arguments)

@@ -1,6 +1,6 @@
 """The same values elsewhere in memory: between gaps, off a vector's alignment, or transposed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
@@ -58,6 +58,24 @@ class Padded(Layout):
     def strides(self, name: str, array: torch.Tensor) -> Sequence[int]:
         taken = [*self._placed, name].index(name)
         return padded_strides(array.shape, self._dense_ranks.get(name, 1), 1 + 2 * taken)
+
+
+def swapped_strides(shape: Sequence[int]) -> list[int]:
+    """Padded, with the last two dimensions swapped in memory."""
+    *others, columns, rows = padded_strides([*shape[:-2], shape[-1], shape[-2]], 1)
+    return [*others, rows, columns]
+
+
+class Swapped(Padded):
+    """Some of the arrays have their last two dimensions swapped."""
+
+    def __init__(self, dense_ranks: Mapping[str, int], names: Collection[str]) -> None:
+        super().__init__(dense_ranks)
+        self._names = names
+
+    def strides(self, name: str, array: torch.Tensor) -> Sequence[int]:
+        is_swapped = name in self._names and array.ndim > 1
+        return swapped_strides(array.shape) if is_swapped else super().strides(name, array)
 
 
 class Transposed(Layout):

@@ -13,7 +13,7 @@ from aot.ir.node import find, substitute, walk
 from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, Role
 from aot.manifest.forms import Args, Form
 from aot.reference.forms import form_symbols, is_gradient_of
-from aot.reference.layouts import padded_strides
+from aot.reference.layouts import padded_strides, swapped_strides
 from aot.trace.model import Variant
 from aot.trace.sizes.conditions import Sizes, conjuncts, is_met
 
@@ -35,6 +35,8 @@ class Schedule:
     condition: Expr
     # As in the variant's plan.
     dense_ranks: Mapping[Buffer, int]
+    # The argument that it reads with its last two dimensions swapped in memory.
+    swapped: Buffer | None = None
     # Of the calls that `is_reached` is asked about.
     form: Form = Form()  # noqa: RUF009
 
@@ -50,7 +52,7 @@ class Schedule:
         return replace(self, condition=condition, form=form)
 
     def is_reached(self, sizes: Mapping[str, int], padded: bool) -> bool:
-        """By contiguous or padded arrays. Ask a schedule that `in_form` gave."""
+        """By contiguous or padded (and swapped) arrays. Ask a schedule that `in_form` gave."""
         run = [n for x in self.form.run if (n := _extent(x, sizes)) != 1]
         # The runtime copies an array whose `...` has more strides than parts.
         is_copied = len(run) > len(LEADING_PARTS)
@@ -63,7 +65,13 @@ class Schedule:
             # Autograd gives a gradient no `out=`.
             is_new = self.is_gradient and array.role is Role.RESULT
             is_dense = not padded or is_new or (is_copied and array.leading is not None)
-            steps = self._strides(array, [evaluate(x, values) for x in shape], int(not is_dense))
+            extents = [evaluate(x, values) for x in shape]
+            is_swapped = array is self.swapped and not is_dense
+            steps = (
+                swapped_strides(extents)
+                if is_swapped
+                else self._strides(array, extents, int(not is_dense))
+            )
             values |= {x.name: step for x, step in zip(strides, steps, strict=True)}
         return all(is_met(part, values) for part in on_strides)
 

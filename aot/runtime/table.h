@@ -97,6 +97,8 @@ struct ArraySlot {
   // For each dimension in the frame: the integer along which the plan's slices are independent,
   // or -1. The dimension may exceed that integer by a margin, which each slice then keeps.
   const int8_t* separable_sizes;
+  // Whether CPU code above the baseline also takes it with its last two dimensions swapped.
+  bool may_be_transposed;
 };
 
 // One that `load` replaces.

@@ -1,5 +1,7 @@
 """Arrays whose rows are not contiguous run a block at a time, where slices are independent."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 
 from aot.fuse.plan import make_plan
 from aot.fuse.separable import separable_sizes
+from tests.conformance.judge import best_tier
 from tests.harness import build, op
 from tests.trace.tracing import trace
 
@@ -86,6 +89,30 @@ def test_an_argument_is_written_in_its_own_layout(blocks, shape, agree):
     expected = x + y
     blocks.step(x, y if agree else y.contiguous())
     assert torch.equal(x, expected)
+
+
+@pytest.mark.parametrize("shape", [(7, 50), (8, 2), (33, 70), (9, 40_000), (5000, 9), (3, 40, 21)])
+def test_a_reduction_reads_a_transposed_array_in_place(shape):
+    sums = reductions()
+    x = torch.randint(-99, 99, (*shape[:-2], shape[-1], shape[-2]), dtype=torch.int32).mT
+    w = reversed_layout(shape[-1] * 2)[::2]
+    assert torch.equal(sums.rows(x, w), (x * w).amax(-1))
+    assert torch.equal(sums.where(x), x.argmin(-2))
+    assert torch.equal(sums.total(x), x.sum())
+    ffi, tensor = sums.runtime.ffi, sums.runtime.tensor
+    size = ffi.new("size_t*")
+    assert sums.runtime.lib.reductions_total_plan(tensor(x), ffi.NULL, size) == 0
+    assert (size[0] < x.nbytes) == (shape[-2] >= 8) or best_tier() == "baseline" or x.nbytes < 999
+
+
+@functools.cache
+def reductions():
+    ops = {
+        "rows": op(lambda x, w: (x * w).amax(-1), {"x": "int32[..., N]", "w": "int32[N]"}),
+        "where": op(lambda x: x.argmin(-2), {"x": "int32[..., M, N]"}),
+        "total": op(lambda x: x.sum(), {"x": "int32[..., N]"}),
+    }
+    return build(ops, cpu=(best_tier(),), name="reductions", verify=True).module
 
 
 def test_no_copy_is_in_the_workspace(blocks):

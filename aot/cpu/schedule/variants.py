@@ -71,7 +71,7 @@ def variants_of(kernel: Kernel, plan: Plan, target: Target) -> list[Variant]:
     every = (
         replace(variant, name=f"{layout}, {variant.name}", condition=fits & variant.condition)
         for layout, fits, whole, thorough in layouts
-        for variant in reachable(_by_size(whole, layout, target, thorough))
+        for variant in reachable(by_size(whole, layout, target, thorough))
     )
     special = _for_images(kernel, dense, plan, target) if target.is_tuned else ()
     return list(reachable(chain(special, every)))
@@ -117,7 +117,7 @@ def reachable(variants: Iterable[Variant]) -> Iterator[Variant]:
             return
 
 
-def _by_size(kernel: Kernel, tag: str, target: Target, thorough: bool) -> Iterator[Variant]:
+def by_size(kernel: Kernel, tag: str, target: Target, thorough: bool) -> Iterator[Variant]:
     def nests(kernels: Iterable[Kernel], thorough: bool) -> tuple[Nest, ...]:
         return tuple(nest_of(each, target, thorough) for each in kernels)
 

@@ -71,6 +71,21 @@ Fit fit(const Operand& array, const int64_t* strides, const Shape& shape, const 
   return !is_whole ? kSplitsElements : is_dense ? kFits : kNotDense;
 }
 
+// Whether the code has a schedule for the array as it lies. Fewer rows would leave lanes idle.
+bool is_read_transposed(const Call& call, int at, const Parts& parts) {
+  constexpr int64_t kFewestRows = 8;
+  const ArraySlot& slot = call.binding->arrays[at];
+  const bool is_tuned =
+      call.device == kCpu && call.executable != &call.variant->executables[kBaseline];
+  if (!slot.may_be_transposed || !is_tuned) return false;
+  const Operand& array = call.operands[slot.operand];
+  const Shape& shape = *call.variant->shapes[slot.operand];
+  const int dim = shape.rank - 2, in_frame = dim + (shape.leading < 0 ? 0 : kLeadingParts - 1);
+  const int64_t rows = dim == shape.leading ? parts.extents[kLeadingParts - 1]
+                                            : array.shape[position(array, shape, dim)];
+  return rows >= kFewestRows && call.arrays[at].strides[in_frame] == 1;
+}
+
 // Gives the array a row-major copy, and returns its bytes. Dimensions that repeat the rest, ahead
 // of those that must be dense, stay at stride 0: a broadcast row is copied once.
 int64_t pack(const Call& call, Operand& array, const Shape& shape, int dense_rank) {
@@ -123,7 +138,7 @@ aot_status lay_out(Call& call) {
     const Fit found = array.packed_at < 0 ? fit(array, array.strides, shape, parts,
                                                 slots[at].dense_rank, call.arrays[at])
                                           : kSplitsElements;
-    if (found == kFits) continue;
+    if (found == kFits || (found == kNotDense && is_read_transposed(call, at, parts))) continue;
     array.packed_at = 0;
     is_large |= pack(call, array, shape, slots[at].dense_rank) > kSmallCopyBytes;
     if (found > worst) worst = found;
