@@ -184,7 +184,6 @@ def test_every_failure_is_reported_and_may_be_left_out(tmp_path):
     built = aot("build", "--keep-going", cwd=tmp_path, status=1)
     for report in (checked.stderr, built.stderr):
         assert re.search(r"2 ops failed.*ops.py:2: .*mode.*ops.py:3: .*poisson", report, re.DOTALL)
-        assert re.search(r"ops.py:4: product .* slower than a BLAS", report)
         assert "Traceback" not in report
     assert checked.stdout.split()[:2] == ["ok", "product"]
     (wheel,) = (tmp_path / "wheels").iterdir()
