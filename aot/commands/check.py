@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     for name, op in ops.items():
         if name in failures:
             continue
-        kernels = max(len(variant.plan.steps) for variant in op.variants)
+        kernels = max(variant.plan.kernel_count for variant in op.variants)
         parts = [counted(len(op.variants), "variant"), counted(kernels, "kernel")]
         print(f"ok  {name:{width}}  {', '.join(parts + ['backward'] * bool(op.gradient))}")
         notes += notes_on(project, name, op.traced)

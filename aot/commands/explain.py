@@ -13,10 +13,11 @@ from aot.driver.failures import FailedOpsError
 from aot.driver.options import Options
 from aot.driver.progress import Progress, size_text
 from aot.errors import AuthorError
+from aot.ir.control.steps import Control
 from aot.ir.index import Index, as_index, product, total
 from aot.ir.kernel import Kernel, Plan
 from aot.ir.node import substitute
-from aot.ir.printer import axes_text, index_text, kernel_text
+from aot.ir.printer import axes_text, control_text, index_text, kernel_text
 from aot.ir.tensor import Buffer
 from aot.loops.memory import share_slots
 from aot.manifest.load import load_project
@@ -76,10 +77,13 @@ def _explain_plan(label: str, plan: Plan, sizes: Mapping[str, int]) -> None:
         return f"{names}: {amount(total(map(_bytes_of, buffers)))}" if buffers else "nothing"
 
     at = ", ".join(f"{name} = {size}" for name, size in sizes.items())
-    print(f"{label}: {counted(len(plan.steps), 'kernel')}" + f"; amounts at {at}" * bool(at))
+    print(f"{label}: {counted(plan.kernel_count, 'kernel')}" + f"; amounts at {at}" * bool(at))
     for slot in share_slots(plan.steps):
         print("  workspace:", ", then ".join(listing([buffer]) for buffer in slot))
     for number, step in enumerate(plan.steps):
+        if isinstance(step, Control):
+            print(f"\n{control_text(step)}")
+            continue
         print(f"\nKernel {number}" + ("" if isinstance(step, Kernel) else f": {step.callee}"))
         print(f"  reads {listing(step.reads)}\n  writes {listing(list(step.writes))}")
         if isinstance(step, Kernel):

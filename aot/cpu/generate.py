@@ -10,8 +10,10 @@ from aot.cpu.emit.routine import Argument, Code, routine_code
 from aot.cpu.schedule.base import THREADS, Schedule
 from aot.cpu.scheduled import ScheduledKernel, scheduled_steps
 from aot.cpu.target import Target
+from aot.emit.control import within_loops
 from aot.emit.cxx import FrameLayout, Unit, make_function, make_unit
 from aot.emit.writer import Writer
+from aot.ir.control.steps import Control
 from aot.ir.expr import FALSE, TRUE, Expr
 from aot.ir.index import Index, Size, Symbol, points_in
 from aot.ir.kernel import ExternalCall, Kernel, Plan
@@ -66,7 +68,7 @@ def _unit(
             function, arguments, routine.sizes, tasks, schedule.nanoseconds, reads, writes
         )
 
-    steps: list[_Choices | ExternalCall] = [
+    steps: list[_Choices | ExternalCall | Control] = [
         [(x.condition, [launch(step, each) for each in x.schedules]) for x in step.variants]
         if isinstance(step, ScheduledKernel)
         else step
@@ -76,7 +78,7 @@ def _unit(
     declarations, run = Writer(), Writer()
     functions: dict[Unit, None] = {}
     with run.block("uint32_t run([[maybe_unused]] const Frame& frame)"):
-        for step in steps:
+        for step in within_loops(run, steps, frame):
             if isinstance(step, ExternalCall):
                 write_extern_call(declarations, run, step, externs, frame, target.without_amx)
                 continue
@@ -120,12 +122,12 @@ def _write_launch(out: Writer, launch: _Launch, frame: FrameLayout) -> None:
         out.line(f"if (uint32_t faults = launch({arguments})) return faults;")
 
 
-def _frame_layout(plan: Plan, steps: Sequence[_Choices | ExternalCall]) -> FrameLayout:
+def _frame_layout(plan: Plan, steps: Sequence[_Choices | ExternalCall | Control]) -> FrameLayout:
     """A temporary takes room only in calls that may write it."""
     users: list[UsesMemory] = []
     needed_if: dict[Buffer, Expr] = {}
     for step in steps:
-        if isinstance(step, ExternalCall):
+        if isinstance(step, ExternalCall | Control):
             users.append(step)
             needed_if |= dict.fromkeys(step.writes, TRUE)
             continue

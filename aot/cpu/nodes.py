@@ -68,6 +68,14 @@ class Prefetch(Primitive):
         return ()
 
 
+class Poll(Primitive):
+    """Ends a task that has met a fault, or whose caller has been interrupted."""
+
+    @property
+    def meaning(self) -> Body:
+        return ()
+
+
 class Transpose(Primitive):
     """Copies between `tile[start + i * columns + j]` and `array[corner + j * stride + i]`.
 

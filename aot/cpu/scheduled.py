@@ -11,6 +11,7 @@ from aot.cpu.schedule.variants import Variant, nest_of, variants_of
 from aot.cpu.target import Target
 from aot.cpu.transposed import transposable_arrays, transposed_variants
 from aot.fuse.address import addressed
+from aot.ir.control.steps import Control
 from aot.ir.derived import rebound
 from aot.ir.expr import FALSE, TRUE, Expr
 from aot.ir.kernel import Chain, ExternalCall, Kernel, Plan, Step, with_buffers
@@ -35,7 +36,9 @@ class ScheduledKernel:
         return rebound(buffer, self.stood_for)
 
 
-def scheduled_steps(plan: Plan, target: Target) -> Iterator[ScheduledKernel | ExternalCall]:
+def scheduled_steps(
+    plan: Plan, target: Target
+) -> Iterator[ScheduledKernel | ExternalCall | Control]:
     scheduler, chains = _Scheduler(plan, target), {x.start: x for x in plan.chains}
     # For the steps of a chain, the calls in which the chain does their work.
     chained: dict[int, Expr] = {}
@@ -49,9 +52,11 @@ def scheduled_steps(plan: Plan, target: Target) -> Iterator[ScheduledKernel | Ex
         if at in chains and (whole := scheduler.chain(chains[at])):
             chained |= dict.fromkeys(chains[at].positions, whole.variants[0].condition)
             yield whole
-        parts = [given] if isinstance(given, Kernel) else with_scalars_computed(given, f"call{at}")
+        parts: Sequence[Step] = [given]
+        if isinstance(given, ExternalCall):
+            parts = with_scalars_computed(given, f"call{at}")
         for step in parts:
-            if isinstance(step, ExternalCall):
+            if not isinstance(step, Kernel):
                 yield step
             elif chained.get(at) is not TRUE:
                 yield scheduler.kernel(at, step, chained.get(at, FALSE))

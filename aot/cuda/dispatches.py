@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from aot.cuda.authored import AuthoredDispatch
 from aot.cuda.fused import FusedDispatch
 from aot.cuda.joint import joint_at
-from aot.cuda.routes import Dispatch
+from aot.cuda.routes import ControlDispatch, Dispatch
 from aot.cuda.sorting.dispatch import SortDispatch
+from aot.ir.control.steps import Control
 from aot.ir.expr import load
 from aot.ir.kernel import ExternalCall, Kernel, Plan, filling
 from aot.ir.launch import TritonLaunch
@@ -26,6 +27,9 @@ def dispatches_of(plan: Plan) -> Iterator[Dispatch]:
             if joint := joint_at(plan, position):
                 yield joint
             yield FusedDispatch(position, step, plan)
+            continue
+        if isinstance(step, Control):
+            yield ControlDispatch(position, step)
             continue
         if isinstance(step.callee, KeySort):
             yield SortDispatch(position, step, step.callee)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from aot.cuda.arguments import HOST_FORMATS, Argument, Flag, Integer, Multiplier, Offset, Shift
-from aot.cuda.routes import Dispatch, Launch, Route
+from aot.cuda.routes import ControlDispatch, Dispatch, Launch, Route
 from aot.cuda.toolchain.compile import PTX
+from aot.emit.control import within_loops
 from aot.emit.cxx import (
     WORKSPACE_ALIGNMENT,
     FrameLayout,
@@ -41,8 +42,9 @@ def launcher(plan: Plan, choices: Choices, symbol: Callable[[Launch], str]) -> U
         code.layout.write_workspace(out)
     out.line("using planned::slot_start;")
     for at, (dispatch, routes) in enumerate(choices):
-        code.write_scratch_bytes(f"scratch{at}", routes)
-        code.write_dispatch(f"dispatch{at}", dispatch, routes)
+        if not isinstance(dispatch, ControlDispatch):
+            code.write_scratch_bytes(f"scratch{at}", routes)
+            code.write_dispatch(f"dispatch{at}", dispatch, routes)
     with out.block("size_t workspace_bytes(const Frame& frame)"):
         out.line("int64_t scratch = 0;")
         for at in (at for at, (_, routes) in enumerate(choices) if any(x.scratch for x in routes)):
@@ -50,13 +52,23 @@ def launcher(plan: Plan, choices: Choices, symbol: Callable[[Launch], str]) -> U
         out.line("return planned::workspace_bytes(frame) + scratch;")
     with out.block("uint32_t run([[maybe_unused]] const Frame& frame)"):
         out.line("[[maybe_unused]] int ahead = 1;")
-        for at in range(len(choices)):
+        steps = [
+            x.step if isinstance(x, ControlDispatch) else at for at, (x, _) in enumerate(choices)
+        ]
+        for at in within_loops(out, steps, code.layout, _fetch):
             out.line(f"if (!--ahead && !(ahead = dispatch{at}(frame))) return kReported;")
         out.line("return 0;")
     names = dict.fromkeys(symbol(y) for _, routes in choices for x in routes for y in x.launches)
     declarations = "".join(f"extern const aot::cuda::Kernel {name};\n" for name in names)
     unit = make_unit("cuda", "runtime/cuda_launch.h", out.text(), code.layout.constants)
     return replace(unit, source=f'#include "runtime/cuda_launch.h"\n{declarations}{unit.source}')
+
+
+def _fetch(out: Writer, pointer: str) -> str:
+    out.line("bool proceeds;")
+    source = f"static_cast<const char*>({pointer})"
+    out.line(f"if (!cuda::download(&proceeds, {source}, 1, frame.stream)) return kReported;")
+    return "proceeds"
 
 
 def _needed_if(choices: Choices) -> dict[Buffer, expr.Expr]:

@@ -8,6 +8,7 @@ from aot.cuda.arguments import Argument
 from aot.cuda.emit.routine import emit
 from aot.cuda.nodes import Lowered
 from aot.cuda.toolchain.compile import Compilable, Compiler
+from aot.ir.control.steps import Control
 from aot.ir.expr import TRUE, Apply, Expr, NonNegative
 from aot.ir.index import ONE, Index, Symbol
 from aot.ir.ops import Op
@@ -111,6 +112,17 @@ class Dispatch(ABC):
     def routes(self, schedule: str, when: Expr, target: str) -> Sequence[Route]:
         """For a candidate. A call may fit none of them."""
         return ()
+
+
+class ControlDispatch(Dispatch):
+    """Where a loop over kernels begins, is tested or ends. The host does that."""
+
+    def __init__(self, position: int, step: Control) -> None:
+        self.position, self.step = position, step
+        self.reads, self.writes = step.reads, step.writes
+
+    def default_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:
+        return iter(())
 
 
 def _condition_text(condition: Expr) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from aot.emit.writer import Writer
+from aot.ir.control.steps import Alternating
 from aot.ir.expr import TRUE, Apply, Const, Expr, NonNegative, Parameter
 from aot.ir.index import Atom, Index, Minimum, Quotient, Symbol, ceil_divide, product
 from aot.ir.layout import stride_symbols
@@ -131,9 +132,13 @@ class FrameLayout:
             for dim, stride in enumerate(stride_symbols(array)):
                 self._symbols[stride] = f"frame.arrays[{at}].strides[{dim}]"
         self._slots = slots
-        for at, slot in enumerate(slots):
-            start = f"frame.workspace + slot_start(frame, {at})"
-            self._pointers |= dict.fromkeys(slot, f"static_cast<void*>({start})")
+        numbers = {buffer: at for at, slot in enumerate(slots) for buffer in slot}
+        for buffer, at in numbers.items():
+            start = f"slot_start(frame, {at})"
+            if isinstance(buffer, Alternating):
+                other = f"slot_start(frame, {numbers[buffer.other]})"
+                start = f"(frame.swapped[{buffer.loop}] ? {other} : {start})"
+            self._pointers[buffer] = f"static_cast<void*>(frame.workspace + {start})"
 
     def index(self, index: Index, own: Mapping[Symbol, str] | None = None) -> str:
         """`own` has the text of symbols that are not the frame's."""

@@ -31,7 +31,7 @@ _MOST_UNROLLED = 64
 _WANTED = Parameter(DType.bool, "the element is wanted")
 
 
-def _unroll_short_fold(body: Expr) -> Expr:
+def _unroll_short_fold(body: Expr, longest: int) -> Expr:
     if not isinstance(body, Component) or isinstance(body.fold, Contract):
         return body
     if not isinstance(reduce := body.fold, Reduce):
@@ -42,7 +42,8 @@ def _unroll_short_fold(body: Expr) -> Expr:
     short: dict[Axis, int] = {}
     for axis in reversed(reduce.axes):
         extent = axis.extent.constant or 0
-        if is_short(axis.extent) and extent * math.prod(short.values()) <= _MOST_UNROLLED:
+        is_written_out = is_short(axis.extent) or 0 < extent <= longest
+        if is_written_out and extent * math.prod(short.values()) <= _MOST_UNROLLED:
             short = {axis: extent, **short}
     if fused_factors(reduce.operands[0]):
         # Down each column of a window in turn, where neighbouring rows of results share loads.
@@ -76,14 +77,16 @@ def _excused_if_empty(tensor: Computed) -> Expr:
 class Bodies:
     """The definitions of computed tensors, ready to be read at any index."""
 
-    def __init__(self) -> None:
+    def __init__(self, longest_fold: int = 0) -> None:
+        """Folds along axes up to that length are written out, as short ones always are."""
+        self._longest_fold = longest_fold
         self._plain: dict[Computed, Expr] = {}
         self._guarded: dict[Computed, Expr] = {}
         self._expanded: dict[Load, Expr] = {}
 
     def of(self, tensor: Computed) -> Expr:
         if tensor not in self._plain:
-            self._plain[tensor] = _unroll_short_fold(_excused_if_empty(tensor))
+            self._plain[tensor] = _unroll_short_fold(_excused_if_empty(tensor), self._longest_fold)
         return self._plain[tensor]
 
     def expand(self, access: Load) -> Expr:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import count, pairwise
 
+from aot.ir.control.recurrence import recurrence_of
 from aot.ir.index import (
     ONE,
     ZERO,
@@ -75,7 +76,8 @@ def split_axes(kernel: Kernel) -> Kernel:
 
 
 def _divided_axis(kernel: Kernel) -> tuple[Axis, Index, Index] | None:
-    axes = kernel.outer if find(Scan, kernel) else (*kernel.outer, *kernel.inner)
+    is_ordered = find(Scan, kernel) or recurrence_of(kernel)
+    axes = kernel.outer if is_ordered else (*kernel.outer, *kernel.inner)
     for quotient in find(Quotient, kernel):
         for axis in axes:
             step = quotient.dividend.stride(axis)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from aot.fuse.hazards import depends, is_safe_in_place
 from aot.fuse.loops import rename
 from aot.fuse.products.sides import product_of
+from aot.ir.control.recurrence import is_one_loop, recurrence_of
 from aot.ir.expr import TRUE, Expr, Load
 from aot.ir.index import Axis, Index, axes_of
 from aot.ir.kernel import Kernel, Step
@@ -135,6 +136,7 @@ def forwarded(first: Kernel, second: Kernel) -> Kernel | None:
 def _is_acceptable(kernel: Kernel) -> bool:
     return (
         is_safe_in_place(kernel)
+        and (not recurrence_of(kernel) or is_one_loop(kernel))
         and len(kernel.passes) <= _MOST_PASSES
         and len(walk(kernel)) <= _MOST_NODES
         and not any(find(Scan, *fold.operands) for fold in find(Fold, kernel))

@@ -1,8 +1,11 @@
 """A program's plan: its kernels, their order, and the memory between them."""
 
+import itertools
 from collections.abc import Sequence
 
 from aot.fuse.components import with_components_together
+from aot.fuse.control.close import with_loops_closed
+from aot.fuse.control.over_kernels import flattened
 from aot.fuse.division import with_exact_reciprocals
 from aot.fuse.hazards import aliasable_pairs
 from aot.fuse.merge import merge_kernels
@@ -19,10 +22,12 @@ from aot.fuse.stages import unfused_steps
 from aot.fuse.weights import with_weights_folded
 from aot.fuse.windows.find import with_windows_scanned
 from aot.ir.check import check_kernel
+from aot.ir.control.recurrence import recurrence_of
+from aot.ir.control.steps import Assignments
 from aot.ir.index import ZERO
 from aot.ir.kernel import Chain, ExternalCall, Kernel, Plan, Step
 from aot.ir.layout import memory_shape
-from aot.ir.tensor import Buffer, Program, Role
+from aot.ir.tensor import Buffer, Interface, Program, Role
 
 # Constant trailing dimensions of up to this many elements are packed with the one before them.
 _SHORT_ROW = 8
@@ -37,25 +42,41 @@ def make_plan(program: Program, serial: bool = False) -> Plan:
 
 def plan_of_relaxed(program: Program) -> Plan:
     interface = program.interface
-    unfused = unfused_steps(with_contracts(program))
-    merged = merge_kernels([step for step in unfused if not _is_empty(step)])
-    steps: list[Step] = []
-    for step in merged:
-        if isinstance(step, Kernel):
-            check_kernel(step)
-            simpler = with_exact_reciprocals(with_known_selections(step))
-            simpler = without_exact_roundings(simpler)
-            if step.inner:
-                simpler = with_conditions_on_indices(simpler)
-            steps += cut_at_seams(with_components_together(simpler))
-        else:
-            steps.append(step)
+    merged = _merged_steps(program)
+    steps = list(flattened(_simplified(merged), _steps_of_part, itertools.count()))
     steps, chains = gather_chains(steps)
     dense_ranks = {array: _dense_rank(array, steps) for array in interface.arrays}
     may_alias = aliasable_pairs(interface, merged) - program.reads_after_writes
     if chains:  # they move steps, and write some rows before they have read the others
         may_alias = frozenset(x for x in may_alias if not _is_read_by(chains, x[1]))
     return Plan(interface, tuple(steps), dense_ranks, may_alias, tuple(chains))
+
+
+def _merged_steps(program: Program) -> list[Step]:
+    unfused = unfused_steps(with_contracts(with_loops_closed(program)))
+    return merge_kernels([step for step in unfused if not _is_empty(step)])
+
+
+def _simplified(merged: Sequence[Step]) -> list[Step]:
+    steps: list[Step] = []
+    for step in merged:
+        if not isinstance(step, Kernel):
+            steps.append(step)
+            continue
+        check_kernel(step)
+        simpler = without_exact_roundings(with_exact_reciprocals(with_known_selections(step)))
+        if recurrence_of(simpler):  # of which each piece would need a copy
+            steps.append(simpler)
+            continue
+        if step.inner:
+            simpler = with_conditions_on_indices(simpler)
+        steps += cut_at_seams(with_components_together(simpler))
+    return steps
+
+
+def _steps_of_part(assignments: Assignments) -> list[Step]:
+    """Of a loop over kernels."""
+    return _simplified(_merged_steps(Program(Interface((), (), ()), dict(assignments))))
 
 
 def _is_read_by(chains: Sequence[Chain], argument: Buffer) -> bool:

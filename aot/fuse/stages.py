@@ -2,12 +2,13 @@
 
 from aot.fuse.hazards import is_safe_in_place
 from aot.fuse.inline import Bodies, Inliner, load_from_homes
-from aot.fuse.loops import store_kernel
+from aot.fuse.loops import split_axes, store_kernel
 from aot.fuse.products.find import rounded_products
 from aot.fuse.storage import scatter_depths, stored_tensors
+from aot.ir.control.recurrence import Recurred
 from aot.ir.expr import TRUE, Expr, Load, Round, Tensor, Unspecified, cast, load
 from aot.ir.index import Axis
-from aot.ir.kernel import ExternalCall, Kernel, Step, Store, filling
+from aot.ir.kernel import ExternalCall, Kernel, Step, Store, filling, with_buffers
 from aot.ir.node import find
 from aot.ir.reduce import Component, Scan
 from aot.ir.sort import KeySort
@@ -95,6 +96,8 @@ class _Stages:
             values = [self._bodies.of(tensor)]
         elif isinstance(tensor, Scattered):
             values = [*find(Load, tensor), _whole(tensor.base)]
+        elif isinstance(tensor, Recurred):
+            values = [*find(Load, tensor)]
         else:
             return inputs_of(tensor)
         return [access.tensor for access in find(Load, *map(self._inline, values))]
@@ -141,6 +144,11 @@ class _Stages:
                 self.steps.append(_filled(self._homes[tensor], value, axes))
             case Scattered():
                 self._scatter(tensor)
+            case Recurred(_, _, kernel) if tensor not in self._homes:
+                homes = {each: self._new_home(each) for each in tensor.siblings}
+                kernel = with_buffers(kernel, dict(zip(kernel.writes, homes.values(), strict=True)))
+                self.steps.append(split_axes(load_from_homes(self._inline(kernel), self._homes)))
+                self._homes.update(homes.items())
             case Returned(_, _, call, outputs) if tensor not in self._homes:
                 operands = tuple(
                     self._buffer(x) if isinstance(x, Tensor) else x for x in call.operands

@@ -8,6 +8,8 @@ from aot.fuse.components import counts_components
 from aot.fuse.cost import total_cost
 from aot.fuse.inline import Bodies
 from aot.fuse.products.codes import is_dequantized
+from aot.ir.control.recurrence import Recurred, Recurrence
+from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Expr, Load, Round, Tensor, load
 from aot.ir.index import ONE, ZERO, Axis, Index, axes_of, is_short, written_length
 from aot.ir.node import Node, find, walk
@@ -133,6 +135,10 @@ def stored_tensors(
                 stored.add(tensor)
                 read(tensor, axes, tensor)
                 read_whole(tensor, base)
+            case Recurred(_, _, kernel):
+                stored.add(tensor)
+                point = Tensor(DType.bool, tuple(axis.extent for axis in kernel.outer))
+                read(point, (*kernel.outer, *(x.step for x in find(Recurrence, kernel))), kernel)
             case Returned():
                 stored.add(tensor)
                 stored.update(x for x in inputs_of(tensor) if not isinstance(x, Buffer))

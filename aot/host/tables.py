@@ -11,6 +11,7 @@ from aot.host.model import CompiledVariant
 from aot.host.refusals import bad_indices, needs
 from aot.host.signature import Kind, Parameter, Shape, Signature, dimension_text
 from aot.host.statics import Statics, braces, dtype_text, string
+from aot.ir.control.recurrence import has_loops
 from aot.ir.expr import TRUE, Expr, at_least, same_index
 from aot.ir.index import Index, Size, Symbol, product, total
 from aot.ir.kernel import ExternalCall, Plan
@@ -280,6 +281,7 @@ class OpTable:
             self._formula(total(temporaries)) if temporaries else None,
             any(isinstance(x, ExternalCall) and isinstance(x.callee, str) for x in plan.steps),
             len(plan.steps),
+            has_loops(plan),
         )
 
 

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from aot.ir.control.steps import Control, Repetition
 from aot.ir.expr import TRUE, Expr, Load, apply, cast
 from aot.ir.index import ONE, ZERO, Axis, Index, axes_of, points_in
 from aot.ir.launch import TritonLaunch
@@ -156,7 +157,7 @@ def with_buffers(kernel: Kernel, new: Mapping[Buffer, Buffer]) -> Kernel:
 
 @dataclass(frozen=True)
 class ExternalCall:
-    callee: str | TritonLaunch | Sorting
+    callee: str | TritonLaunch | Sorting | Repetition
     operands: tuple[Buffer | Expr, ...]
     writes: tuple[Buffer, ...]
 
@@ -166,7 +167,7 @@ class ExternalCall:
         return [tensor for tensor in tensors if isinstance(tensor, Buffer)]
 
 
-Step = Kernel | ExternalCall
+Step = Kernel | ExternalCall | Control
 
 
 @dataclass(frozen=True)
@@ -208,3 +209,7 @@ class Plan:
         """They are contiguous. A back end finds them room once it has scheduled the steps."""
         used = (buffer for step in self.steps for buffer in (*step.reads, *step.writes))
         return [buffer for buffer in dict.fromkeys(used) if buffer.role is Role.TEMPORARY]
+
+    @property
+    def kernel_count(self) -> int:
+        return sum(not isinstance(step, Control) for step in self.steps)

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from aot.ir import expr
+from aot.ir.control.loop import ENDLESS
+from aot.ir.control.recurrence import Carry, During, Final, Recurrence
+from aot.ir.control.steps import Alternating, Control, Repeat, Test
 from aot.ir.index import Atom, Axis, Index, Indirect, Minimum, Quotient, Variable
 from aot.ir.kernel import Kernel, Store
 from aot.ir.node import Node, walk
@@ -47,6 +50,16 @@ def axes_text(axes: tuple[Axis, ...]) -> str:
     return ", ".join(f"{axis.name} < {index_text(axis.extent)}" for axis in axes)
 
 
+def control_text(step: Control) -> str:
+    if isinstance(step, Repeat):
+        count = "" if step.count is ENDLESS else f", for up to {index_text(step.count)} steps"
+        return f"Loop {step.loop} begins{count}"
+    if isinstance(step, Test):
+        return f"Loop {step.loop} goes on only if {step.reads[0].name}"
+    swapped = [x.name for x in step.reads if isinstance(x, Alternating) and not x.is_next]
+    return f"Loop {step.loop} ends" + f", and swaps {', '.join(swapped)}" * bool(swapped)
+
+
 def kernel_text(kernel: Kernel) -> str:
     listing = _Listing()
     for node in walk(*kernel.stores):
@@ -66,10 +79,19 @@ class _Listing:
         match node:
             case expr.Const(_, value):
                 self._names[node] = repr(value)
-            case expr.Parameter(_, text):
+            case expr.Parameter(_, text) | Carry(_, text):
                 self._names[node] = text
             case Component(_, fold, position):
                 self._names[node] = f"{self._names[fold]}.{position}"
+            case Final(_, recurrence, position):
+                self._names[node] = f"final {recurrence.state[position].name}"
+            case During(_, _, value):
+                self._names[node] = name(value)
+            case Recurrence(step, is_reversed, state, initial, following, proceeds):
+                order = axes_text((step,)) + ", backwards" * is_reversed
+                self.lines.append(f"at each {order}{_condition(proceeds, name)}:")
+                for each in zip(state, following, initial, strict=True):
+                    self.lines.append("  {} = {}, at first {}".format(*map(name, each)))
             case Index():
                 self._names[node] = index_text(node, name)
             case Store(buffer, axes, index, value, mask, combine):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from aot.errors import Origin
 from aot.ir.dtypes import DType
@@ -16,6 +16,9 @@ from aot.ir.node import Node, find, postorder
 from aot.ir.ops import Op
 from aot.ir.sort import Sorting
 from aot.ir.weights import Weight
+
+if TYPE_CHECKING:
+    from aot.ir.control.steps import Repetition
 
 # A signature's `...` is traced as one dimension of this size. In memory it is up to three, of
 # the sizes below, so that a permuted or sliced view needs no copy.
@@ -72,10 +75,10 @@ class Scattered(Tensor):
 
 
 class Call(Node):
-    """The author's own code, or a sort. From contiguous tensors and scalars, it fills outputs."""
+    """The author's own code, a sort or a loop. From tensors and scalars, it fills outputs."""
 
     closed: ClassVar[bool] = True
-    callee: str | TritonLaunch | Sorting
+    callee: str | TritonLaunch | Sorting | Repetition
     operands: tuple[Tensor | Expr, ...]
 
 
@@ -94,6 +97,14 @@ def is_sorted(tensor: Tensor) -> bool:
 def is_external(tensor: Tensor) -> bool:
     """Whether the author's own code makes it."""
     return isinstance(tensor, Returned) and not is_sorted(tensor)
+
+
+class Region(Node):
+    """Part of a tensor's definition that holds whole tensors, as a loop does."""
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        raise NotImplementedError
 
 
 def make_axes(prefix: str, shape: Sequence[IndexLike]) -> tuple[Axis, ...]:
@@ -115,6 +126,7 @@ def inputs_of(tensor: Tensor) -> list[Tensor]:
     """The tensors that this one is made from."""
     source = tensor.call if isinstance(tensor, Returned) else tensor
     inputs = [load.tensor for load in find(Load, source)]
+    inputs += [x for part in tensor.children if isinstance(part, Region) for x in part.tensors]
     if isinstance(tensor, Scattered):
         inputs.append(tensor.base)
     if isinstance(source, Call):
@@ -129,6 +141,8 @@ def sources_of(node: Node) -> Sequence[Node]:
             return (*node.children, source)
         case Call(_, operands):
             return operands
+        case Region():
+            return (*node.children, *node.tensors)
     return node.children
 
 

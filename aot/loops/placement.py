@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
+from aot.ir.control.recurrence import Carry
 from aot.ir.expr import TRUE, Checked, Const, Expr, Load, all_of, checked, load
 from aot.ir.index import Axis, Index, Indirect, Minimum, Quotient
 from aot.ir.node import Node, walk
@@ -12,6 +13,9 @@ from aot.ir.reduce import Fold
 from aot.loops.tiles import Rarely, rarely
 
 N = TypeVar("N", bound=Node)
+
+# These have a value only once a schedule gives them one.
+_Unplaced = Axis | Fold | Carry
 
 
 class Placement:
@@ -27,10 +31,8 @@ class Placement:
         self._placed: dict[Node, Node] = dict(known or {})
         self._guards = dict(guards or {})
 
-    def within(
-        self, known: Mapping[Any, Node], guards: Mapping[Axis, Expr] | None = None
-    ) -> Placement:
-        return Placement({**self._placed, **known}, {**self._guards, **(guards or {})})
+    def within(self, known: Mapping[Any, Node], guards: Mapping[Axis, Expr] | None = None) -> Self:
+        return type(self)({**self._placed, **known}, {**self._guards, **(guards or {})})
 
     @property
     def inside(self) -> Expr:
@@ -44,7 +46,7 @@ class Placement:
         placed = self._placed
         for node in walk(root, into=lambda node: () if node in placed else node.children):
             if node not in placed:
-                assert not isinstance(node, Axis | Fold), f"{node!r} has no place here"
+                assert not isinstance(node, _Unplaced), f"{node!r} has no place here"
                 placed[node] = self._guarded(node, node.with_children(placed))
         return cast(N, placed[root])
 
@@ -55,7 +57,7 @@ class Placement:
         """The largest parts of the roots that have a place already, placed."""
 
         def inside(node: Node) -> Sequence[Node]:
-            if node in self._placed or isinstance(node, Axis | Fold):
+            if node in self._placed or isinstance(node, _Unplaced):
                 return ()
             return (node.condition, node.usual) if isinstance(node, Rarely) else node.children
 
@@ -65,7 +67,7 @@ class Placement:
 
         known: set[Node] = set()
         for node in walk(*roots, into=lambda x: () if x in self._placed else x.children):
-            is_open = isinstance(node, Axis | Fold) or not known.issuperset(node.children)
+            is_open = isinstance(node, _Unplaced) or not known.issuperset(node.children)
             if node in self._placed or not is_open:
                 known.add(node)
         found = (x for x in walk(*roots, into=reached) if x in known)

@@ -5,15 +5,24 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from aot.ir.control.loop import Loop, LoopResult, StepNumber, open_steps
 from aot.ir.derived import varies
 from aot.ir.expr import Load, Tensor
-from aot.ir.index import ONE, Index, evaluate, product
+from aot.ir.index import ONE, Index, evaluate, maximum, minimum, product
 from aot.ir.node import find, substitute, walk
 from aot.ir.reduce import Reduce
 from aot.ir.tensor import Computed, Program, Role, inputs_of
 
 # A reduction takes time but no memory. One that reads each element many times is faster still.
 _STEPS_PER_ELEMENT, _PRODUCT_STEPS_PER_ELEMENT = 16, 256
+# What Python spends on a step of a loop, and a guess at the steps of one that its data ends.
+_STEP_OVERHEAD, _STEPS_TO_CONVERGE = 1024, 16
+
+
+def _steps_taken(loop: Loop, loops: Mapping[StepNumber, Loop]) -> Index:
+    outer = {x: _steps_taken(loops[x], loops) for x in loop.count.free if isinstance(x, StepNumber)}
+    count = maximum(substitute(loop.count, outer), 0)
+    return minimum(count, _STEPS_TO_CONVERGE) if loop.condition else count
 
 
 class Costs:
@@ -23,6 +32,8 @@ class Costs:
         # No choice of sizes makes these cheaper.
         self._of_weights: set[Tensor] = set()
         given = [x for x in program.interface.arrays if x.role is not Role.CONSTANT]
+        steps = open_steps(program.outputs.values())
+        loops = {x.loop.step: x.loop for x in steps if isinstance(x, LoopResult)}
         counts: Counter[Index] = Counter()
         for tensor in dict.fromkeys([*program.tensors(), *given]):
             inputs = inputs_of(tensor)
@@ -30,7 +41,11 @@ class Costs:
             if tensor in program.constants or (is_derived and not any(map(varies, walk(tensor)))):
                 self._of_weights.add(tensor)
             else:
-                counts.update(self._counts(tensor))
+                times = product(_steps_taken(loops[x], loops) for x in steps.get(tensor, ()))
+                counts.update(count * times for count in self._counts(tensor))
+            if isinstance(tensor, LoopResult):
+                around = (*steps[tensor], tensor.loop.step)
+                counts[product(_steps_taken(loops[x], loops) for x in around) * _STEP_OVERHEAD] += 1
         # Eager derives them anew at each call.
         self._of_each_call = sum(evaluate(product(x.shape), {}) for x in self._of_weights)
         self._terms = [(substitute(count, symbols), times) for count, times in counts.items()]

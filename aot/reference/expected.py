@@ -30,6 +30,7 @@ from aot.reference.layouts import Layout
 from aot.reference.placement import beside
 from aot.reference.ties import StableTies
 from aot.reference.traps import Repaired, Untrapped
+from aot.trace.eager.loops import giving_up_after
 from aot.trace.functions import Function, call_authors_function
 from aot.trace.model import TracedOp
 from aot.trace.run import cotangent_names, unpack
@@ -42,6 +43,8 @@ _INEXACT = MATH_FUNCTIONS | {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.SQRT, Op.FMA}
 _JITTERS = 40
 # Eager combines as a tree, and a kernel mostly in sequence, which errs more.
 _OWN_COMBINER_GAIN = 16
+# Of a loop that its data ends. On a NaN it may never.
+_MOST_STEPS, _MOST_HARD_STEPS = 50_000, 1000
 
 
 class Expected:
@@ -193,7 +196,8 @@ class Expected:
             with forward_mode(), StableTies() if self._sorts else contextlib.nullcontext():
                 return call_authors_function(self.traced.declaration, self._function, given)
 
-        with warnings.catch_warnings(action="ignore"):
+        patience = giving_up_after(_MOST_HARD_STEPS if self._hard else _MOST_STEPS)
+        with warnings.catch_warnings(action="ignore"), patience:
             return self._outputs(beside([*arguments.values()], call), arguments)
 
     def _outputs(
@@ -269,7 +273,8 @@ def must_raise(traced: TracedOp, function: Function, arguments: Arguments) -> bo
     runs = []
     try:
         for second_way in (False, True):
-            with warnings.catch_warnings(action="ignore"), Repaired(second_way):
+            patience = giving_up_after(_MOST_HARD_STEPS)
+            with warnings.catch_warnings(action="ignore"), Repaired(second_way), patience:
                 runs.append(_forward(traced, call, arguments, copy=True))
     except Exception:  # for another cause, which a built op need not see
         return False

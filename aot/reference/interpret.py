@@ -1,13 +1,14 @@
 """Runs a program on NumPy, one tensor at a time: slowly, and with nothing to compile."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from aot.ir import expr
+from aot.ir.control.loop import Loop, LoopResult, StepNumber, inputs_outside, open_steps
 from aot.ir.derived import Derived, recipe_program
 from aot.ir.dtypes import DType
 from aot.ir.expr import Fault, Tensor
@@ -60,9 +61,8 @@ def constant_value(buffer: Buffer, weights: Mapping[Buffer, Weight]) -> torch.Te
 
 def _outputs(program: Program, machine: "_Machine") -> dict[Buffer, torch.Tensor]:
     with np.errstate(all="ignore"):
-        for tensor in program.tensors():
-            if tensor not in machine.tensors:
-                machine.tensors[tensor] = machine.compute(tensor)
+        machine.steps = open_steps(program.outputs.values())
+        machine.evaluate(program.outputs.values())
     return {
         buffer: _to_torch(machine.tensors[tensor], buffer.dtype).reshape(machine.shape(buffer))
         for buffer, tensor in program.outputs.items()
@@ -136,6 +136,36 @@ class _Machine:
         self.sizes = sizes
         self.reals = reals
         self.tensors: dict[Tensor, Array] = {}
+        self.steps: Mapping[Tensor, frozenset[StepNumber]] = {}
+        # The loops whose bodies it is inside.
+        self._running: tuple[StepNumber, ...] = ()
+
+    def evaluate(self, roots: Iterable[Tensor]) -> list[Array]:
+        roots, inputs = list(roots), inputs_outside(self.steps, self._running)
+        for tensor in postorder(roots, lambda x: () if x in self.tensors else inputs(x)):
+            if isinstance(tensor, LoopResult) and tensor not in self.tensors:
+                self.tensors.update(zip(tensor.loop.results, self._loop(tensor.loop), strict=True))
+            elif tensor not in self.tensors:
+                self.tensors[tensor] = self.compute(tensor)
+        return [self.tensors[root] for root in roots]
+
+    def _loop(self, loop: Loop) -> list[Array]:
+        state = [self.tensors[x] for x in loop.initial]
+        results = loop.results[len(state) :]
+        stacks = [np.zeros(self.shape(x), x.dtype.widened.name) for x in results]
+        numbers = range(evaluate(loop.count, self.sizes))
+        for number in reversed(numbers) if loop.is_reversed else numbers:
+            body = _Machine({**self.sizes, loop.step.name: number}, self.reals)
+            body.steps, body._running = self.steps, (*self._running, loop.step)
+            body.tensors = self.tensors | dict(zip(loop.state, state, strict=True))
+            (proceeds,) = body.evaluate([loop.condition]) if loop.condition else (True,)
+            if not np.any(proceeds):
+                break
+            pairs = zip(body.evaluate(loop.next), state, strict=True)
+            state = [np.where(proceeds, new, old) for new, old in pairs]
+            for stack, output in zip(stacks, body.evaluate(loop.outputs), strict=True):
+                stack[number] = output
+        return [*state, *stacks]
 
     def shape(self, tensor: Tensor) -> list[int]:
         return [evaluate(extent, self.sizes) for extent in tensor.shape]

@@ -73,12 +73,19 @@ struct Team {
   int (*thread_number)();
 };
 
+// A call with loops asks this now and then, on its own thread, and ends if it answers true.
+struct Interrupter {
+  bool (*ask)(void* data) = nullptr;
+  void* data = nullptr;
+};
+
 struct Call {
   // From the caller, with room for the op's operands and its `most_arrays`.
   const Op* op;
   Operand* operands;
   Array* arrays;
   bool planning;  // the arrays need have no memory
+  Interrupter interrupter;
 
   // From `prepare`.
   int device;

@@ -309,7 +309,7 @@ bool upload(char* target, const char* source, size_t bytes) {
 
 bool download(void* target, const char* source, size_t bytes, void* stream) {
   if (!driver().download) return fail("the driver cannot copy from the GPU");
-  return check(driver().download(target, source, bytes, stream), "read a result's shape") &&
+  return check(driver().download(target, source, bytes, stream), "read a value back") &&
          synchronize(stream);
 }
 

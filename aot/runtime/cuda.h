@@ -3,7 +3,7 @@
 // A function that returns false, or null, has reported why through `report_failure`.
 #pragma once
 
-#include "runtime/frame.h"
+#include "runtime/cuda_launch.h"
 
 namespace aot::cuda {
 
@@ -36,8 +36,6 @@ uint64_t context_id();
 char* allocate_memory(size_t bytes);
 void release_memory(char* memory);
 bool upload(char* target, const char* source, size_t bytes);
-// Waits for the stream.
-bool download(void* target, const char* source, size_t bytes, void* stream);
 
 // Queues a copy between two layouts of one shape. Strides are in bytes and of any sign, and
 // neither pointer need be aligned. The rank is at most kMaxCopyRank.

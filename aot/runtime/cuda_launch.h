@@ -62,6 +62,9 @@ bool launch(const Kernel& kernel, Grid grid, uint64_t* arguments, int count, voi
 // sure, this loads it.
 bool runs_cubin_of(const Kernel& kernel);
 
+// Waits for the stream.
+bool download(void* target, const char* source, size_t bytes, void* stream);
+
 // Reports that no kernel takes the call's sizes, and returns false.
 bool fail_as_too_large();
 // The same, where the kernel has no image that the driver takes.

@@ -23,6 +23,7 @@ enum Fault : uint32_t {
   kDivisionByZero = 2,
   kValueOutOfDomain = 4,
   kOutOfMemory = 8,
+  kInterrupted = 16,
   kReported = 1u << 31,  // the thread's last error is already set
 };
 
@@ -35,6 +36,7 @@ struct Frame {
   void* stream;
   int device;
   void* const* constants;  // contiguous, in the order in which the code asked for them
+  const bool* swapped = nullptr;  // for each loop, whether its pairs of buffers have changed places
 };
 
 // One variant of an op, for one CPU tier or for CUDA. Any size may be 0.
@@ -62,6 +64,9 @@ using Tasks = uint32_t (*)(const Word* arguments, int64_t begin, int64_t end);
 // Runs tasks [0, count) on as many threads as `work` repays, which is an estimate of the
 // nanoseconds that one thread would need. A kernel uses under 128 KiB of stack.
 uint32_t parallel_for(Tasks tasks, const Word* arguments, int64_t count, int64_t work);
+
+// Whether the caller wants the call to end, as after Ctrl-C. It takes a few nanoseconds.
+bool is_interrupted();
 
 // The most threads that `parallel_for` would use here. No result may depend on it.
 int64_t threads_for_call();

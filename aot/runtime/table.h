@@ -159,6 +159,7 @@ struct Binding {
   Formula temporary_bytes;  // null if there are none; only to catch an overflow
   bool calls_externs;
   int steps;
+  bool has_loops;
 };
 
 enum Target { kBaseline, kAvx2, kAvx512, kAmx, kCuda, kTargetCount };

@@ -6,6 +6,7 @@ dimensions that a `...` stands for is one axis. Nodes are interned, so the rest 
 
 from collections.abc import Collection, Iterator, Sequence
 
+from aot.ir.control.loop import LoopResult
 from aot.ir.expr import TRUE, Cast, Const, Expr, Load, Tensor, cast
 from aot.ir.index import ONE, ZERO, Axis, Index, Symbol, as_index, product, ravel
 from aot.ir.node import N, Node, rewrite, substitute
@@ -124,6 +125,10 @@ class NormalForm:
                     for x in call.operands
                 )
                 definition = (call.callee, *operands, *map(self._shape, outputs), position)
+            case LoopResult(_, _, loop, position):
+                tensors = ((self._shape(x), self._elements[x]) for x in loop.tensors)
+                counts = len(loop.state), len(loop.outputs), loop.count
+                definition = (loop.step, loop.is_reversed, *counts, *tensors, position)
         normal = _Normal(tensor.dtype, tuple(axis.extent for axis in axes), definition)
         return Load(tensor.dtype, normal, tuple(map(as_index, axes)), TRUE)
 

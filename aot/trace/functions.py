@@ -15,6 +15,7 @@ from aot.errors import AuthorError, Origin
 from aot.manifest.model import SEED, ArrayType, OpDeclaration, Project
 from aot.manifest.ops import frozen
 from aot.manifest.table import suggestion
+from aot.trace.eager.loops import plain_control_flow
 from aot.trace.random.eager import EagerStream
 from aot.trace.random.stream import Stream
 from aot.trace.refusal import failing_line
@@ -165,7 +166,7 @@ def call_authors_function(
     seed = arguments.get(SEED) if declaration.is_seeded else None
     stream = EagerStream(seed) if isinstance(seed, int) else Stream(seed)
     # It may be under torch.jit.script, whose optimizer reads sizes, or under torch.compile.
-    with stream.in_use(), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+    with stream.in_use(), plain_control_flow(), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
         if "torch._dynamo" not in sys.modules:
             return function(*ordered, **keywords)
         with torch.compiler.set_stance("force_eager"):

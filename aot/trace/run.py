@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from aot.errors import AuthorError
+from aot.ir.control.loop import open_steps
 from aot.ir.dtypes import DType
 from aot.ir.expr import Expr, Fault, Parameter, Tensor, all_of, checked
 from aot.ir.index import Index, Symbol, as_index
@@ -307,6 +308,10 @@ def _program(
     outputs = {
         buffer: _final_tensor(view, tracer.numbers.value_checks) for buffer, view in finals.items()
     }
+    if tracer.numbers.loop_count and any(map(open_steps(outputs.values()).get, outputs.values())):
+        cause = "a tensor leaves a loop's step, or a branch, other than by being returned from it"
+        way_out = "Return it in the state, or among the outputs of aot.recur."
+        raise AuthorError(cause, way_out, case.declaration.origin)
     counts = [count.value for count in tracer.path.counts.values()]
     settled = tracer.roundings.settle([*outputs.values(), *counts], finals.values())
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from aot.errors import Origin
+from aot.ir.control.loop import LoopResult
 from aot.ir.expr import Load, Tensor
 from aot.ir.index import Index, Size
 from aot.ir.node import Node, postorder, rewrite, substitute
@@ -34,6 +35,9 @@ def with_inputs(tensor: Tensor, new: Rewritten) -> Tensor:
         return _with_base(updated, new[updated.base])
     if isinstance(updated, Returned):
         return _with_operands(updated, lambda x: new.get(cast(Tensor, x), x))
+    if isinstance(updated, LoopResult):
+        loop = updated.loop.with_fields({x: new[x] for x in updated.loop.tensors})
+        return LoopResult(updated.dtype, updated.shape, loop, updated.position)  # type: ignore[arg-type]
     return updated
 
 

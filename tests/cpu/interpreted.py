@@ -11,12 +11,17 @@ from aot.ir.index import evaluate
 from aot.ir.layout import memory_shape, stride_symbols
 from aot.ir.tensor import LEADING, LEADING_PARTS, Role
 from aot.loops.check import check_routine
+from aot.reference.control import in_order
 from aot.reference.interpret import constant_value
 from aot.reference.interpreted import interpreted
 from aot.reference.loops import run_routine
 from aot.reference.regions import Region
 from aot.trace.dtypes import to_torch
 from aot.trace.sizes.conditions import is_met
+
+
+def run_plan(plan, target, program, arguments, sizes):
+    return _run(plan, list(scheduled_steps(plan, target)), program, arguments, sizes, set())
 
 
 def scheduled(traced, target, reached):
@@ -66,7 +71,9 @@ def _run(plan, steps, program, arguments, sizes, reached):
             memory[buffer] = Region(buffer.name, count * buffer.dtype.itemsize)
         return memory[buffer]
 
-    for step in steps:
+    for buffer in plan.temporaries:
+        region(buffer)
+    for step in in_order(steps, symbols, memory, lambda flag: bool(memory[flag].data[0])):
         variant = next((x for x in step.variants if is_met(x.condition, symbols)), None)
         if variant is None:
             continue

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from aot.cpu.tiers import TIERS
 from aot.fuse.plan import make_plan
+from aot.ir.control.recurrence import has_loops
 from aot.ir.expr import load
 from aot.ir.index import evaluate
 from aot.ir.kernel import ExternalCall
@@ -13,6 +15,7 @@ from aot.loops.memory import share_slots
 from aot.reference import interpret
 from aot.reference.interpreted import interpreted
 from aot.reference.sorting import sorted_keys
+from tests.cpu.interpreted import run_plan
 
 _GARBAGE = 77
 
@@ -23,6 +26,8 @@ def planned(traced):
     def run(program, arguments, sizes):
         if id(program) not in plans:
             plans[id(program)] = make_plan(program)
+        if has_loops(plans[id(program)]):  # which only the loop IR's interpreter can run
+            return run_plan(plans[id(program)], TIERS["baseline"], program, arguments, sizes)
         return _run(plans[id(program)], program, arguments, sizes)
 
     return interpreted(traced, run)

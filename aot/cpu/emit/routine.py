@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from aot.cpu.emit.memory import Memory
 from aot.cpu.emit.types import element_type, vector_type
 from aot.cpu.emit.values import Function, points
-from aot.cpu.nodes import MultiplyTiles, Prefetch, SortRanks, SplitKeys, Transpose, Vectors
+from aot.cpu.nodes import MultiplyTiles, Poll, Prefetch, SortRanks, SplitKeys, Transpose, Vectors
 from aot.emit.writer import Writer
 from aot.ir.dtypes import signed
 from aot.ir.expr import Parameter
@@ -50,6 +50,8 @@ def routine_code(routine: s.Routine) -> Code:
         if any(isinstance(x, MultiplyTiles) for x in routine.nodes):
             out.line("const TileRegisters tile_registers;")
         out.line("uint32_t faults = 0;")
+        if Poll() in routine.nodes:
+            out.line("Poll poll;")
         statements.tasks(routine.grid, routine.body)
         out.line("return faults;")
     return Code(out.text(), arguments)
@@ -139,6 +141,8 @@ class _Statements(Memory):
                 with self.out.block():
                     self.out.line(f"AOT_VECTORS({lanes}, {element_type(signed(mask_bytes))});")
                     _Statements(self.function, lanes).body(body)
+            case Poll():
+                self.out.line("if (poll(faults)) return faults;")
             case Prefetch(buffer, offset, size):
                 self.emit(offset)
                 self.out.line(f"prefetch<{size}>({self.address(buffer, offset, {})});")

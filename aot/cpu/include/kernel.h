@@ -24,6 +24,16 @@
 namespace aot {
 namespace {
 
+// Whether a loop should give up. It looks for an interrupt only now and then.
+struct Poll {
+  uint32_t count = 0;
+
+  AOT_INLINE bool operator()(uint32_t& faults) {
+    if (__builtin_expect(++count % 64 == 0, 0) && is_interrupted()) faults |= kInterrupted;
+    return faults;
+  }
+};
+
 // Counts through a grid of tasks in row-major order, dividing only to find the first.
 template <int Rank>
 struct Odometer {

@@ -21,6 +21,7 @@ from aot.cpu.schedule.columns import SCANNED_COLUMNS, DownColumns, strip_width
 from aot.cpu.schedule.interleave import ROWS_IN_A_STEP, interleave_rows
 from aot.cpu.schedule.nest import Nest
 from aot.cpu.schedule.planes import AcrossPlanes
+from aot.cpu.schedule.recurrence import recurrence_schedules
 from aot.cpu.schedule.rows import AlongRows
 from aot.cpu.schedule.stretches import is_gathered
 from aot.cpu.schedule.tables import tabulate_columns
@@ -30,6 +31,7 @@ from aot.fuse.address import addressed, is_dense
 from aot.fuse.cost import total_cost
 from aot.fuse.packing import pack_reused_operands
 from aot.fuse.split import split_rows
+from aot.ir.control.recurrence import recurrence_of
 from aot.ir.expr import FALSE, TRUE, Expr, at_least
 from aot.ir.index import (
     Index,
@@ -61,6 +63,8 @@ class Variant:
 
 def variants_of(kernel: Kernel, plan: Plan, target: Target) -> list[Variant]:
     """In the order in which to try them; the last one takes whatever is left."""
+    if recurrence_of(kernel):
+        return list(reachable(_with_recurrence(kernel, plan, target)))
     strided, dense = (unroll_short_axes(addressed(kernel, plan, dense)) for dense in (False, True))
     layouts = [("any strides", TRUE, strided, target.is_tuned)]
     if target.is_tuned and _loop_shape(dense) != _loop_shape(strided):
@@ -75,6 +79,17 @@ def variants_of(kernel: Kernel, plan: Plan, target: Target) -> list[Variant]:
     )
     special = _for_images(kernel, dense, plan, target) if target.is_tuned else ()
     return list(reachable(chain(special, every)))
+
+
+def _with_recurrence(kernel: Kernel, plan: Plan, target: Target) -> Iterator[Variant]:
+    """Contiguous arrays get code of their own only if that lengthens the axis of the lanes."""
+    strided, dense = (addressed(kernel, plan, dense) for dense in (False, True))
+    is_longer = target.is_tuned and len(dense.outer) < len(strided.outer)
+    layouts = [("contiguous", is_dense(kernel, plan), dense, True)] * is_longer
+    layouts += [("any strides", TRUE, strided, target.is_tuned and not is_longer)]
+    for layout, fits, whole, thorough in layouts:
+        for name, condition, schedule in recurrence_schedules(whole, target, thorough):
+            yield Variant(f"{layout}, {name}", fits & condition, (schedule,))
 
 
 def _for_images(kernel: Kernel, dense: Kernel, plan: Plan, target: Target) -> Iterator[Variant]:

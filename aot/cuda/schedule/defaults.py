@@ -12,8 +12,10 @@ from aot.cuda.schedule.access import Addressings
 from aot.cuda.schedule.base import MAX_WARPS, Schedule
 from aot.cuda.schedule.folds import Columns, Rows, resident_rows
 from aot.cuda.schedule.pointwise import Flat, Pairwise, Tiles
+from aot.cuda.schedule.recurrence import recurrence_schedules
 from aot.cuda.schedule.target import TARGET
 from aot.cuda.schedule.words import in_words
+from aot.ir.control.recurrence import recurrence_of
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Apply, Expr, at_least
 from aot.ir.index import Axis, Index, place_in, points_in
@@ -31,6 +33,8 @@ _FUNCTION_COSTS = {DType.float32: 16, DType.float64: 24}
 def default_schedules(kernels: Addressings) -> Choices:
     """The last is right for every call."""
     kernel = kernels.dense
+    if recurrence_of(kernel):
+        return recurrence_schedules(kernel)
     # Each pass of a loop recomputes what it needs.
     cost = _cost(kernel) * max(len(kernel.passes) // 2, 1)
     thinning = 1 if cost < TARGET.costly else 2

@@ -139,6 +139,10 @@ class Tile(Placement):
         """With what stands for some values, such as the results of reductions."""
         return Tile(*self._covers, known={**self._known, **values})
 
+    def within(self, known: Mapping[Any, Node], guards: Mapping[Axis, Expr] | None = None) -> Tile:
+        assert not guards, "covers guard a tile"
+        return self.knowing(known)
+
     @property
     def inside(self) -> Expr:
         return all_of(*(cover.inside for cover in self._covers))

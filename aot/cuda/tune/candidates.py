@@ -10,6 +10,7 @@ from aot.cuda.schedule.folds import Columns, Rows, resident_rows
 from aot.cuda.schedule.pointwise import Flat, Pairwise, Tiles
 from aot.cuda.schedule.target import TARGET
 from aot.cuda.schedule.words import in_words
+from aot.ir.control.recurrence import recurrence_of
 from aot.ir.kernel import Kernel
 
 _FEW_ROWS = 1024
@@ -18,6 +19,8 @@ _MANY_COLUMNS = 1 << 15
 
 def candidates(kernel: Kernel, rows: int, length: int) -> list[Schedule]:
     """Some may not fit the call: a vector needs alignment."""
+    if recurrence_of(kernel):
+        return []
     if not kernel.inner:
         has_tiles = access.crossing_axis(kernel) or access.stencil_axis(kernel)
         found: list[Schedule] = [

@@ -17,6 +17,7 @@ from aot.cuda.tune import tuning
 from aot.cuda.tune.device import Device
 from aot.cuda.tune.replay import Call
 from aot.errors import AuthorError
+from aot.ir.control.steps import Control
 from aot.ir.expr import TRUE
 from aot.reference.check import Expected
 from aot.store.cache import Cache
@@ -63,7 +64,9 @@ class Search:
         self._device = device
 
     def can_run(self, request: Request) -> bool:
-        """Not if a kernel of the author's needs another GPU."""
+        """Not if a kernel of the author's needs another GPU, nor if kernels run in a loop."""
+        if any(isinstance(step, Control) for step in request.plan.steps):
+            return False
         authored = (x for x in dispatches_of(request.plan) if isinstance(x, AuthoredDispatch))
         return not any(x.refusal(self._architecture, self._compiler) for x in authored)
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from aot.fuse.hazards import depends
 from aot.fuse.loops import reindex
 from aot.fuse.products.sides import product_of
+from aot.ir.control.recurrence import recurrence_of
+from aot.ir.control.steps import Control
 from aot.ir.expr import Load
 from aot.ir.index import (
     Axis,
@@ -70,6 +72,8 @@ def _chain_from(
     # What holds a value for each column. The chain ends when all of that is consumed.
     wide = set(first.writes)
     for step in steps[1:]:
+        if isinstance(step, Control):
+            return None
         if not any(depends(step, member) for member in members):
             before.append(step)
             continue
@@ -100,7 +104,7 @@ def _chain_from(
 
 def _aligned(step: Step, rows: tuple[Axis, ...], members: Sequence[Kernel]) -> Kernel | None:
     """The step with the rows for its first outer axes, each of which may be a group of rows."""
-    if not isinstance(step, Kernel):
+    if not isinstance(step, Kernel) or recurrence_of(step):
         return None
     groups: list[tuple[Axis, ...]] = []
     left = rows

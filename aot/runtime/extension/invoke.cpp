@@ -174,12 +174,21 @@ class Invocation {
     const aot_call options = {sizeof options, stream_, workspace_data_, call_.workspace_bytes,
                               function_.loaded};
     PyThreadState* thread = call_.tiny ? nullptr : PyEval_SaveThread();
+    call_.interrupter = {run_signal_handlers, thread};
     aot_status status = package_.library->run(call_, options, team);
     if (!status && must_wait_ && call_.device != kCpu) {
       status = package_.library->package->gpu->synchronize(call_.device, stream_);
     }
     if (thread) PyEval_RestoreThread(thread);
-    return package_.succeeded(status);
+    return !(thread && PyErr_Occurred()) && package_.succeeded(status);
+  }
+
+  // Returns whether one has raised, as Ctrl-C's does.
+  static bool run_signal_handlers(void* thread) {
+    PyEval_RestoreThread(static_cast<PyThreadState*>(thread));
+    const bool has_raised = PyErr_CheckSignals() < 0;
+    PyEval_SaveThread();
+    return has_raised;
   }
 
   PyObject* result(int at) const {

@@ -3,6 +3,7 @@
 #include "runtime/library/constants.h"
 #include "runtime/library/steps.h"
 #include "runtime/threads/floating_point.h"
+#include "runtime/threads/interrupts.h"
 #include "runtime/threads/threads.h"
 
 namespace aot {
@@ -63,7 +64,7 @@ Frame frame_of(const Call& call) {
 bool is_tiny(const Call& call) {
   constexpr int64_t kElements = 4096, kPoints = 1 << 16;
   const Binding& binding = *call.binding;
-  if (call.device != kCpu || binding.calls_externs) return false;
+  if (call.device != kCpu || binding.calls_externs || binding.has_loops) return false;
   int64_t elements = call.workspace_bytes / sizeof(double), points = 1;
   for (const ArraySlot& slot : binding.arrays) {
     elements += minimum(call.operands[slot.operand].elements, kElements);
@@ -118,6 +119,7 @@ bool copy_array(const Operand& array, char* packed, bool inward, void* stream) {
 
 aot_status explain(uint32_t faults) {
   if (faults & kReported) return last_status();
+  if (faults & kInterrupted) return fail(AOT_RUNTIME_ERROR, "the call was interrupted");
   if (faults & kOutOfMemory) return fail(AOT_MEMORY_ERROR, "cannot allocate a copy of a row");
   if (faults & kIndexOutOfRange) {
     return fail(AOT_INDEX_ERROR, "an index is out of range for the dimension that it selects from");
@@ -132,11 +134,13 @@ uint32_t run_code(const Call& call, const Frame& frame) {
   const Binding& binding = *call.binding;
   const auto run = call.executable->code->run;
   if (call.device != kCpu) {
-    return binding.steps >= kStepsOfGraph ? package.gpu->run_as_graph(run, frame) : run(frame);
+    const bool has_graph = binding.steps >= kStepsOfGraph && !binding.has_loops;
+    return has_graph ? package.gpu->run_as_graph(run, frame) : run(frame);
   }
   const bool is_large = call.executable->constant_bytes + call.workspace_bytes >= kBytesOfRegion;
   // An extern may have threads of its own.
-  const bool has_region = binding.steps >= kStepsOfRegion && is_large && !binding.calls_externs;
+  const bool has_many = binding.steps >= (binding.has_loops ? 2 : kStepsOfRegion);
+  const bool has_region = has_many && is_large && !binding.calls_externs;
   return has_region ? run_in_region(run, frame) : run(frame);
 }
 
@@ -184,6 +188,8 @@ aot_status run_with(Call& call, void* workspace, const aot_call& options, Team t
   Launch data = {call, reinterpret_cast<char*>(aligned), options.stream, options.weights};
   const DefaultFloatingPoint floating_point;
   use_team(call.tiny ? kNoThreads : team);
+  Watch watch(call.interrupter);
+  const Watching watching(call.binding->has_loops && call.interrupter.ask ? &watch : nullptr, true);
   return call.device == kCpu ? launch(&data) : package.gpu->within(call.device, launch, &data);
 }
 

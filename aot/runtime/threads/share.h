@@ -59,6 +59,8 @@ class alignas(64) Share {
              kClosed);
   }
 
+  bool is_finished() const { return !field(get(state_), kRunning); }
+
   void wait_until_finished() {
     wait_until([](uint32_t state) { return !field(state, kRunning); });
   }

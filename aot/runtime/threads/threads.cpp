@@ -9,6 +9,7 @@
 #include "runtime/error.h"
 #include "runtime/threads/cpus.h"
 #include "runtime/threads/floating_point.h"
+#include "runtime/threads/interrupts.h"
 #include "runtime/threads/share.h"
 
 namespace aot {
@@ -86,6 +87,7 @@ class Crew {
     for (int step = 1; step < threads; ++step) {
       shares_[(thread + step) % threads].work(false, faults_);
     }
+    if (!thread && Watching::current()) watch_others(threads);
   }
 
   uint32_t finish(int threads) {
@@ -106,8 +108,9 @@ class Crew {
   // Runs `body(0)` here, and `body(thread)` on those of the others that come in time.
   template <class Body>
   void gather(Body body) {
-    auto each = [&](int thread) {
+    auto each = [&, watch = Watching::current()](int thread) {
       if (thread >= size_) return;
+      const Watching watching(watch, !thread);
       const DefaultFloatingPoint floating_point;
       body(thread);
     };
@@ -123,6 +126,18 @@ class Crew {
   }
 
  private:
+  // Only the caller can learn of an interrupt, so it must not sleep until the others are done.
+  void watch_others(int threads) {
+    for (int thread = 0; thread < threads; ++thread) {
+      const auto is_finished = [&] { return shares_[thread].is_finished(); };
+      if (spin_until(is_finished)) continue;
+      for (int microseconds = 20; !is_finished(); microseconds += microseconds < 1000 ? 5 : 0) {
+        is_interrupted();
+        usleep(microseconds);
+      }
+    }
+  }
+
   const int size_;
   uint32_t faults_ = 0;
   Share shares_[kMaxThreads];
@@ -137,6 +152,13 @@ Team use_team(Team new_team) {
   const Team before = team;
   team = new_team;
   return before;
+}
+
+OutsideCall::OutsideCall() : team_(team), region_(region) { region = nullptr; }
+
+OutsideCall::~OutsideCall() {
+  team = team_;
+  region = static_cast<Crew*>(region_);
 }
 
 int64_t threads_for_call() { return thread_limit(team.size); }

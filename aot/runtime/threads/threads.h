@@ -12,6 +12,17 @@ inline constexpr Team kNoThreads = {-1, nullptr, nullptr};
 // The team that `parallel_for` uses on this thread. Returns the one before.
 Team use_team(Team);
 
+// While this lasts, the thread may make other calls in the middle of one.
+class OutsideCall {
+ public:
+  OutsideCall();
+  ~OutsideCall();
+
+ private:
+  const Team team_;
+  void* const region_;
+};
+
 // Starts the threads once for all the kernels of a call, and has them wait between two. No task
 // of such a kernel may call `parallel_for`.
 uint32_t run_in_region(uint32_t (*run)(const Frame&), const Frame&);

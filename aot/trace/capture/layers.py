@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import transformer
 
+from aot.trace.capture.recurrent import RECURRENT
 from aot.trace.refusal import refuse
 
 _encode = nn.TransformerEncoder.forward
@@ -134,7 +135,11 @@ def _attention(*args: Any, **kwargs: Any) -> Tensor:
     return _attend(*map(plain, args), **{name: plain(x) for name, x in kwargs.items()})
 
 
-LAYERS: dict[object, Callable[..., Any]] = {F.bilinear: _bilinear, F.embedding_bag: _embedding_bag}
+LAYERS: dict[object, Callable[..., Any]] = {
+    F.bilinear: _bilinear,
+    F.embedding_bag: _embedding_bag,
+    **RECURRENT,
+}
 
 # These never reach a torch function mode.
 SUBSTITUTES: dict[tuple[Any, str], Any] = {

@@ -30,6 +30,7 @@ from aot.trace.capture.composites import (
 )
 from aot.trace.capture.dataflow import Dataflow
 from aot.trace.capture.layers import LAYERS
+from aot.trace.capture.loops import LOOPS
 from aot.trace.capture.quantiles import QUANTILES, quantile
 from aot.trace.capture.queries import Queries
 from aot.trace.capture.shapes import WatchedShape, hides_rank, unwatched
@@ -195,6 +196,9 @@ class Methods(TorchFunctionMode):
             self.saw_combiner = True
             with self:
                 return _FOLDS[function](self.tracer, *args)
+        if function in LOOPS:
+            with self:
+                return LOOPS[function](self.tracer, *args, **kwargs)
         if function in LAYERS:
             with self:
                 return LAYERS[function](*args, **kwargs)
@@ -208,7 +212,9 @@ class Methods(TorchFunctionMode):
         self.saw_hook |= name == "register_hook"
         given = [*args, *kwargs.values()]
         if isinstance(function, HigherOrderOperator):
-            raise refuse(f"{name} is not supported", "Use torch.where, aot.reduce or aot.scan.")
+            raise refuse(
+                f"{name} is not supported", "Use torch.cond, aot.loop, aot.recur or aot.scan."
+            )
         if name == "cuda" or any(map(_is_gpu, given if name == "to" else [kwargs.get("device")])):
             raise refuse("this names a device, and an op runs on any", "Write x.device.")
         if function in _FROM_NUMBERS and (_has_symbols(given) or _lists_tensors(*given)):

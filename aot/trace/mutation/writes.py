@@ -1,6 +1,8 @@
 """Which storages a function may write into, and what it reads once it has."""
 
-from collections.abc import Collection
+import contextlib
+import itertools
+from collections.abc import Collection, Iterator
 
 from aot.ir.tensor import Buffer, Role
 from aot.trace.mutation.aliasing import Aliasing
@@ -24,6 +26,18 @@ class Writes:
         # Those written so far, and for `Program`, the others that are read afterwards.
         self.written: dict[Buffer, None] = {}
         self.reads_after_writes: set[tuple[Buffer, Buffer]] = set()
+        # How many loops have begun, and which of them is the innermost now.
+        self._loops = itertools.count(1)
+        self.loop = 0
+
+    @contextlib.contextmanager
+    def only_into_new_tensors(self) -> Iterator[None]:
+        """For a loop's body, which is traced once however often it runs."""
+        outer, self.loop = self.loop, next(self._loops)
+        try:
+            yield
+        finally:
+            self.loop = outer
 
     def note_reads(self, views: Collection[View]) -> None:
         self.arrays.check_reads(view.storage for view in views)
@@ -51,6 +65,11 @@ class Writes:
             raise refuse(
                 "this writes into a captured tensor",
                 "Pass it as an argument marked `!`, write into a clone, or call .eval().",
+            )
+        if view.storage.loop not in (None, self.loop):
+            raise refuse(
+                "a loop's step, or a branch, writes into a tensor from outside it",
+                "Make the tensor part of the state, or write into a clone.",
             )
         if home is not None and home.role is Role.TEMPORARY:
             raise refuse("`combine` writes into one of its arguments", "Compute a new tensor.")

@@ -88,6 +88,8 @@ class Tracer(TorchDispatchMode):
         tensor.traced, tensor.example, tensor.tracer = view, example, self
         tensor.same_objects = [weakref.ref(tensor)]
         view.note_layout(example.stride())
+        if view.storage.loop is None:
+            view.storage.loop = self.writes.loop
         return tensor
 
     def stand_in(self, view: View) -> Traced:
@@ -113,7 +115,7 @@ class Tracer(TorchDispatchMode):
     def _constant(self, value: torch.Tensor) -> Traced:
         if value.layout is not torch.strided or value.is_meta:
             raise refuse("a captured tensor is sparse or has no data", "Capture a dense tensor.")
-        if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(value):
             raise unsupported.assigns_data()
         data = value.detach()
         shape, name = tuple(map(as_index, data.shape)), f"constant{len(self.constants)}"

@@ -13,6 +13,7 @@ from aot.errors import AuthorError
 from aot.trace import schema
 from aot.trace.counted.operations import is_sized_by_data
 from aot.trace.refusal import EagerError, ValueReadError, current_line, refuse, watched
+from aot.trace.sizes.advice import way_round_loop
 
 _OUTSIDE = "Call it outside the op, and pass its result in"
 _EXTERN = (
@@ -32,7 +33,8 @@ REWRITES = {
 
 
 def reads_a_value(name: str) -> AuthorError:
-    way_out = "Keep it a tensor: branch with torch.where, or take the number as a scalar argument."
+    way_out = "Keep it a tensor: branch with torch.where or torch.cond, or take a scalar argument."
+    way_out = way_round_loop(current_line()) or way_out
     if name in REWRITES:
         way_out = f"Write {REWRITES[name]}, which is a tensor, and branch with torch.where."
     cause = f"{name} reads a tensor's value into Python, which is not known at build time"

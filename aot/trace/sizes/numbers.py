@@ -5,17 +5,19 @@ Torch asks the node inside such a number for all of its arithmetic, by the metho
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import operator
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
 import torch
 
+from aot.ir.control.loop import StepNumber
 from aot.ir.dtypes import DType
 from aot.ir.expr import (
     Apply,
@@ -33,7 +35,7 @@ from aot.ir.expr import (
 )
 from aot.ir.index import Index, as_index, is_nonnegative, product, total
 from aot.ir.launch import GPU_PROPERTIES
-from aot.ir.node import find
+from aot.ir.node import find, substitute
 from aot.ir.ops import Op
 from aot.ir.printer import index_text
 from aot.trace.refusal import is_asked_by_torch, refuse
@@ -150,6 +152,13 @@ class Number:
             self.path.pin(symbol)
 
     def guard_bool(self, file: str = "", _line: int = 0) -> bool:
+        if self.path.is_stepped(self.value) and not (file or is_asked_by_torch()):
+            if self.path.knows(self.value if self.hint else negated(self.value)):
+                return bool(self.hint)
+            raise refuse(
+                "this branches on a step's number, but a loop's body is traced once",
+                "Use torch.where or torch.cond, on a tensor such as torch.tensor(i) == 0.",
+            )
         if (
             self.path.is_counted(self.value)
             and self._is_on_sizes()
@@ -432,11 +441,28 @@ class Numbers:
         self.has_open_loan = False
         # What torch's own code assumed of run-time floats; a call fails where it is false.
         self.value_checks: list[Expr] = []
+        self.loop_count = 0
 
     def integer(self, index: Index) -> Any:
         if index.constant is not None:
             return index.constant
         return torch.SymInt(Number(self, index, self.path.example(index)))
+
+    @contextlib.contextmanager
+    def stepping(self, count: Index) -> Iterator[StepNumber]:
+        """While a loop's body is traced, at its first step. Its checks of values stay in it."""
+        self.loop_count += 1
+        path, step = self.path, StepNumber(f"step {self.loop_count}")
+        path.steps[step], path.sizes[step.name] = count, 0
+        outer_checks, self.value_checks = self.value_checks, []
+        try:
+            yield step
+        finally:
+            del path.steps[step], path.sizes[step.name]
+            self.value_checks = outer_checks
+            # No term of an int is larger at an earlier step.
+            last = (substitute(x, {step: count}) for x in self.integers.checked)
+            self.integers.checked = dict.fromkeys(x for x in last if x.free)
 
     def real(self, value: Expr, example: float) -> Any:
         return torch.SymFloat(Number(self, value, example))

@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from aot.errors import Origin
+from aot.ir.control.loop import StepNumber
 from aot.ir.expr import FALSE, TRUE, Expr, NonNegative, all_of, at_least, same_index
 from aot.ir.index import Index, IndexLike, Size, as_index, evaluate, is_nonnegative, minimum
 from aot.ir.node import substitute
 from aot.ir.printer import index_text
 from aot.trace.model import BadIndex
-from aot.trace.refusal import current_line, refuse
+from aot.trace.refusal import EagerError, current_line, refuse, watched
+from aot.trace.sizes.advice import way_round_loop
 from aot.trace.sizes.conditions import (
     conjuncts,
     follows,
@@ -25,9 +27,14 @@ from aot.trace.sizes.conditions import (
 )
 from aot.trace.sizes.counts import Count
 from aot.trace.sizes.prover import implies, is_impossible, projected
+from aot.trace.sizes.steps import at_every_step
 
 # A size that may take this many values can be used as a Python integer: each gets a variant.
 MAX_PINNED_VALUES = 8
+_AS_A_NUMBER = (
+    "Write x.shape[0] for len(x), n for int(n) or float(n), torch.tensor(n) for other math, "
+    "and a tensor op or aot.loop for a loop."
+)
 
 
 @dataclass(frozen=True)
@@ -53,13 +60,20 @@ class Path:
         self.unknowns: set[Size] = set()
         # Those of them that are true sizes of tensors, and not stand-ins for a mask's.
         self.counts: dict[Size, Count] = {}
+        # The loops whose bodies are being traced, outermost first, and their counts.
+        self.steps: dict[StepNumber, Index] = {}
         self.asked_about_layout = False
         self._facts = dict.fromkeys(self.given)
 
     def example(self, index: IndexLike) -> int:
         return evaluate(as_index(index), self.sizes)
 
+    def is_stepped(self, node: Expr | Index) -> bool:
+        """Whether it differs from step to step of a loop."""
+        return not node.free.isdisjoint(self.steps)
+
     def knows(self, condition: Expr) -> bool:
+        condition = at_every_step(condition, self.steps) if self.steps else condition
         if self.counts and not self.is_counted(condition):  # a call learns of those too late
             return follows(condition, [x for x in self._facts if not self.is_counted(x)])
         is_counted = self.is_counted(condition)
@@ -89,11 +103,21 @@ class Path:
             return self.knows(condition)
         outcome = is_met(condition, self.sizes)
         taken = condition if outcome else negated(condition)
+        if self.is_stepped(condition):
+            self.holds(self._at_every_step(taken))
+            return outcome
         if self.is_counted(condition):
             return self._assumed(taken) and outcome
         self.forks.append(self._fork(negated(taken)))
         self._learn(taken)
         return outcome
+
+    def _at_every_step(self, condition: Expr) -> Expr:
+        """Calls in which it holds at only some steps are refused, as those that eager fails are."""
+        if is_met(always := at_every_step(condition, self.steps), self.sizes):
+            return always
+        cause = "this takes another form, or fails, at some steps of the loop; index by a tensor"
+        raise watched(EagerError(cause, "", current_line()))
 
     def add_unknown(self, size: Size, example: int) -> None:
         """A size that depends on data. Torch asks whether it is 1 only in order to broadcast it."""
@@ -142,6 +166,8 @@ class Path:
     def require(self, *conditions: Expr) -> None:
         """Eager raises unless these hold, so a call is refused."""
         for condition in conditions:
+            if self.is_stepped(condition):
+                condition = self._at_every_step(condition)
             assert is_met(condition, self.sizes), "eager took what a rule rules out"
             if condition.free.isdisjoint(self.unknowns):
                 self.required.append(condition)
@@ -174,7 +200,12 @@ class Path:
         ordered = at_least(high, low)
         if self.knows(ordered):
             return low
-        if not self.optimistic or self.is_counted(ordered):
+        if self.is_stepped(ordered):
+            for least, other in ((low, high), (high, low)):
+                if is_met(always := at_every_step(at_least(other, least), self.steps), self.sizes):
+                    self.holds(always)
+                    return least
+        if not self.optimistic or self.is_counted(ordered) or self.is_stepped(ordered):
             return minimum(low, high)
         self.shortcuts.append(self._fork(~ordered))
         self._learn(ordered)
@@ -188,6 +219,11 @@ class Path:
         index = as_index(index)
         if index.constant is not None:
             return index.constant
+        if self.is_stepped(index):
+            raise refuse(
+                "a step's number is used as a Python number here, but a loop's body is traced once",
+                "Index a tensor with it, or compute with it. Nest aot.loop for range(i).",
+            )
         conditions = list(self._facts)
         sizes: Mapping[str, int] | None = self.sizes
         for _ in range(MAX_PINNED_VALUES):
@@ -199,8 +235,7 @@ class Path:
         name = symbols_of(index)[0].name
         raise refuse(
             f"{index_text(index)} is used as a Python number here, which would pin it to one value",
-            "Write x.shape[0] for len(x), n for int(n) or float(n), torch.tensor(n) for other "
-            "math, and a tensor op for a loop. "
+            f"{way_round_loop(current_line()) or _AS_A_NUMBER} "
             "Or fix it at build time: as a number in `args`, in `constants`, "
             f'or by require = ["{name} in (8, 32)"].',
         )

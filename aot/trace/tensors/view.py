@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from aot.ir.control.loop import Carried
 from aot.ir.dtypes import DType
 from aot.ir.expr import (
     TRUE,
@@ -36,13 +37,19 @@ class Storage:
     blank: Tensor | None = None
     # The view that it was made as, and eager's strides for that. None means row-major.
     layout: tuple[View, tuple[int, ...]] | None = None
+    # The loop in whose body the function made it, or 0. None if only a rule has seen it.
+    loop: int | None = None
 
-    @property
-    def is_in_memory(self) -> bool:
-        """Whether it is still an argument's own memory, with at most some elements replaced."""
+    def is_in_memory(self, written: Expr) -> bool:
+        """Whether it is still an argument's own memory, with at most some elements replaced.
+
+        A loop's state counts too, if the step's number decides which are written.
+        """
         tensor = self.tensor
         while isinstance(tensor, Scattered):
             tensor = tensor.base
+        if isinstance(tensor, Carried):
+            return tensor.step in written.free
         return tensor is self.home and self.home.role is Role.ARGUMENT
 
 
@@ -133,7 +140,7 @@ class View:
                 position, inside = self.find(index)
                 return select(inside, source.load(position, inside), old.load(index, ~inside))
 
-            if covered is TRUE or not self.storage.is_in_memory:
+            if covered is TRUE or not self.storage.is_in_memory(covered):
                 self.storage.tensor = compute(old.shape, merged)
                 return
         self.scatter(self.shape, lambda index: (index, source.load(index), TRUE))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from aot.ir.expr import TRUE, at_least, same_index, within
+from aot.ir.expr import TRUE, at_least, index_value, same_index, within
 from aot.ir.index import (
     ONE,
     ZERO,
@@ -25,6 +25,7 @@ from aot.trace.rules.build import (
     at_least_1d,
     broadcast,
     broadcast_shapes,
+    checked_index,
     saturated,
     with_unit_dims,
     without_unit_dims,
@@ -32,7 +33,8 @@ from aot.trace.rules.build import (
     wrap_dims,
 )
 from aot.trace.rules.table import Step, rule
-from aot.trace.sizes.conditions import any_of
+from aot.trace.sizes.conditions import any_of, is_met
+from aot.trace.sizes.path import Path
 from aot.trace.tensors.maps import (
     Diagonal,
     Permuted,
@@ -219,12 +221,33 @@ def _narrow(step: Step, x: View, dim: int, start: IndexLike, length: IndexLike) 
 @rule("select.int")
 def selected(step: Step, x: View, dim: int, at: IndexLike) -> View:
     dim = wrap_dim(dim, x.rank)
+    if step.path.is_stepped(as_index(at)):
+        place = _place_at_each_step(step.path, as_index(at), x.shape[dim])
+        return x.mapped(spliced(x.shape, dim), Selected(dim, place))
     place = as_index(at) if step.path.holds(at_least(at, 0)) else x.shape[dim] + at
     if _is_signed(at):
         step.path.require_index(within(place, 0, x.shape[dim]), as_index(at), x.shape[dim])
     else:
         step.path.require(within(place, 0, x.shape[dim]))
     return x.mapped(spliced(x.shape, dim), Selected(dim, place))
+
+
+def _place_at_each_step(path: Path, at: Index, extent: Index) -> Index:
+    """An index that only rises is checked before the loop, and any other as it is used."""
+    if path.knows(within(at, 0, extent)):
+        return at
+    if path.knows(within(at, -extent, 0)):
+        return extent + at
+    (step, count), *inner = path.steps.items()
+    slope, rest = at.linear_in(step) or (ZERO, at)
+    rises = (slope.constant or 0) > 0 and not path.is_stepped(rest)
+    if rises and not inner and path.knows(at_least(rest, 0)):
+        last = slope * (count - 1) + rest
+        if is_met(in_range := any_of(at_least(0, count), at_least(extent - 1, last)), path.sizes):
+            path.require_index(in_range, last, extent)
+            return at
+    path.require(at_least(extent, 1))
+    return checked_index(index_value(at), extent, wraps=True)[0]
 
 
 @rule("unbind.int")

@@ -1,0 +1,271 @@
+"""A loop in a kernel: each lane runs the recurrence of one outer point."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+from aot.cpu.math.legalize import legalized
+from aot.cpu.nodes import FirstLanes, Poll, Transpose, is_shuffled
+from aot.cpu.schedule.axes import Axes
+from aot.cpu.schedule.nest import Nest
+from aot.cpu.schedule.vectors import Span, Trip, Width, vector_loop
+from aot.cpu.target import Target
+from aot.fuse.cost import total_cost
+from aot.ir.dtypes import DType
+from aot.ir.expr import TRUE, Expr, Load, at_least, load
+from aot.ir.index import ONE, ZERO, Index, as_index, ceil_divide, minimum, points_in
+from aot.ir.kernel import Kernel, Store
+from aot.ir.node import find, walk
+from aot.ir.printer import index_text
+from aot.loops.builder import Builder
+from aot.loops.placement import Placement
+from aot.loops.recurrence import Steps
+from aot.loops.statements import Break, Write
+from aot.loops.tiles import Lane, Scratch, memory_of
+
+# Steps between two looks for an interrupt, and those that share a transposed tile.
+_STEPS_AT_A_TIME, _STEPS_IN_A_TILE = 1024, 64
+_MOST_TILES = 8
+# The lanes' share of a row that streams past: long enough for the prefetcher to follow.
+_STRIP = 512
+# Guesses at how many steps are taken, which decide only on threads.
+_STEPS_TO_CONVERGE, _MANY_STEPS = 32, 1 << 16
+_SCALAR_BYTES = 16
+
+
+@dataclass(frozen=True)
+class InRegisters(Nest):
+    """A vector's state stays in registers from its first step to its last.
+
+    With no vector axis it is a scalar loop.
+    """
+
+    @cached_property
+    def legal(self) -> Kernel:
+        return legalized(self.kernel, self.target, self.axes.vector)
+
+    @cached_property
+    def steps(self) -> Steps:
+        return Steps.of(self.legal)
+
+    @cached_property
+    def width(self) -> Width:
+        """A step waits for the one before, so it takes several vectors to keep a processor busy."""
+        vector, recurrence = self.axes.vector, self.steps.recurrence
+        values = [x for x in find(Expr, *self.steps.repeated) if x.dtype is not DType.bool]
+        moving = [x for x in values if not x.free.isdisjoint([recurrence.step, *recurrence.state])]
+        is_wide = 2 * sum(x.dtype.itemsize == 8 for x in moving) > len(moving)
+        lane_bytes = 8 if is_wide else 4
+        if vector is None:
+            return Width(_SCALAR_BYTES // lane_bytes, lane_bytes)
+        lanes = self.target.register_bytes // lane_bytes
+        state = sum(max(x.dtype.itemsize // lane_bytes, 1) for x in recurrence.state)
+        copies = 4 if self.thorough else 1
+        while copies > 1 and (
+            copies * state > self.target.registers
+            or copies * len(moving) > 400
+            or copies * lanes > (vector.extent.constant or copies * lanes)
+        ):
+            copies //= 2
+        return Width(lanes, lane_bytes, copies)
+
+    @property
+    def _columns(self) -> int:
+        return self.width.span
+
+    @property
+    def grid(self) -> Sequence[Index]:
+        vector = self.axes.vector
+        others = [axis.extent for axis in self.kernel.outer if axis is not vector]
+        return [*others, ceil_divide(vector.extent, self._columns)] if vector else others
+
+    @property
+    def nanoseconds(self) -> Index:
+        recurrence = self.steps.recurrence
+        most = _MANY_STEPS if recurrence.proceeds is TRUE else _STEPS_TO_CONVERGE
+        points = points_in(self.kernel.outer) * minimum(recurrence.step.extent, most)
+        lanes = self.width.lanes if self.axes.vector else 1
+        return points * (total_cost(walk(self.kernel)) + 4) // (4 * lanes)
+
+    def __str__(self) -> str:
+        steps = index_text(self.steps.recurrence.step.extent)
+        way = super().__str__().partition(",")[0] + ", transposing tiles" * bool(self.transposed)
+        return f"{way}, with the state in registers for up to {steps} steps"
+
+    @cached_property
+    def transposed(self) -> list[Load | Store]:
+        """The accesses that are contiguous from step to step, and not from lane to lane."""
+        vector, recurrence = self.axes.vector, self.steps.recurrence
+
+        def is_along_steps(access: Load | Store) -> bool:
+            (offset,) = access.index
+            across = vector and offset.stride(vector)
+            is_apart = across and not is_shuffled(across.constant)
+            is_plain = access.mask is TRUE and offset.free.isdisjoint(recurrence.state)
+            return bool(is_apart and is_plain and offset.stride(recurrence.step) is ONE)
+
+        accesses: list[Load | Store] = [*self.steps.at_each, *find(Load, *self.steps.repeated)]
+        return [x for x in accesses if is_along_steps(x)][:_MOST_TILES]
+
+    def write_task(self, out: Builder, task: Sequence[Index]) -> None:
+        vector = self.axes.vector
+        others = [axis for axis in self.kernel.outer if axis is not vector]
+        place = Placement(dict(zip(others, task, strict=False)))
+        with self.width.block(out):
+            if vector is None:
+                self._run(out, Trip(place, self.width, ZERO), {})
+            else:
+                self._write_columns(out, place, Span.block(task[-1], self._columns, vector.extent))
+
+    def _write_columns(self, out: Builder, place: Placement, columns: Span) -> None:
+        assert self.axes.vector
+        size = _STEPS_IN_A_TILE * self.width.span
+        tiles = {x: out.allocate("tile", x.tensor.dtype, size) for x in self.transposed}
+        for trip in vector_loop(out, place, self.axes.vector, columns, self.width):
+            self._run(out, trip, tiles)
+
+    def _lanes(self, trip: Trip) -> tuple[Lane, ...]:
+        return trip.width.tile if self.axes.vector else ()
+
+    def _run(self, out: Builder, trip: Trip, tiles: Mapping[Load | Store, Scratch]) -> None:
+        lanes = self._lanes(trip)
+        trip = Trip(self.steps.begin(out, trip.place, lanes), trip.width, trip.start, trip.active)
+        if self.steps.recurrence.proceeds is not TRUE:
+            self._until_all_stop(out, trip)
+        else:
+            with self._blocks(out, _STEPS_IN_A_TILE if tiles else _STEPS_AT_A_TIME) as block:
+                self._transpose(out, trip, block, tiles, Load)
+                self._take_steps(out, trip, block, tiles)
+                self._transpose(out, trip, block, tiles, Store)
+        out.store(*self.writes(self.steps.at_end, trip.place, lanes))
+
+    @contextmanager
+    def _blocks(self, out: Builder, length: int) -> Iterator[Span]:
+        """Of positions along the step's axis, in the order in which they are taken."""
+        count = self.steps.recurrence.step.extent
+        number = (count - 1) // length + 1
+        with out.loop("block", number) as taken:
+            out.add(Poll())
+            yield Span.block(self.steps.position(taken, number), length, count)
+
+    def _take_steps(
+        self, out: Builder, trip: Trip, block: Span, tiles: Mapping[Load | Store, Scratch]
+    ) -> None:
+        lanes = self._lanes(trip)
+        with out.loop("step", block.length) as taken:
+            row = self.steps.position(taken, block.length)
+            offset = row * _active_count(trip) + trip.width.element
+            known = {
+                x: load(t, (offset,), trip.active) for x, t in tiles.items() if type(x) is Load
+            }
+
+            def writes(stores: Sequence[Store], place: Placement) -> list[Write]:
+                pairs = zip(stores, self.writes(stores, place, lanes), strict=True)
+                return [
+                    Write(tiles[x], offset, *y.fields[2:]) if x in tiles else y for x, y in pairs
+                ]
+
+            here = trip.place.within({**known, self.steps.recurrence.step: block.begin + row})
+            self.steps.take(out, here, lanes, writes)
+
+    def _transpose(
+        self,
+        out: Builder,
+        trip: Trip,
+        block: Span,
+        tiles: Mapping[Load | Store, Scratch],
+        kind: type,
+    ) -> None:
+        """Fills the tiles of loads, or drains those of stores."""
+        for access in (x for x in tiles if isinstance(x, kind)):
+            assert self.axes.vector
+            (offset,), step = access.index, self.steps.recurrence.step
+            stride = offset.stride(self.axes.vector) or ZERO
+            rest = offset - stride * self.axes.vector - step
+            corner = trip.place(rest) + trip.place(stride) * trip.start + block.begin
+            shape = trip.place(stride), block.length, _active_count(trip)
+            out.add(
+                Transpose(
+                    tiles[access], ZERO, memory_of(access.tensor), corner, *shape, kind is Load
+                )
+            )
+
+    def _until_all_stop(self, out: Builder, trip: Trip) -> None:
+        recurrence, lanes = self.steps.recurrence, self._lanes(trip)
+        count, taken = recurrence.step.extent, out.cursor("taken", 0)
+        end = out.cursor("end", count)
+        with out.repeat_while(at_least(end - 1, taken)):
+            out.add(Poll())
+            pause = out.cursor("pause", taken + minimum(end - taken, _STEPS_AT_A_TIME))
+            with out.repeat_while(at_least(pause - 1, taken)):
+                here = trip.place.within({recurrence.step: taken + 0})
+                with out.only_if(here(recurrence.proceeds) & trip.active):
+                    self.steps.take(out, here, lanes, lambda *_: ())
+                    out.move(taken, taken + 1)
+                with out.otherwise():
+                    out.move(end, taken)
+                    out.add(Break())
+
+
+@dataclass(frozen=True)
+class InStrips(InRegisters):
+    """For steps that each read or write a contiguous row. Rows stream past a strip of states."""
+
+    @property
+    def _columns(self) -> int:
+        return _STRIP
+
+    def __str__(self) -> str:
+        return super().__str__().replace("in registers", "in the cache")
+
+    def _write_columns(self, out: Builder, place: Placement, columns: Span) -> None:
+        steps, vector = self.steps, self.axes.vector
+        assert vector
+        strips = [out.allocate("strip", x.dtype, _STRIP) for x in steps.recurrence.state]
+
+        def slot(trip: Trip) -> Index:
+            return trip.start - columns.begin + trip.width.slot
+
+        def saved(trip: Trip) -> list[Expr]:
+            return [load(strip, (slot(trip),)) for strip in strips]
+
+        def save(trip: Trip, values: Sequence[Expr]) -> None:
+            pairs = zip(strips, map(trip.place, values), strict=True)
+            out.store(*(Write(strip, slot(trip), x, TRUE, trip.width.tile) for strip, x in pairs))
+
+        for trip in vector_loop(out, place, vector, columns, self.width.single):
+            save(trip, steps.recurrence.initial)
+        with self._blocks(out, self.target.streamed_rows) as block:
+            for trip in vector_loop(out, place, vector, columns, self.width):
+                begun = steps.begin(out, trip.place, trip.width.tile, saved(trip))
+                trip = Trip(begun, trip.width, trip.start, trip.active)
+                self._take_steps(out, trip, block, {})
+                save(trip, steps.recurrence.state)
+        for trip in vector_loop(out, place, vector, columns, self.width.single):
+            ended = trip.knowing(dict(zip(steps.recurrence.state, saved(trip), strict=True)))
+            out.store(*self.writes(steps.at_end, ended.place, trip.width.tile))
+
+
+def _active_count(trip: Trip) -> Index:
+    return trip.active.count if isinstance(trip.active, FirstLanes) else as_index(trip.width.span)
+
+
+def recurrence_schedules(
+    kernel: Kernel, target: Target, thorough: bool
+) -> Iterator[tuple[str, Expr, Nest]]:
+    """For an addressed kernel: each schedule with its name, and when it is the one to take."""
+    scalar = InRegisters(target, kernel, Axes(None))
+    if not kernel.outer:
+        yield "one point", TRUE, scalar
+        return
+    vector = max(reversed(kernel.outer), key=lambda axis: min(axis.extent.constant or 4, 4))
+    usual = InRegisters(target, kernel, Axes(vector), thorough)
+    step = usual.steps.recurrence.step
+    moving = [x for x in kernel.accesses if x.index[0].free.issuperset([vector, step])]
+    if moving:
+        yield "point by point", at_least(2, vector.extent), scalar
+    streams = any(x.index[0].stride(vector) is ONE for x in moving) and not usual.transposed
+    if streams and usual.steps.recurrence.proceeds is TRUE:
+        usual = InStrips(target, kernel, Axes(vector), thorough)
+    yield "a point to a lane", TRUE, usual

@@ -1,0 +1,1 @@
+"""Turns a program's loops into loops inside one kernel, or else into loops over kernels."""

@@ -1,0 +1,275 @@
+"""Traces the body of each loop once, on stand-ins for its state and its step's number."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from aot.ir.control.loop import ENDLESS, Carried, Loop, StepNumber, broadcast_load, carried
+from aot.ir.expr import Checked, Expr, Fault, Tensor, all_of, at_least, checked, const, load
+from aot.ir.index import ONE, Axis, Index, as_index, minimum
+from aot.ir.launch import TritonLaunch
+from aot.ir.node import Node, find, postorder, rewrite
+from aot.ir.reduce import Component
+from aot.ir.tensor import Buffer, Computed, Returned, compute, inputs_of, positions
+from aot.trace.eager import loops as eager
+from aot.trace.eager.loops import ItemStep, Step, Tensors
+from aot.trace.random.stream import loop_steps
+from aot.trace.record.standin import Traced
+from aot.trace.record.tracer import Tracer
+from aot.trace.refusal import EagerError, current_line, refuse, watched
+from aot.trace.rules.build import is_of_sizes
+from aot.trace.tensors.maps import Selected, Shape, spliced
+from aot.trace.tensors.view import Storage, View
+from aot.trace.transform import with_inputs
+
+
+def _loop(tracer: Tracer, count: Any, step: Step, state: Tensors) -> Tensors:
+    with _body(tracer, _count(tracer, count), state) as body:
+        body.give(eager.next_state(step(body.number, *body.state()), state))
+    return body.results()
+
+
+def _iterate(tracer: Tracer, step: Step, state: Tensors, *, until: Step, limit: Any) -> Tensors:
+    with _body(tracer, _count(tracer, limit), state) as body:
+        body.ask(~eager.truths(until(*body.state()), state))
+        body.give(eager.next_state(step(*body.state()), state))
+    return body.results()
+
+
+def _while_loop(tracer: Tracer, proceeds: Any, step: Step, state: Tensors, _: Any) -> Tensors:
+    with _body(tracer, ENDLESS, state) as body:
+        body.ask(torch.as_tensor(proceeds(*body.state())).reshape(()).bool())
+        body.give(eager.next_state(step(*body.state()), state))
+    return body.results()
+
+
+def _recur(
+    tracer: Tracer, step: ItemStep, state: Tensors, items: Tensors, dim: int, reverse: bool
+) -> tuple[Tensors, Tensors]:
+    rows = [tracer.adopt(x.movedim(dim, 0)) for x in items]
+    _refuse_gradients(rows)
+    torch._check(all(x.shape[0] == rows[0].shape[0] for x in rows), lambda: eager.UNEVEN_ITEMS)
+    with _body(tracer, rows[0].traced.shape[0], state, reverse) as body:
+        slices = tuple(body.slice_of(x.traced) for x in rows)
+        body.give(*eager.state_and_outputs(step(body.state(), slices), state))
+    results = body.results()
+    stacks = (x.movedim(0, dim).contiguous() for x in results[len(state) :])
+    return results[: len(state)], tuple(stacks)
+
+
+def _branch(tracer: Tracer, truth: torch.Tensor, *branches: Callable[[], Tensors]) -> Tensors:
+    """Each branch is a loop of at most one step, unless it costs little and cannot fail."""
+    sides = []
+    for call, is_taken in zip(branches, (truth, ~truth), strict=True):
+        with _body(tracer, ONE, ()) as body:
+            body.ask(is_taken)
+            body.give(call())
+        sides.append(body.results_if_taken())
+    forms = [[(x.dtype, x.shape) for x in side] for side in sides]
+    if forms[0] != forms[1]:
+        raise TypeError(eager.UNLIKE_BRANCHES)
+    return tuple(a.where(truth, b) for a, b in zip(*sides, strict=True))
+
+
+LOOPS: dict[object, Callable[..., Any]] = {
+    eager.loop: _loop,
+    eager.iterate: _iterate,
+    eager.recur: _recur,
+    eager.while_loop: _while_loop,
+    eager.branch: _branch,
+}
+
+
+def _count(tracer: Tracer, count: Any) -> Index:
+    if torch.is_tensor(count):
+        raise refuse(
+            "a loop's count is a tensor",
+            "Give a size or an `int` argument, or let the data end it with torch.while_loop.",
+        )
+    lowered = tracer.numbers.lowered(count)
+    if isinstance(lowered, Index):
+        return lowered
+    return as_index(min(len(range(count)), ENDLESS.constant or 0))
+
+
+def _refuse_gradients(tensors: Sequence[torch.Tensor]) -> None:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        raise refuse(
+            "loops and torch.cond have no compiled gradient",
+            "Call it inside a torch.autograd.Function, and write the backward pass there.",
+        )
+
+
+@contextlib.contextmanager
+def _body(tracer: Tracer, count: Index, state: Tensors, reverse: bool = False) -> Iterator["_Body"]:
+    _refuse_gradients(state)
+    given = [tracer.adopt(x).traced for x in state]
+    tracer.writes.note_reads(given)
+    tracer.note_origin(given)
+    with (
+        tracer.numbers.stepping(count) as step,
+        tracer.writes.only_into_new_tensors(),
+        loop_steps() as begin,
+    ):
+        body = _Body(tracer, step, count, reverse, given)
+        begin(body.number)
+        yield body
+
+
+class _Body:
+    def __init__(
+        self, tracer: Tracer, step: StepNumber, count: Index, reverse: bool, given: Sequence[View]
+    ) -> None:
+        self._tracer, self._step, self._count, self._reverse = tracer, step, count, reverse
+        self._earlier = set(tracer.origins)
+        self._initial = tuple(map(_contents, given))
+        self._state = tuple(carried(x, step, at) for at, x in enumerate(self._initial))
+        self._dtypes = [x.dtype for x in given]
+        self._condition: Tensor | None = None
+        self.number = tracer.numbers.integer(as_index(step))
+
+    def state(self) -> Tensors:
+        """Fresh stand-ins, which the author may write into."""
+        pairs = zip(self._state, self._dtypes, strict=True)
+        return tuple(self._tracer.stand_in(View(Storage(x), dtype, x.shape)) for x, dtype in pairs)
+
+    def slice_of(self, rows: View) -> Traced:
+        view = rows.mapped(spliced(rows.shape, 0), Selected(0, as_index(self._step)))
+        return self._tracer.stand_in(view)
+
+    def ask(self, proceeds: torch.Tensor) -> None:
+        (truths,) = self._ends([proceeds])
+        shape = [self._spread(-1 - dim, n) for dim, n in enumerate(reversed(truths.shape))]
+        self._condition = _reshaped(truths, tuple(reversed(shape)))
+        if any(self._step in x.free for x in self._inside([self._condition])):
+            raise refuse("a loop's condition draws random numbers", "Draw them in the step.")
+
+    def _spread(self, dim: int, extent: Index) -> Index:
+        """1 where the condition is broadcast, if only on this path."""
+        is_own = all(self._tracer.path.is_equal(extent, x.shape[dim]) for x in self._state)
+        return extent if is_own else ONE
+
+    def give(self, state: Tensors, outputs: Tensors = ()) -> None:
+        ends = self._ends([*state, *outputs])
+        shapes = [x.shape for x in self._state or ends[: len(state)]]
+        self._next, self._outputs = tuple(map(_reshaped, ends, shapes)), ends[len(state) :]
+        self._dtypes = [self._tracer.adopt(x).traced.dtype for x in (*state, *outputs)]
+        self._check(self._inside([*ends, *filter(None, [self._condition])]))
+
+    def results(self) -> Tensors:
+        return self._results(self._state, self._initial, self._next)
+
+    def results_if_taken(self) -> Tensors:
+        inside = self._inside(self._next)
+        if all(_is_harmless(x) and self._step not in x.free for x in inside):
+            return self._stand_ins(self._next)
+
+        def from_outside(tensor: Tensor) -> Tensor:
+            """The mask always holds. By it the readers vary with the step, and so stay inside."""
+            return compute(tensor.shape, lambda at: load(tensor, at, at_least(0, self._step)))
+
+        new = _Unchanged()
+        for tensor in inside:
+            for source in (x for x in inputs_of(tensor) if x not in inside):
+                if not isinstance(source, Carried) or source.step in self._tracer.path.steps:
+                    new[source] = from_outside(source)
+            new[tensor] = with_inputs(tensor, new)
+        blank = tuple(compute(x.shape, lambda _, x=x: const(0, x.dtype)) for x in self._next)  # type: ignore[misc]
+        state = tuple(carried(x, self._step, at) for at, x in enumerate(blank))
+        return self._results(state, blank, tuple(new[x] for x in self._next))
+
+    def _results(self, state: Any, initial: Any, following: Any) -> Tensors:
+        following = self._excused(following, self._condition) if self._condition else following
+        count = self._count
+        if not is_of_sizes(count):  # one less than the lowest int64 would be the highest
+            count -= minimum(count, 0)
+        parts = state, initial, following, self._outputs, self._condition
+        return self._stand_ins(Loop(self._step, count, self._reverse, *parts).results)
+
+    def _stand_ins(self, tensors: Sequence[Tensor]) -> Tensors:
+        views = [
+            View(Storage(x), kind, x.shape) for x, kind in zip(tensors, self._dtypes, strict=True)
+        ]
+        self._tracer.note_origin(views)
+        return tuple(map(self._tracer.stand_in, views))
+
+    def _ends(self, given: Sequence[torch.Tensor]) -> tuple[Tensor, ...]:
+        """With the checks that were made at this step."""
+        tracer = self._tracer
+        _refuse_gradients(given)
+        views = [tracer.adopt(x).traced for x in given]
+        tracer.writes.note_reads(views)
+        checks = tracer.numbers.value_checks
+        if not checks:
+            return tuple(map(_contents, views))
+        ok, fault = all_of(*checks), Fault.VALUE_OUT_OF_DOMAIN
+        return tuple(compute(x.shape, lambda i, x=x: checked(x.load(i), ok, fault)) for x in views)  # type: ignore[misc]
+
+    def _inside(self, roots: Sequence[Tensor]) -> dict[Tensor, None]:
+        """The tensors that the body has made for these, inputs first."""
+
+        def is_new(tensor: Tensor) -> bool:
+            return tensor not in self._earlier and not isinstance(tensor, Buffer)
+
+        reached = postorder(roots, lambda x: inputs_of(x) if is_new(x) else ())
+        return dict.fromkeys(filter(is_new, reached))
+
+    def _check(self, inside: Iterable[Tensor]) -> None:
+        path, step = self._tracer.path, self._step
+        has_unknowns = any(x.free & path.unknowns for x in (self._count, *self._state))
+        if has_unknowns or any(x.free & path.counts.keys() for x in inside):
+            way_out = "Keep the shape, and mask with torch.where."
+            raise refuse("a size in this loop depends on the data", way_out)
+        for tensor in inside:
+            line = self._tracer.origins.get(tensor) or current_line()
+            if isinstance(tensor, Returned) and isinstance(tensor.call.callee, TritonLaunch):
+                raise refuse("this loop launches a Triton kernel", "Put the loop in the kernel.")
+            if isinstance(tensor, Returned) and step in tensor.call.free:
+                raise refuse("an extern is given a step's number", "Pass it as a tensor.")
+            if any(step in x.free for x in (*tensor.shape, *find(Axis, tensor))):
+                cause = "a shape depends on the step's number; mask by torch.arange(n) < i instead"
+                raise watched(EagerError(cause, "", line))
+
+    def _excused(self, roots: Sequence[Tensor], condition: Tensor) -> tuple[Tensor, ...]:
+        """An element that has stopped may hold a zero divisor or a bad index, and must not fail."""
+        asked = self._inside([condition])
+        new = _Unchanged()
+        for tensor in (x for x in self._inside(roots) if x not in asked):
+            new[tensor] = result = with_inputs(tensor, new)
+            pairs = zip(reversed(condition.shape), reversed(tensor.shape), strict=False)
+            fits = len(condition.shape) <= len(tensor.shape) and all(
+                a in (ONE, b) for a, b in pairs
+            )
+            if isinstance(result, Computed) and fits:
+                has_stopped = ~broadcast_load(condition, positions(result.axes))
+                new[tensor] = rewrite(result, functools.partial(_excuse, has_stopped))
+        return tuple(new[x] for x in roots)
+
+
+class _Unchanged(dict[Tensor, Tensor]):
+    def __missing__(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+
+def _excuse(has_stopped: Expr, node: Node) -> Node:
+    if isinstance(node, Checked):
+        return checked(node.operand, node.ok | has_stopped, node.fault)
+    return node
+
+
+def _contents(view: View) -> Tensor:
+    """Narrow floats are carried as the float32 that they are computed in."""
+    return view.copy().storage.tensor
+
+
+def _reshaped(tensor: Tensor, shape: Shape) -> Tensor:
+    """To extents that are equal to its own on this path."""
+    return tensor if tensor.shape == shape else compute(shape, lambda at: load(tensor, at))
+
+
+def _is_harmless(tensor: Tensor) -> bool:
+    is_pointwise = isinstance(tensor, Computed) and not isinstance(tensor.body, Component)
+    return is_pointwise and not find(Checked, tensor)
