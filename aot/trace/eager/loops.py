@@ -145,7 +145,8 @@ def plain_control_flow() -> Iterator[None]:
     is_compiling = torch.compiler.is_dynamo_compiling
 
     def is_asked_by_them() -> bool:
-        return any(sys._getframe(1).f_globals is x for x in scopes) or is_compiling()
+        asker = sys._getframe(1).f_globals
+        return any(asker is x for x in scopes) or is_compiling()
 
     with (
         mock.patch.object(sys.modules[scopes[0]["__name__"]], "cond_op", cond),
