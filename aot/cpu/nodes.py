@@ -77,9 +77,9 @@ class Poll(Primitive):
 
 
 class Transpose(Primitive):
-    """Copies between `tile[start + i * columns + j]` and `array[corner + j * stride + i]`.
+    """Copies between `tile[start + i * pitch + j]` and `array[corner + j * stride + i]`.
 
-    The tile has room for at least 16 rows.
+    The tile has room for at least 16 rows. Whole vectors may be written past its last column.
     """
 
     tile: Buffer
@@ -89,6 +89,7 @@ class Transpose(Primitive):
     stride: Index
     rows: Index
     columns: Index
+    pitch: Index
     fills_tile: bool
 
     @functools.cached_property
@@ -98,7 +99,7 @@ class Transpose(Primitive):
         j = block * 64 + lane
         inside = at_least(self.columns - 1, j)
         places = (
-            (self.tile, self.start + i * self.columns + j),
+            (self.tile, self.start + i * self.pitch + j),
             (self.array, self.corner + j * self.stride + i),
         )
         (source, offset), target = reversed(places) if self.fills_tile else places

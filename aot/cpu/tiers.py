@@ -31,7 +31,8 @@ def _with_amx(base: Target, name: str, features: tuple[str, ...]) -> Target:
         features=base.features + features,
         base=base,
         depth_block=256,
-        row_block=256,
+        row_block=512,
+        panel_bytes=512 << 10,
     )
 
 

@@ -95,20 +95,25 @@ class Bodies:
             tensor = access.tensor
             assert isinstance(tensor, Computed)
             if tensor not in self._guarded:
-                self._guarded[tensor] = rewrite(self.of(tensor), _guard)
+                self._guarded[tensor] = only_where(self.of(tensor), _WANTED)
             values: dict[Node, Node] = {_WANTED: access.mask}
             values.update(zip(tensor.axes, access.index, strict=True))
             self._expanded[access] = substitute(self._guarded[tensor], values)
         return self._expanded[access]
 
 
-def _guard(node: Node) -> Node:
-    match node:
-        case Load(_, tensor, index, mask):
-            return load(tensor, index, _WANTED & mask)
-        case Checked(_, operand, ok, fault):
-            return checked(operand, ok | ~_WANTED, fault)
-    return node
+def only_where(value: Expr, wanted: Expr) -> Expr:
+    """Where it is not wanted, the value reads nothing, cannot fail, and is unspecified."""
+
+    def guard(node: Node) -> Node:
+        match node:
+            case Load(_, tensor, index, mask):
+                return load(tensor, index, wanted & mask)
+            case Checked(_, operand, ok, fault):
+                return checked(operand, ok | ~wanted, fault)
+        return node
+
+    return rewrite(value, guard)
 
 
 class Inliner:

@@ -146,10 +146,10 @@ class _Statements(Memory):
             case Prefetch(buffer, offset, size):
                 self.emit(offset)
                 self.out.line(f"prefetch<{size}>({self.address(buffer, offset, {})});")
-            case Transpose(tile, start, array, corner, stride, height, width, fills_tile):
+            case Transpose(tile, start, array, corner, stride, height, width, pitch, fills_tile):
                 self.emit(start, corner)
                 operands = [self.address(tile, start, {}), self.address(array, corner, {})]
-                operands += map(self.scalar, (stride, height, width))
+                operands += map(self.scalar, (stride, height, width, pitch))
                 self.out.line(f"{'fill' if fills_tile else 'drain'}_tile({', '.join(operands)});")
             case SortRanks(keys, start, length, first, end):
                 self.emit(start)

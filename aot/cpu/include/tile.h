@@ -74,17 +74,17 @@ AOT_INLINE int64_t block_start(int64_t next, int64_t extent, int64_t block) {
   return next < extent - block ? next : extent - block;
 }
 
-// Sets tile[i * width + j] to array[j * stride + i]. The tile has at least 16 rows and then 64
+// Sets tile[i * pitch + j] to array[j * stride + i]. The tile has at least 16 rows and then 64
 // spare elements.
 template <class T>
 __attribute__((noinline)) void fill_tile(T* tile, const T* array, int64_t stride, int64_t height,
-                                         int64_t width) {
+                                         int64_t width, int64_t pitch) {
   using B = Block<T>;
   const auto strip = [&](int64_t j, int64_t rows, auto row_offset) AOT_ALWAYS {
     for (int64_t next = 0; next < rows; next += B::kSide) {
       const int64_t i = block_start(next, rows, B::kSide);
       const T* corner = array + j * stride + i;
-      B().to_tile(tile + i * width + j, width,
+      B().to_tile(tile + i * pitch + j, pitch,
                   [&](int row) AOT_ALWAYS { return corner + row_offset(row); });
     }
   };
@@ -105,18 +105,18 @@ __attribute__((noinline)) void fill_tile(T* tile, const T* array, int64_t stride
     strip(j, B::kSide, whole);
   }
   for (int64_t i = 0; i < height; ++i) {
-    AOT_ROLLED for (int64_t k = j; k < width; ++k) tile[i * width + k] = array[k * stride + i];
+    AOT_ROLLED for (int64_t k = j; k < width; ++k) tile[i * pitch + k] = array[k * stride + i];
   }
 }
 
 // The inverse of fill_tile.
 template <class T>
 __attribute__((noinline)) void drain_tile(const T* tile, T* array, int64_t stride, int64_t height,
-                                          int64_t width) {
+                                          int64_t width, int64_t pitch) {
   using B = Block<T>;
   if (height < B::kSide || width < B::kRows) {
     for (int64_t i = 0; i < height; ++i) {
-      AOT_ROLLED for (int64_t j = 0; j < width; ++j) array[j * stride + i] = tile[i * width + j];
+      AOT_ROLLED for (int64_t j = 0; j < width; ++j) array[j * stride + i] = tile[i * pitch + j];
     }
     return;
   }
@@ -125,7 +125,7 @@ __attribute__((noinline)) void drain_tile(const T* tile, T* array, int64_t strid
       const int64_t i = block_start(next_i, height, B::kSide);
       const int64_t j = block_start(next_j, width, B::kRows);
       T* corner = array + j * stride + i;
-      B().from_tile(tile + i * width + j, width,
+      B().from_tile(tile + i * pitch + j, pitch,
                     [&](int row) AOT_ALWAYS { return corner + row * stride; });
     }
   }

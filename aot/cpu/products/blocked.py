@@ -36,7 +36,7 @@ from aot.ir.reduce import Reduce
 from aot.ir.tensor import Buffer, temporary
 from aot.loops.builder import Builder
 
-_ROW_BLOCK, _COLUMN_BLOCK, _PARTS = Size("row block"), Size("column block"), Size("parts")
+ROW_BLOCK, _COLUMN_BLOCK, _PARTS = Size("row block"), Size("column block"), Size("parts")
 # So many results, along each side, are enough work for a task.
 _ENOUGH = 128
 
@@ -58,6 +58,21 @@ class Task:
     columns: Span
     terms: Span
     sums: Mapping[Reduce, Panel]
+
+
+def even_blocks(
+    block: Size, extent: Index, largest: int, multiple: int, other_tasks: Index
+) -> dict[Size, Index]:
+    """The sizes that lead to equal blocks, so many that each thread gets as many as the others."""
+    names = ("others", "fewest", "count", "tiles")
+    others, fewest, count, tiles = (Size(f"{block.name} {name}") for name in names)
+    return {
+        others: other_tasks,
+        fewest: ceil_divide(extent, largest) * others,
+        count: ceil_divide(ceil_divide(fewest, THREADS) * THREADS, others),
+        tiles: ceil_divide(extent, count * multiple),
+        block: tiles * multiple,
+    }
 
 
 @dataclass(frozen=True)
@@ -128,30 +143,24 @@ class Blocked(Schedule):
 
     @property
     def sizes(self) -> Mapping[Size, Index]:
-        """Equal blocks, and so many that every thread gets as many as the others."""
         product, tile, most = self.product, self.tile, self.largest_block
-        sizes = {_PARTS: self.parts}
         # The side that is read in place is divided further first.
-        sides = [
+        first, second = [
             (_COLUMN_BLOCK, points_in(product.columns), most.columns, tile.columns),
-            (_ROW_BLOCK, points_in(product.rows), most.rows, tile.rows),
+            (ROW_BLOCK, points_in(product.rows), most.rows, tile.rows),
         ][:: -1 if self.transposed else 1]
-        other_blocks = ceil_divide(sides[1][1], sides[1][2])
-        for block, extent, largest, multiple in sides:
-            others, all_tasks, own = (Size(f"{block.name} {x}") for x in ("others", "all", "count"))
-            sizes[others] = points_in(product.batch) * _PARTS * other_blocks
-            sizes[all_tasks] = ceil_divide(extent, largest) * others
-            sizes[own] = ceil_divide(ceil_divide(all_tasks, THREADS) * THREADS, others)
-            tiles = Size(f"{block.name} tiles")
-            sizes[tiles], sizes[block] = ceil_divide(extent, own * multiple), tiles * multiple
-            other_blocks = ceil_divide(extent, block)
-        return sizes
+        matrices = points_in(product.batch) * _PARTS
+        return {
+            _PARTS: self.parts,
+            **even_blocks(*first, matrices * ceil_divide(second[1], second[2])),
+            **even_blocks(*second, matrices * ceil_divide(first[1], first[0])),
+        }
 
     @property
     def grid(self) -> Sequence[Index]:
         product = self.product
         rows, columns = points_in(product.rows), points_in(product.columns)
-        blocks = ceil_divide(columns, _COLUMN_BLOCK), ceil_divide(rows, _ROW_BLOCK)
+        blocks = ceil_divide(columns, _COLUMN_BLOCK), ceil_divide(rows, ROW_BLOCK)
         parts = ONE if self.parts is ONE else as_index(_PARTS)
         return [*(axis.extent for axis in product.batch), parts, *blocks]
 
@@ -160,7 +169,7 @@ class Blocked(Schedule):
         pairs = zip(self.product.batch, batch, strict=True)
         positions = {axis: held(out, "batch", at) for axis, at in pairs}
         product, depth = self.product.at(positions), points_in(self.depth.major)
-        rows = held_block(out, down, _ROW_BLOCK, points_in(product.rows))
+        rows = held_block(out, down, ROW_BLOCK, points_in(product.rows))
         columns = held_block(out, across, _COLUMN_BLOCK, points_in(product.columns))
         is_split, terms = at_least(self.grid[-3], 2), Span(ZERO, depth)
         if self.parts is not ONE:
@@ -194,8 +203,21 @@ class Blocked(Schedule):
         ):
             down, at_row, row = rows.over("row")
             across, at_column, column = columns.over("column")
-            totals = {x.components[0]: sums.at(row, column) for x, sums in task.sums.items()}
-            placed = tuple(substitute(replace(x, totals), at_row | at_column) for x in stores)
             axes = (*across, *down) if self.transposed and not is_minor else (*down, *across)
-            nest = nest_of(Kernel(axes, placed), self.target, False)
-            (minor(nest) if is_minor else nest).write_serially(out)
+            self.write_results(task, stores, axes, at_row | at_column, row, column, is_minor)
+
+    def write_results(
+        self,
+        task: Task,
+        stores: Sequence[Store],
+        axes: tuple[Axis, ...],
+        values: Mapping[Axis, Index],
+        row: Index,
+        column: Index,
+        is_minor: bool = False,
+    ) -> None:
+        """Runs the stores over new axes, given the kernel's own and a place among the sums."""
+        totals = {x.components[0]: sums.at(row, column) for x, sums in task.sums.items()}
+        placed = tuple(substitute(replace(store, totals), values) for store in stores)
+        nest = nest_of(Kernel(axes, placed), self.target, False)
+        (minor(nest) if is_minor else nest).write_serially(task.out)

@@ -9,7 +9,8 @@ from functools import cached_property
 
 from aot.cpu.math.legalize import legalized
 from aot.cpu.products.blocked import Blocked, Shape, Task
-from aot.cpu.products.panels import SKEW_BYTES, Block, Panel, copy_rows
+from aot.cpu.products.packing import copy_block
+from aot.cpu.products.panels import SKEW_BYTES, Block, Panel
 from aot.cpu.products.runs import Depth, held, held_block, runs
 from aot.cpu.products.units import lane_bytes, term_of
 from aot.cpu.schedule import folds
@@ -120,8 +121,8 @@ class FewRows(Blocked):
                 pitch = _MOST_TERMS + SKEW_BYTES // operand.dtype.itemsize
                 rows = out.allocate("rows", operand.dtype, MOST_ROWS * pitch)
                 block = Block(operand, product.rows, task.rows, depth, span)
-                copy_rows(out, self.target, block, self.minor_order(depth), rows, pitch)
                 panels[operand] = Panel(rows, ZERO, as_index(pitch), ONE)
+                copy_block(out, self.target, block, self.minor_order(depth), panels[operand])
             with self.width.block(out):
                 for count in self._row_counts(out, task.rows.length, points_in(product.rows)):
                     for reduce in product.reductions:
@@ -220,9 +221,7 @@ class Dots(FewRows):
                     x: place(substitute(value, {axis: column})) for x, value in streamed.items()
                 }
                 for row, total in zip(rows, of_column, strict=True):
-                    own = {
-                        x: panel.masked(row, term, active) for x, panel in block.row_panels.items()
-                    }
+                    own = {x: panel.at(row, term, active) for x, panel in block.row_panels.items()}
                     new = folds.with_term(
                         block.reduce,
                         total,

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from aot.cpu.products.blocked import Blocked, Shape, Task
-from aot.cpu.products.panels import Block, Packer, Panel
+from aot.cpu.products.packing import Packer
+from aot.cpu.products.panels import Block, Panel
 from aot.cpu.products.runs import Depth, held, held_block
 from aot.cpu.products.units import Tiles, Unit, lane_bytes, unit_for
 from aot.cpu.schedule.vectors import Span
@@ -42,7 +43,12 @@ class Packed(Blocked):
         return Shape(self.unit.rows, self.unit.columns)
 
     @property
-    def _most_terms(self) -> int:
+    def walks_taps(self) -> bool:
+        """Whether the innermost loops are the depth's minor axes, not one over all its terms."""
+        return False
+
+    @property
+    def most_terms(self) -> int:
         return self.target.depth_block * self.unit.group
 
     @cached_property
@@ -104,7 +110,7 @@ class Packed(Blocked):
 
     def write_sums(self, task: Task) -> None:
         out, product, unit, depth = task.out, task.product, self.unit, self.depth
-        packer = Packer(out, self.target, unit.group, unit.depth_step, self._most_terms)
+        packer = Packer(out, self.target, unit.group, unit.depth_step, self.most_terms)
         extent = task.terms.length
         length = held(out, "length", self._depth_block(extent, depth.unit))
         # An empty sum has one block too, which stores the identity.
@@ -114,7 +120,7 @@ class Packed(Blocked):
                 Block(unit.packed(x), product.columns, task.columns, depth, span)
                 for x in product.column_operands
             )
-            panels = [self._column_panel(packer, block) for block in blocks]
+            panels = [self.column_panel(task, packer, block) for block in blocks]
             columns = dict(zip(product.column_operands, panels, strict=True))
             rows = {
                 x: Block(unit.packed(x), product.rows, task.rows, depth, span)
@@ -124,21 +130,20 @@ class Packed(Blocked):
 
     def _depth_block(self, extent: Index, terms_each: int) -> Index:
         """Equal blocks of the major axes, if possible of whole steps of the unit."""
-        most = self._most_terms // terms_each
+        most = self.most_terms // terms_each
         step = max(self.unit.group * self.unit.depth_step, 16)
         step //= math.gcd(step, terms_each)
-        step = step if step <= most else 1
+        step = step if step <= most and not self.walks_taps else 1
         count = maximum(ceil_divide(extent, most // step * step), 1)
         return maximum(ceil_divide(extent, count * step), 1) * step
 
-    def _column_panel(self, packer: Packer, block: Block) -> Panel:
-        tile = self.unit.columns
-        panel = block.in_place() if self.unit.group == 1 else None
+    def column_panel(self, task: Task, packer: Packer, block: Block) -> Panel:
+        unit = self.unit
+        panel = block.as_matrix() if unit.group == 1 else None
         # Only scratch has whole vectors at the end of its rows.
         if panel and isinstance(panel.buffer, Scratch) and panel.own_stride is ONE:
-            return replace(panel, tile_stride=as_index(tile))
-        along_depth = block.runs_along_depth
-        return packer.by_columns(block, self.largest_block.columns, tile, along_depth)
+            return replace(panel, tile_stride=as_index(unit.columns))
+        return packer.by_columns(block, self.largest_block.columns, unit.columns, unit.lanes)
 
     def _multiply_rows(
         self,
@@ -154,13 +159,15 @@ class Packed(Blocked):
         with out.loop("strip", ceil_divide(task.rows.length, step)) as strip:
             part = held_block(out, strip, step, task.rows.length)
             here = {x: replace(b, span=part.after(task.rows.begin)) for x, b in blocks.items()}
-            words = held(out, "words", packer.words(next(iter(blocks.values()))))
+            block = next(iter(blocks.values()))
+            words = block.depth_span.length if self.walks_taps else packer.words(block)
+            taps = self.depth.minor if self.walks_taps else ()
             for rows in self._row_panels(task, packer, here, step):
                 for reduce, sums in task.sums.items():
                     left, right = (_used_by(reduce, side) for side in (rows, columns))
                     upcoming = [x for each in left for x in self._upcoming(here[each], step)]
                     sums = replace(sums, start=sums.start + part.begin * sums.own_stride)
-                    counts = part.length, task.columns.length, words
+                    counts = part.length, task.columns.length, held(out, "words", words), taps
                     unit.multiply(
                         out, Tiles(reduce, left, right, *counts, sums, is_first, upcoming)
                     )
@@ -170,7 +177,7 @@ class Packed(Blocked):
     ) -> Iterator[dict[Expr, Panel]]:
         """Once for each way in which a call may get them."""
         unit, block = self.unit, next(iter(blocks.values()))
-        lying = {x: panel for x, each in blocks.items() if (panel := each.in_place())}
+        lying = {x: panel for x, each in blocks.items() if (panel := each.as_matrix())}
         suit = FALSE
         if unit.loads_tiles and all(x in lying and lying[x].depth_stride is ONE for x in blocks):
             # Whole tiles are loaded where they lie, unless they are loaded often enough to align.
@@ -184,7 +191,7 @@ class Packed(Blocked):
 
     def _upcoming(self, block: Block, strip: int) -> list[Panel]:
         """The rows in memory that will be read next, if they are contiguous along the depth."""
-        source = replace(block, value=narrowed(block.value)).in_place()
+        source = replace(block, value=narrowed(block.value)).as_matrix()
         if not source or source.depth_stride is not ONE or isinstance(source.buffer, Scratch):
             return []
         distance = self.unit.rows if self.unit.group == 1 and block.in_place() else strip
@@ -192,17 +199,15 @@ class Packed(Blocked):
 
     def _row_panel(self, packer: Packer, block: Block, most: int) -> Panel:
         unit = self.unit
-        if unit.group == 1 and (panel := block.in_place()):
+        if unit.group == 1 and (panel := block.in_place(self.walks_taps)):
             return panel
         if block.runs_along_depth:
-            return packer.by_rows(block, most, unit.rows if unit.loads_tiles else 1)
-        panel = packer.by_columns(block, most, most, along_depth=False)
-        if not unit.loads_tiles:
-            return panel
-        words = packer.words(block)
-        rows = packer.out.allocate("rows", panel.buffer.dtype, most * self.target.depth_block)
-        packer.transpose(rows, ZERO, panel, as_index(most), words)
-        return Panel(rows, ZERO, words, ONE)
+            panel = packer.by_rows(block, most, unit.rows if unit.loads_tiles else 1)
+        else:
+            panel = packer.by_columns(block, most, most, 1)
+            if unit.loads_tiles:
+                return packer.transposed(panel, most, packer.words(block))
+        return panel.by_taps(block.depth) if self.walks_taps else panel
 
 
 def _used_by(reduce: Reduce, panels: dict[Expr, Panel]) -> dict[Expr, Panel]:

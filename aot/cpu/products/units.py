@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from aot.cpu.math.legalize import legalized
@@ -15,19 +16,18 @@ from aot.cpu.schedule.vectors import Width
 from aot.cpu.target import Target
 from aot.fuse.products.sides import Product, narrowed
 from aot.ir.dtypes import DType
-from aot.ir.expr import FALSE, TRUE, Expr, Load, Parameter, cast, same_index
-from aot.ir.index import ONE, ZERO, Index, ceil_divide, minimum
+from aot.ir.expr import FALSE, TRUE, Expr, Parameter, cast, load, same_index
+from aot.ir.index import ONE, ZERO, Axis, Index, IndexLike, ceil_divide, minimum
 from aot.ir.node import replace as replace_nodes
 from aot.ir.node import substitute
 from aot.ir.reduce import Reduce, Values
 from aot.loops.builder import Builder
 from aot.loops.statements import Write
-from aot.loops.tiles import reinterpreted
+from aot.loops.tiles import Local, reinterpreted
 
-# The rows of a tile of vectors. With its columns they leave a few registers for the operands.
-_ROWS = 6
 # The lines that one step of AMX has time to prefetch.
 _MOST_FETCHED = 8
+_MOST_UNROLLED = 8
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,9 @@ class Tiles:
     column_panels: Mapping[Expr, Panel]
     rows: Index
     columns: Index
+    # The loops along the depth: one of so many steps, and within it one for each axis.
     words: Index
+    taps: tuple[Axis, ...]
     # Its own stride is from row to row. It has room for whole tiles.
     sums: Panel
     # Whether `sums` holds nothing yet.
@@ -54,6 +56,8 @@ class Unit(ABC):
     target: Target
     rows: int
     columns: int
+    # It reads so many columns at once.
+    lanes: int
     # The elements in a word, and the multiple of words to which zeros pad the depth.
     group: int = 1
     depth_step: int = 1
@@ -72,17 +76,18 @@ class Unit(ABC):
     def terms_in_a_nanosecond(self) -> int: ...
 
 
-def unit_for(product: Product, target: Target) -> Unit:
+def unit_for(product: Product, target: Target, counts_channels: bool = False) -> Unit:
+    """The sums take three quarters of the registers. Channels come in multiples of 4 or 8."""
     operands = [narrowed(x) for x in (*product.row_operands, *product.column_operands)]
     dtypes = {x.dtype for x in operands} if all(map(product.factors, product.reductions)) else set()
     if target.has_amx and dtypes in ({DType.bfloat16}, {DType.int8}):
         group = 4 // operands[0].dtype.itemsize
-        return MatrixUnit(target, AMX_SIDE, AMX_SIDE, group, AMX_WORDS, loads_tiles=True)
-    size = lane_bytes(product)
-    columns = target.register_bytes // size * (target.registers // 8)
+        return MatrixUnit(target, AMX_SIDE, AMX_SIDE, AMX_SIDE, group, AMX_WORDS, loads_tiles=True)
+    lanes, copies = target.register_bytes // lane_bytes(product), target.registers // 8
     if dtypes == {DType.int8}:
-        return PairUnit(target, _ROWS, columns, group=2)
-    return VectorUnit(target, _ROWS, columns)
+        return PairUnit(target, 6, copies * lanes, lanes, group=2)
+    rows, copies = (target.registers // 4, 3) if counts_channels else (6, copies)
+    return VectorUnit(target, rows, copies * lanes, lanes)
 
 
 def lane_bytes(product: Product) -> int:
@@ -104,61 +109,92 @@ class VectorUnit(Unit):
 
     @property
     def _width(self) -> Width:
-        copies = self.target.registers // 8
-        lanes = self.columns // copies
-        return Width(lanes, self.target.register_bytes // lanes, copies)
+        lanes = self.lanes
+        return Width(lanes, self.target.register_bytes // lanes, self.columns // lanes)
 
     @property
     def terms_in_a_nanosecond(self) -> int:
-        return 4 * self._width.lanes * self.group
+        return 4 * self.lanes * self.group
 
     def multiply(self, out: Builder, tiles: Tiles) -> None:
         width = self._width
         with width.block(out), out.loop("rows", ceil_divide(tiles.rows, self.rows)) as row_tile:
             first = row_tile * self.rows
+            # The last tile repeats its last row.
+            numbers = [minimum(first + at, tiles.rows - 1) for at in range(self.rows)]
+            rows = [{x: at.row(out, n) for x, at in tiles.row_panels.items()} for n in numbers]
             with out.loop("columns", ceil_divide(tiles.columns, self.columns)) as tile:
-                vectors = minimum(
-                    ceil_divide(tiles.columns - tile * self.columns, width.lanes), width.copies
-                )
+                left = ceil_divide(tiles.columns - tile * self.columns, width.lanes)
+                vectors = held(out, "vectors", minimum(left, width.copies))
+                ahead = self._rows_to_prefetch(out, tiles, first, tile)
                 for copies in range(width.copies, 0, -1):
                     with out.only_if(self._takes(tiles.columns, vectors, copies)):
-                        self._tile(out, tiles, replace(width, copies=copies), first, tile)
+                        part = replace(width, copies=copies)
+                        totals = self._tile(out, tiles, part, rows, tile, ahead)
+                        self._keep(out, tiles, part, totals, first, tile)
 
     def _takes(self, columns: Index, vectors: Index, copies: int) -> Expr:
         """Whether a tile has so many vectors. Only the last can have fewer than all."""
-        width = self._width
-        rest = ceil_divide(columns % self.columns, width.lanes).constant
-        is_possible = copies == width.copies or rest in (None, copies)
+        rest = ceil_divide(columns % self.columns, self.lanes).constant
+        is_possible = copies == self._width.copies or rest in (None, copies)
         return same_index(vectors, copies) if is_possible else FALSE
 
-    def _tile(self, out: Builder, tiles: Tiles, width: Width, first: Index, tile: Index) -> None:
-        how = legal_combiner(tiles.reduce.combiner, self.target)
-        totals = [out.declare("sum", how.identity, width.tile) for _ in range(self.rows)]
-        # The last tile repeats its last row.
-        rows = [minimum(first + at, tiles.rows - 1) for at in range(self.rows)]
-        out.let(*rows)
-        ahead = self._rows_to_prefetch(out, tiles, first, tile)
-        with out.loop("k", tiles.words, unroll=2) as k:
+    def _tile(
+        self,
+        out: Builder,
+        tiles: Tiles,
+        width: Width,
+        rows: Sequence[Mapping[Expr, Panel]],
+        tile: Index,
+        ahead: Sequence[Panel],
+    ) -> list[tuple[Local, ...]]:
+        totals = [out.declare("sum", tiles.reduce.combiner.identity, width.tile) for _ in rows]
+        # Only the widest tile runs often enough to be worth unrolling.
+        last_trips = [x.extent.constant or 1 for x in tiles.taps] or [2]
+        unroll = min(last_trips[-1], _MOST_UNROLLED) if width == self._width else 1
+        with ExitStack() as stack:
+            extents = [tiles.words, *(tap.extent for tap in tiles.taps)]
+            k, *taps = [
+                stack.enter_context(out.loop("k", extent, unroll if at == len(extents) else 1))
+                for at, extent in enumerate(extents, 1)
+            ]
+            at_taps = dict(zip(tiles.taps, taps, strict=True))
+
+            def word(panel: Panel, own: IndexLike, tile: IndexLike = 0) -> Expr:
+                offset = panel.offset(own, k, tile) + substitute(panel.taps, at_taps)
+                return load(panel.buffer, (offset,))
+
             out.add(*(Prefetch(x.buffer, x.start + k * self.group, 1) for x in ahead))
-            vectors = {x: at.at(width.slot, k, tile) for x, at in tiles.column_panels.items()}
+            vectors = {x: word(at, width.slot, tile) for x, at in tiles.column_panels.items()}
             for row, total in zip(rows, totals, strict=True):
-                scalars = {x: at.at(row, k) for x, at in tiles.row_panels.items()}
+                scalars = {x: word(at, 0) for x, at in row.items()}
                 out.assign(total, self._accumulated(tiles.reduce, total, scalars | vectors))
-        column = tile * self.columns + width.slot
-        sums = [tiles.sums.at(first + at, column) for at in range(self.rows)]
+        return totals
+
+    def _keep(
+        self,
+        out: Builder,
+        tiles: Tiles,
+        width: Width,
+        totals: Sequence[tuple[Local, ...]],
+        first: Index,
+        tile: Index,
+    ) -> None:
+        how, sums = legal_combiner(tiles.reduce.combiner, self.target), tiles.sums
+        corner = held(out, "corner", sums.offset(first, tile * self.columns))
+        offsets = [corner + sums.own_stride * at + width.slot for at in range(self.rows)]
         with out.only_if(~tiles.is_first):
-            for total, old in zip(totals, sums, strict=True):
-                out.assign(total, how([old], total))
-        for (value,), place in zip(totals, sums, strict=True):
-            assert isinstance(place, Load)
-            out.store(Write(tiles.sums.buffer, place.index[0], value, TRUE, width.tile))
+            for total, offset in zip(totals, offsets, strict=True):
+                out.assign(total, how([load(sums.buffer, (offset,))], total))
+        for total, offset in zip(totals, offsets, strict=True):
+            out.store(Write(sums.buffer, offset, total[0], TRUE, width.tile))
 
     def _rows_to_prefetch(
         self, out: Builder, tiles: Tiles, first: Index, tile: Index
     ) -> list[Panel]:
         """Each tile of columns fetches some."""
         count = self.target.prefetched_rows
-        row = first + tile % (self.rows // count) * count
+        row = first + tile % ceil_divide(self.rows, count) * count
         return [
             replace(panel, start=held(out, "ahead", panel.start + (row + at) * panel.own_stride))
             for panel in tiles.upcoming

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 
+from aot.cpu.products.banded import Banded
 from aot.cpu.products.blocked import Blocked
 from aot.cpu.products.chain import ByRows
 from aot.cpu.products.dead_columns import skipping_dead_columns
@@ -55,6 +56,8 @@ def product_variants(
         pays = isinstance(few_rows, Dots) and depth >= _SHORT_DOT and count >= _FEW_DOTS
         return list(reachable(_by_parts("one row", TRUE, few_rows))) if few_rows and pays else []
     packed = Packed(_target_for([product], target), kernel, _keeps_weights_in_place(product))
+    if (banded := Banded(packed.target, kernel, False)).is_legal():
+        return [Variant("any size", TRUE, (banded,))]
     variants = _by_parts("any size", TRUE, packed)
     if few_rows and target.is_tuned:
         is_few = TRUE if has_few_rows else at_least(MOST_ROWS, points_in(product.rows))

@@ -270,7 +270,9 @@ class DownColumns(Nest):
                     task.columns.length,
                 )
                 task.out.add(
-                    Transpose(task.tiles[access], ZERO, array, corner(offset), *shape, fills)
+                    Transpose(
+                        task.tiles[access], ZERO, array, corner(offset), *shape, shape[-1], fills
+                    )
                 )
 
         # Totals come from their strips, so what their reductions loaded is not needed again.

@@ -116,7 +116,11 @@ class AcrossPlanes(Nest):
                 for x in (x for x in tiles if x in buffers):
                     pitch = self._pitch(x)
                     shape = pitch, pitch, as_index(span)
-                    out.add(Transpose(tiles[x], ZERO, memory_of(x), first * pitch, *shape, fills))
+                    out.add(
+                        Transpose(
+                            tiles[x], ZERO, memory_of(x), first * pitch, *shape, shape[-1], fills
+                        )
+                    )
 
             move(self.kernel.reads, True)
             self._write_plane(out, self._on_tiles(tiles))

@@ -47,7 +47,7 @@ class Product:
         return Product(self.kernel, self.batch, self.columns, self.rows, *operands)
 
     def at(self, positions: Mapping[Axis, Index]) -> Product:
-        """One matrix of the batch."""
+        """At one point of the batch's axes, and maybe of some of the columns'."""
         summed = [Axis(x.name, substitute(x.extent, positions)) for x in self.summed]
         values = {**positions, **dict(zip(self.summed, map(as_index, summed), strict=True))}
         outer = [axis for axis in self.kernel.outer if axis not in positions]
@@ -56,7 +56,8 @@ class Product:
             for side in (self.row_operands, self.column_operands)
         )
         kernel = reindex(self.kernel, values, outer, summed)
-        return Product(kernel, (), self.rows, self.columns, *operands)
+        columns = tuple(axis for axis in self.columns if axis not in positions)
+        return Product(kernel, (), self.rows, columns, *operands)
 
     def factors(self, reduce: Reduce) -> tuple[Expr, Expr] | None:
         """The row and the column operand, if a matrix unit may sum their unrounded products."""

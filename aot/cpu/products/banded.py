@@ -1,0 +1,253 @@
+"""Convolutions. A band of the image is padded once, and every tap reads it at an offset.
+
+The lanes run along the band's rows laid end to end, so the few columns of its padding are computed
+too, and dropped. A stride's phases are stored apart, so that every tap's vectors are contiguous.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from aot.cpu.products.blocked import ROW_BLOCK, Shape, Task, even_blocks
+from aot.cpu.products.packed import Packed
+from aot.cpu.products.packing import Packer
+from aot.cpu.products.panels import Block, Panel
+from aot.cpu.products.runs import Depth, held, held_block, runs
+from aot.cpu.products.units import Unit, unit_for
+from aot.cpu.schedule.axes import Axes
+from aot.cpu.schedule.variants import nest_of
+from aot.cpu.schedule.vectors import Span
+from aot.fuse.inline import only_where
+from aot.ir.expr import Expr, all_of, at_least, load
+from aot.ir.index import (
+    ONE,
+    ZERO,
+    Axis,
+    Index,
+    IndexLike,
+    Size,
+    as_index,
+    ceil_divide,
+    maximum,
+    place_in,
+    points_in,
+    product,
+    ravel,
+)
+from aot.ir.kernel import Kernel, filling
+from aot.ir.node import find, substitute
+from aot.ir.printer import index_text
+from aot.loops.builder import Builder
+
+# The places in a band, and how far past its outputs a window may reach along a row.
+_BAND, _MOST_HALO = 576, 64
+_MOST_STRIDE = 4
+_HEIGHT, _WIDTH, _BANDS = Size("band height"), Size("band width"), Size("bands")
+
+
+@dataclass(frozen=True)
+class Window:
+    """The operand depends on two axes only through `stride * output + dilation * tap`."""
+
+    output: Axis
+    tap: Axis
+    # One of these is 1.
+    stride: int
+    dilation: int
+
+    @property
+    def reach(self) -> int:
+        return self.dilation * ((self.tap.extent.constant or 1) - 1)
+
+    @property
+    def halo(self) -> int:
+        """The places of each phase, beyond one for each output."""
+        return self.reach // self.stride
+
+
+def _window(value: Expr, output: Axis, taps: Sequence[Axis]) -> Window | None:
+    indices = find(Index, value)
+    for tap in taps:
+        slopes = [(x.linear_in(output), x.linear_in(tap)) for x in indices]
+        pairs = [
+            (a[0], b[0])
+            for a, b in slopes
+            if a and b and not (a[0].free | b[0].free) & {output, tap}
+        ]
+        ratios = [(n, 1) for n in range(1, _MOST_STRIDE + 1)] + [
+            (1, n) for n in range(2, _MOST_HALO)
+        ]
+        for stride, dilation in ratios if len(pairs) == len(slopes) and tap in value.free else ():
+            if all(a * dilation is b * stride for a, b in pairs):
+                window = Window(output, tap, stride, dilation)
+                return window if 0 < window.halo <= _MOST_HALO else None
+    return None
+
+
+@dataclass(frozen=True)
+class _Band(Task):
+    # The outputs along each window's axis.
+    spans: Sequence[Span]
+
+
+@dataclass(frozen=True)
+class Banded(Packed):
+    @cached_property
+    def unit(self) -> Unit:
+        return unit_for(self.product, self.target, counts_channels=True)
+
+    @cached_property
+    def depth(self) -> Depth:
+        return Depth.of(self.product.summed, self.target.depth_block)
+
+    @cached_property
+    def _windows(self) -> tuple[Window, ...]:
+        """Along the last axis of the columns, and if possible the one before."""
+        found: tuple[Window, ...] = ()
+        for axis in reversed(self.product.columns[-2:]):
+            taps = [x for x in reversed(self.depth.minor) if x not in (each.tap for each in found)]
+            if not (window := _window(self.product.column_operands[0], axis, taps)):
+                break
+            found = (window, *found)
+        return found
+
+    def is_legal(self) -> bool:
+        if not super().is_legal() or len(self.product.column_operands) > 1:
+            return False
+        return len(self.depth.major) == 1 and bool(self._windows)
+
+    @property
+    def walks_taps(self) -> bool:
+        return self.unit.group == 1
+
+    @property
+    def parts(self) -> Index:
+        return ONE
+
+    @cached_property
+    def largest_block(self) -> Shape:
+        tile = self.tile
+        rows = min(points_in(self.product.rows).constant or 128, 128)
+        return Shape(-(-rows // tile.rows) * tile.rows, -(-_BAND // tile.columns) * tile.columns)
+
+    @property
+    def _images(self) -> Sequence[Axis]:
+        """The axes of which a task takes one point."""
+        return (*self.product.batch, *self.product.columns[: -len(self._windows)])
+
+    @property
+    def sizes(self) -> Mapping[Size, Index]:
+        *down, across = self._windows
+        width, widest = across.output.extent, _BAND // (4 if down else 1) - across.halo
+        sizes = {Size("bands across"): ceil_divide(width, widest)}
+        sizes[_WIDTH] = ceil_divide(width, Size("bands across"))
+        sizes[_BANDS] = points_in(self._images) * ceil_divide(width, _WIDTH)
+        rows, most, bands = points_in(self.product.rows), self.largest_block.rows, as_index(_BANDS)
+        # Rows are divided further only where an image has too few bands for the threads.
+        for window in down:
+            height, highest = window.output.extent, Size("highest band")
+            sizes[highest] = as_index(_BAND) // (_WIDTH + across.halo)
+            sizes[_HEIGHT] = ceil_divide(height, maximum(ceil_divide(height, highest), 1))
+            bands *= ceil_divide(height, _HEIGHT)
+        return sizes | even_blocks(ROW_BLOCK, rows, most, self.tile.rows, bands)
+
+    @property
+    def _band_sizes(self) -> Sequence[Size]:
+        return (_HEIGHT, _WIDTH)[-len(self._windows) :]
+
+    @property
+    def grid(self) -> Sequence[Index]:
+        pairs = zip(self._windows, self._band_sizes, strict=True)
+        bands = (ceil_divide(window.output.extent, size) for window, size in pairs)
+        rows = ceil_divide(points_in(self.product.rows), ROW_BLOCK)
+        return [*(axis.extent for axis in self._images), *bands, rows]
+
+    def __str__(self) -> str:
+        window = " x ".join(index_text(x.tap.extent) for x in self._windows)
+        return f"padded bands for {window} taps, in tiles of {self.tile.rows} x {self.tile.columns}"
+
+    def write_task(self, out: Builder, task: Sequence[Index]) -> None:
+        images, windows = self._images, self._windows
+        one = self.product.at(
+            {x: held(out, "image", at) for x, at in zip(images, task, strict=False)}
+        )
+        numbers = zip(task[len(images) :], self._band_sizes, windows, strict=False)
+        spans = [held_block(out, n, size, window.output.extent) for n, size, window in numbers]
+        rows = held_block(out, task[-1], ROW_BLOCK, points_in(one.rows))
+        lengths = self._padded_lengths(spans)
+        count = held(out, "count", ravel([x.length - 1 for x in spans], lengths) + 1)
+        terms, sums = Span(ZERO, points_in(self.depth.major)), self.allocate_sums(out, one)
+        band = _Band(out, one, rows, Span(ZERO, count), terms, sums, spans)
+        self.write_sums(band)
+        with runs(out, one.rows, rows) as run:
+            down, values, row = run.over("row")
+            across = [Axis(f"output{at}", span.length) for at, span in enumerate(spans)]
+            values |= {
+                x.output: span.begin + at
+                for x, span, at in zip(windows, spans, across, strict=True)
+            }
+            self.write_results(
+                band, one.kernel.stores, (*down, *across), values, row, ravel(across, lengths)
+            )
+
+    def _padded_lengths(self, spans: Sequence[Span]) -> list[Index]:
+        return [span.length + x.halo for x, span in zip(self._windows, spans, strict=True)]
+
+    def column_panel(self, task: Task, packer: Packer, block: Block) -> Panel:
+        assert isinstance(task, _Band)
+        panel = self._padded(task, packer, block)
+        if self.walks_taps:
+            return panel
+        (channel,), place = self.depth.major, Axis("place", task.columns.length)
+        value = load(panel.buffer, (panel.offset(place, channel) + panel.taps,))
+        channels = Span(ZERO, block.depth_span.length)
+        return super().column_panel(
+            task, packer, Block(value, (place,), task.columns, self.depth, channels)
+        )
+
+    def _padded(self, band: _Band, packer: Packer, block: Block) -> Panel:
+        """Some channels of the band. Each has a plane for every phase, and every other tap."""
+        out, windows, lengths = band.out, self._windows, self._padded_lengths(band.spans)
+        others = [x for x in self.depth.minor if x not in (each.tap for each in windows)]
+        phases = [Axis(f"phase{at}", as_index(x.stride)) for at, x in enumerate(windows)]
+        places = [Axis(f"place{at}", length) for at, length in enumerate(lengths)]
+        channel = Axis("channel", block.depth_span.length)
+        planes, area = (*others, *phases), held(out, "area", product(lengths))
+        values: dict[Axis, IndexLike] = {self.depth.major[0]: block.depth_span.begin + channel}
+        inside = []
+        for window, span, phase, place in zip(windows, band.spans, phases, places, strict=True):
+            at = place * window.stride + phase
+            if window.dilation == 1:
+                values |= {window.output: span.begin, window.tap: at}
+            else:
+                values |= {window.output: span.begin + at, window.tap: ZERO}
+            if (window.reach + 1) % window.stride:  # the last phases are one place shorter
+                inside.append(at_least((span.length - 1) * window.stride + window.reach, at))
+        value = only_where(
+            substitute(block.value, {x: as_index(at) for x, at in values.items()}), all_of(*inside)
+        )
+        most_area = _BAND + sum(x.halo for x in windows[:-1]) * (_BAND // 4) + self.tile.columns
+        most = self.most_terms // self.depth.unit * points_in(planes) * most_area
+        memory = out.allocate("band", value.dtype, most)
+        offset = place_in((channel, *planes)) * area + place_in(places)
+        kernel = Kernel((channel, *planes, *places), (filling(memory, (), (offset,), value),))
+        nest_of(kernel, self.target, False, Axes(places[-1])).write_serially(out)
+        # The last tile's vectors reach past the last plane.
+        end = Panel(memory, points_in((channel, *planes)) * area, ZERO, ONE)
+        packer.zero(end, 0, 1, 0, self.unit.lanes)
+        shifts = [x.dilation * x.tap for x in windows]
+        plane = ravel(
+            [*others, *(at % x.stride for at, x in zip(shifts, windows, strict=True))],
+            [x.extent for x in planes],
+        )
+        within = ravel([at // x.stride for at, x in zip(shifts, windows, strict=True)], lengths)
+        return Panel(
+            memory,
+            ZERO,
+            ONE,
+            points_in(planes) * area,
+            as_index(self.tile.columns),
+            plane * area + within,
+        )

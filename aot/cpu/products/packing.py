@@ -1,0 +1,170 @@
+"""Packing: a block of an operand, with its prologue evaluated, laid out for a register tile."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from aot.cpu.nodes import Transpose
+from aot.cpu.products.panels import SKEW_BYTES, Block, Panel
+from aot.cpu.products.runs import held, held_block, runs
+from aot.cpu.schedule.axes import unroll_short_axes
+from aot.cpu.schedule.variants import minor, nest_of
+from aot.cpu.schedule.vectors import Width
+from aot.cpu.target import Target
+from aot.fuse.loops import merge_axes
+from aot.ir.dtypes import DType, unsigned
+from aot.ir.expr import TRUE, at_least, bitcast, cast, const, joined
+from aot.ir.index import ONE, ZERO, Axis, Index, IndexLike, as_index, ceil_divide, place_in
+from aot.ir.kernel import Kernel, filling
+from aot.ir.node import substitute
+from aot.ir.ops import Op
+from aot.loops.builder import Builder
+from aot.loops.statements import Write
+from aot.loops.tiles import reinterpreted
+
+# So many terms at a time are interleaved into words, while they are in the first cache.
+_INTERLEAVED_TERMS = 16
+
+
+@dataclass(frozen=True)
+class Packer:
+    out: Builder
+    target: Target
+    # The elements in a word, and the multiple of words to which zeros pad the depth.
+    group: int
+    depth_step: int
+    most_terms: int
+
+    def words(self, block: Block) -> Index:
+        return ceil_divide(block.terms, self.group * self.depth_step) * self.depth_step
+
+    def by_rows(self, block: Block, most: int, multiple: int) -> Panel:
+        """Contiguous along the depth. Rows of zeros follow, up to a multiple."""
+        dtype, count = block.value.dtype, block.span.length
+        pitch = self.most_terms + SKEW_BYTES // dtype.itemsize
+        rows = Panel(self.out.allocate("rows", dtype, most * pitch), ZERO, as_index(pitch), ONE)
+        padded = self.words(block) * self.group
+        self.zero(rows, 0, count, block.terms, padded)
+        self.zero(rows, count, _rounded_up(count, multiple), 0, padded)
+        copy_block(self.out, self.target, block, block.depth.minor, rows)
+        words = reinterpreted(rows.buffer, self._word_dtype(dtype))
+        return Panel(words, ZERO, as_index(pitch // self.group), ONE)
+
+    def by_columns(self, block: Block, most: int, tile: int, multiple: int) -> Panel:
+        """Contiguous along the block's own axes. Columns of zeros follow, up to a multiple."""
+        along_depth = block.runs_along_depth
+        if self.group == 1 and not along_depth:
+            return self._plain_columns(block, most, self.most_terms, tile, multiple)
+        dtype = self._word_dtype(block.value.dtype)
+        size = self.most_terms // self.group * tile + SKEW_BYTES // dtype.itemsize
+        memory = self.out.allocate("panel", dtype, most // tile * size)
+        tiles = Panel(memory, ZERO, ONE, as_index(tile), as_index(size))
+        if along_depth:
+            self._transpose_into(tiles, block, tile, multiple)
+        else:
+            self._interleave_into(tiles, block, most, tile)
+        return tiles
+
+    def transposed(self, columns: Panel, count: int, words: Index) -> Panel:
+        """One tile of columns, as rows."""
+        pitch = self.most_terms // self.group + SKEW_BYTES // 4
+        rows = self.out.allocate("rows", columns.buffer.dtype, count * pitch)
+        shape = as_index(count), words, as_index(pitch)
+        self.out.add(
+            Transpose(rows, ZERO, columns.buffer, ZERO, columns.depth_stride, *shape, True)
+        )
+        return Panel(rows, ZERO, as_index(pitch), ONE)
+
+    def zero(
+        self, panel: Panel, top: IndexLike, bottom: IndexLike, left: IndexLike, right: IndexLike
+    ) -> None:
+        """Some of a panel's rows, from one place along the depth to another."""
+        out, height, width = self.out, as_index(bottom) - top, as_index(right) - left
+        with out.only_if(at_least(height, 1) & at_least(width, 1)):
+            row, at = (
+                Axis(name, held(out, name, n)) for name, n in (("own", height), ("k", width))
+            )
+            start = held(out, "corner", panel.offset(top, left))
+            offset = start + row * panel.own_stride + at * panel.depth_stride
+            store = filling(panel.buffer, (), (offset,), const(0, panel.buffer.dtype))
+            kernel = Kernel((row, at) if panel.depth_stride is ONE else (at, row), (store,))
+            minor(nest_of(kernel, self.target, False)).write_serially(out)
+
+    def _word_dtype(self, dtype: DType) -> DType:
+        return dtype if self.group == 1 else unsigned(dtype.itemsize * self.group)
+
+    def _plain_columns(
+        self, block: Block, most: int, terms: int, tile: int, multiple: int
+    ) -> Panel:
+        dtype, count = block.value.dtype, block.span.length
+        pitch = most + SKEW_BYTES // dtype.itemsize
+        memory = self.out.allocate("columns", dtype, terms * pitch)
+        columns = Panel(memory, ZERO, ONE, as_index(pitch), as_index(tile))
+        self.zero(columns, count, _rounded_up(count, multiple), 0, block.terms)
+        copy_block(self.out, self.target, block, block.depth.minor, columns)
+        return columns
+
+    def _transpose_into(self, tiles: Panel, block: Block, tile: int, step: int) -> None:
+        """A few columns at a time are evaluated as rows, which stay in the first cache."""
+        out = self.out
+        with out.loop("group", ceil_divide(block.span.length, step)) as number:
+            span = held_block(out, number, step, block.span.length).after(block.span.begin)
+            rows = self.by_rows(replace(block, span=span), step, step)
+            start = tiles.offset(number % (tile // step) * step, 0, number // (tile // step))
+            shape = self.words(block), as_index(step), tiles.depth_stride
+            out.add(
+                Transpose(tiles.buffer, start, rows.buffer, ZERO, rows.own_stride, *shape, True)
+            )
+
+    def _interleave_into(self, tiles: Panel, block: Block, most: int, tile: int) -> None:
+        out, group, unit = self.out, self.group, block.depth.unit
+        step, count = max(_INTERLEAVED_TERMS // unit // group, 1) * group, block.span.length
+        lanes = math.gcd(self.target.register_bytes // 4, tile)
+        width = Width(lanes, 4, tile // lanes)
+        with out.loop("terms", ceil_divide(block.depth_span.length, step)) as number:
+            span = held_block(out, number, step, block.depth_span.length)
+            some = replace(block, depth_span=span.after(block.depth_span.begin))
+            plain, words = (
+                self._plain_columns(some, most, step * unit, tile, tile),
+                ceil_divide(some.terms, group),
+            )
+            self.zero(plain, 0, _rounded_up(count, tile), some.terms, words * group)
+            with (
+                width.block(out),
+                out.loop("tile", ceil_divide(count, tile)) as at,
+                out.loop("word", words) as word,
+            ):
+                parts = (plain.at(at * tile + width.slot, word * group + n) for n in range(group))
+                bits = [cast(bitcast(x, unsigned(x.dtype.itemsize)), DType.uint32) for x in parts]
+                value = joined(Op.OR, [x << 32 // group * n for n, x in enumerate(bits)])
+                offset = tiles.offset(width.slot, number * (step * unit // group) + word, at)
+                out.store(Write(tiles.buffer, offset, value, TRUE, width.tile))
+        with out.loop("tile", ceil_divide(count, tile)) as at:
+            one = replace(tiles, start=at * tiles.tile_stride)
+            self.zero(one, 0, tile, ceil_divide(block.terms, group), self.words(block))
+
+
+def copy_block(
+    out: Builder, target: Target, block: Block, order: Sequence[Axis], to: Panel
+) -> None:
+    """Evaluates a block, with its minor axes in the given order."""
+    depth = block.depth
+    with (
+        out.only_if(at_least(block.terms, 1)),
+        runs(out, block.own, block.span) as rows,
+        runs(out, depth.major, block.depth_span) as terms,
+    ):
+        (own, at_row, row), (summed, at_term, term) = rows.over("own"), terms.over("term")
+        offset = to.offset(row, term * depth.unit + place_in(order))
+        store = filling(to.buffer, (), (offset,), substitute(block.value, at_row | at_term))
+        deep = (*summed, *depth.minor)
+        kernel = merge_axes(
+            Kernel((*own, *deep) if to.depth_stride is ONE else (*deep, *own), (store,))
+        )
+        nest_of(unroll_short_axes(kernel), target, False).write_serially(out)
+
+
+def _rounded_up(count: Index, multiple: int) -> Index:
+    return ceil_divide(count, multiple) * multiple
