@@ -22,6 +22,8 @@ _ROUND_TRIP = 48
 _ROUND_TRIP_IN_STEP = 160
 # A value that is read many times over is recomputed only if it costs no more than this.
 _CHEAP = 12
+# A load and a cast.
+_PLAIN = 3
 # A product unpacks quantized weights as it reads them, if that costs no more than this.
 _MOST_DEQUANTIZING = 64
 # Inlining composes indices, masks and values. These bound the work on any one kernel, and the depth
@@ -67,6 +69,10 @@ class _Access:
         long_axes = [axis for axis in self.domain if axis.extent is not ONE]
         is_window = any(len(axes_of(at)) > 1 for at in self.load.index)
         return is_product and not (is_window or self.load.free.issuperset(long_axes))
+
+    @property
+    def is_same_for_all_terms(self) -> bool:
+        return self._is_term and self.load.free.isdisjoint(self.domain[len(self.reader.shape) :])
 
     @property
     def is_unwieldy(self) -> bool:
@@ -160,6 +166,8 @@ def _is_worth_storing(body: Expr, cost: int, accesses: Sequence[_Access]) -> boo
     if isinstance(body, Load) and len(find(Load, body)) == 1:
         return False
     operands = [access for access in accesses if access.is_operand]
+    if cost > _PLAIN and any(access.is_same_for_all_terms for access in operands):
+        return True  # packing would compute it again for every term
     if operands and cost <= _MOST_DEQUANTIZING and is_dequantized(body):
         accesses = [access for access in accesses if not access.is_operand]
     elif operands and isinstance(body, Round):

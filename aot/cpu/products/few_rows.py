@@ -303,6 +303,7 @@ class Streams(FewRows):
                 rows = [held(out, "row", row) for row in tile.rows]
                 for trip in vector_loop(out, Placement(), axis, columns, width):
                     totals = [out.declare("sum", how.identity, trip.width.tile) for _ in rows]
+                    out.let(*trip.place.invariants([*block.streamed.values()]))
                     with out.loop("k", terms.length) as k:
                         place = trip.place.within({summed: block.span.begin + terms.begin + k})
                         vectors = {x: place(value) for x, value in block.streamed.items()}

@@ -24,8 +24,7 @@ from aot.loops.builder import Builder
 from aot.loops.statements import Write
 from aot.loops.tiles import reinterpreted
 
-# So many terms at a time are interleaved into words, while they are in the first cache.
-_INTERLEAVED_TERMS = 16
+_STREAMS = 16
 
 
 @dataclass(frozen=True)
@@ -53,18 +52,15 @@ class Packer:
         return Panel(words, ZERO, as_index(pitch // self.group), ONE)
 
     def by_columns(self, block: Block, most: int, tile: int, multiple: int) -> Panel:
-        """Contiguous along the block's own axes. Columns of zeros follow, up to a multiple."""
-        along_depth = block.runs_along_depth
-        if self.group == 1 and not along_depth:
-            return self._plain_columns(block, most, self.most_terms, tile, multiple)
+        """Tile after tile, each contiguous along its own axes. Zeros pad those to a multiple."""
         dtype = self._word_dtype(block.value.dtype)
         size = self.most_terms // self.group * tile + SKEW_BYTES // dtype.itemsize
         memory = self.out.allocate("panel", dtype, most // tile * size)
         tiles = Panel(memory, ZERO, ONE, as_index(tile), as_index(size))
-        if along_depth:
+        if block.runs_along_depth:
             self._transpose_into(tiles, block, tile, multiple)
         else:
-            self._interleave_into(tiles, block, most, tile)
+            self._copy_into(tiles, block, tile, multiple)
         return tiles
 
     def transposed(self, columns: Panel, count: int, words: Index) -> Panel:
@@ -95,17 +91,6 @@ class Packer:
     def _word_dtype(self, dtype: DType) -> DType:
         return dtype if self.group == 1 else unsigned(dtype.itemsize * self.group)
 
-    def _plain_columns(
-        self, block: Block, most: int, terms: int, tile: int, multiple: int
-    ) -> Panel:
-        dtype, count = block.value.dtype, block.span.length
-        pitch = most + SKEW_BYTES // dtype.itemsize
-        memory = self.out.allocate("columns", dtype, terms * pitch)
-        columns = Panel(memory, ZERO, ONE, as_index(pitch), as_index(tile))
-        self.zero(columns, count, _rounded_up(count, multiple), 0, block.terms)
-        copy_block(self.out, self.target, block, block.depth.minor, columns)
-        return columns
-
     def _transpose_into(self, tiles: Panel, block: Block, tile: int, step: int) -> None:
         """A few columns at a time are evaluated as rows, which stay in the first cache."""
         out = self.out
@@ -118,32 +103,45 @@ class Packer:
                 Transpose(tiles.buffer, start, rows.buffer, ZERO, rows.own_stride, *shape, True)
             )
 
-    def _interleave_into(self, tiles: Panel, block: Block, most: int, tile: int) -> None:
+    def _copy_into(self, tiles: Panel, block: Block, tile: int, multiple: int) -> None:
+        """A few terms at a time go into every tile, so that memory is read in long streams."""
         out, group, unit = self.out, self.group, block.depth.unit
-        step, count = max(_INTERLEAVED_TERMS // unit // group, 1) * group, block.span.length
-        lanes = math.gcd(self.target.register_bytes // 4, tile)
-        width = Width(lanes, 4, tile // lanes)
-        with out.loop("terms", ceil_divide(block.depth_span.length, step)) as number:
-            span = held_block(out, number, step, block.depth_span.length)
-            some = replace(block, depth_span=span.after(block.depth_span.begin))
-            plain, words = (
-                self._plain_columns(some, most, step * unit, tile, tile),
-                ceil_divide(some.terms, group),
+        step, count = max(_STREAMS // unit // group, 1) * group, block.span.length
+        plain = out.allocate("plain", block.value.dtype, step * unit * tile) if group > 1 else None
+        with (
+            out.loop("terms", ceil_divide(block.depth_span.length, step)) as number,
+            out.loop("tile", ceil_divide(count, tile)) as at,
+        ):
+            terms = held_block(out, number, step, block.depth_span.length)
+            span = held_block(out, at, tile, count).after(block.span.begin)
+            some = replace(block, span=span, depth_span=terms.after(block.depth_span.begin))
+            start = held(out, "corner", tiles.offset(0, number * (step * unit // group), at))
+            words = replace(tiles, start=start)
+            to = replace(words, buffer=plain, start=ZERO) if plain else words
+            self.zero(
+                to,
+                span.length,
+                tile if plain else _rounded_up(span.length, multiple),
+                0,
+                some.terms,
             )
-            self.zero(plain, 0, _rounded_up(count, tile), some.terms, words * group)
-            with (
-                width.block(out),
-                out.loop("tile", ceil_divide(count, tile)) as at,
-                out.loop("word", words) as word,
-            ):
-                parts = (plain.at(at * tile + width.slot, word * group + n) for n in range(group))
-                bits = [cast(bitcast(x, unsigned(x.dtype.itemsize)), DType.uint32) for x in parts]
-                value = joined(Op.OR, [x << 32 // group * n for n, x in enumerate(bits)])
-                offset = tiles.offset(width.slot, number * (step * unit // group) + word, at)
-                out.store(Write(tiles.buffer, offset, value, TRUE, width.tile))
+            copy_block(out, self.target, some, block.depth.minor, to)
+            if plain:
+                self._interleave(words, to, tile, some.terms)
         with out.loop("tile", ceil_divide(count, tile)) as at:
             one = replace(tiles, start=at * tiles.tile_stride)
             self.zero(one, 0, tile, ceil_divide(block.terms, group), self.words(block))
+
+    def _interleave(self, words: Panel, plain: Panel, tile: int, terms: Index) -> None:
+        out, group = self.out, self.group
+        self.zero(plain, 0, tile, terms, _rounded_up(terms, group))
+        lanes = math.gcd(self.target.register_bytes // 4, tile)
+        width = Width(lanes, 4, tile // lanes)
+        with width.block(out), out.loop("word", ceil_divide(terms, group)) as word:
+            parts = (plain.at(width.slot, word * group + n) for n in range(group))
+            bits = [cast(bitcast(x, unsigned(x.dtype.itemsize)), DType.uint32) for x in parts]
+            value = joined(Op.OR, [x << 32 // group * n for n, x in enumerate(bits)])
+            out.store(Write(words.buffer, words.offset(width.slot, word), value, TRUE, width.tile))
 
 
 def copy_block(
