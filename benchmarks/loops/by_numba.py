@@ -34,8 +34,8 @@ def runge_kutta(y, dt, steps):
         return 10 * (b - a), a * (28 - c) - b, a * b - 8 / 3 * c
 
     ends = y.copy().reshape(-1, 3)
-    for end in ends:
-        a, b, c = end
+    for row in range(len(ends)):
+        a, b, c = ends[row]
         for _ in range(steps):
             a1, b1, c1 = slope(a, b, c)
             a2, b2, c2 = slope(a + dt / 2 * a1, b + dt / 2 * b1, c + dt / 2 * c1)
@@ -44,7 +44,7 @@ def runge_kutta(y, dt, steps):
             a += dt / 6 * (a1 + 2 * a2 + 2 * a3 + a4)
             b += dt / 6 * (b1 + 2 * b2 + 2 * b3 + b4)
             c += dt / 6 * (c1 + 2 * c2 + 2 * c3 + c4)
-        end[0], end[1], end[2] = a, b, c
+        ends[row, 0], ends[row, 1], ends[row, 2] = a, b, c
     return ends.reshape(y.shape)
 
 
