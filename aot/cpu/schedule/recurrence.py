@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
+from aot.cpu.math.floats import at_most, no_less_than
 from aot.cpu.math.legalize import legalized
 from aot.cpu.nodes import FirstLanes, Poll, Transpose, is_shuffled
 from aot.cpu.schedule.axes import Axes
@@ -12,17 +13,19 @@ from aot.cpu.schedule.nest import Nest
 from aot.cpu.schedule.vectors import Span, Trip, Width, vector_loop
 from aot.cpu.target import Target
 from aot.fuse.cost import total_cost
+from aot.ir.control.recurrence import Recurrence
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Expr, Load, at_least, load
+from aot.ir.expr import TRUE, Apply, Expr, Load, at_least, load
 from aot.ir.index import ONE, ZERO, Index, as_index, ceil_divide, minimum, points_in
 from aot.ir.kernel import Kernel, Store
-from aot.ir.node import find, walk
+from aot.ir.node import Node, find, rewrite, walk
+from aot.ir.ops import Op
 from aot.ir.printer import index_text
 from aot.loops.builder import Builder
 from aot.loops.placement import Placement
 from aot.loops.recurrence import Steps
 from aot.loops.statements import Break, Write
-from aot.loops.tiles import Lane, Scratch, memory_of
+from aot.loops.tiles import Lane, Scratch, memory_of, rarely
 
 # Steps between two looks for an interrupt, and those that share a transposed tile.
 _STEPS_AT_A_TIME, _STEPS_IN_A_TILE = 1024, 64
@@ -32,6 +35,7 @@ _STRIP = 512
 # Guesses at how many steps are taken, which decide only on threads.
 _STEPS_TO_CONVERGE, _MANY_STEPS = 32, 1 << 16
 _SCALAR_BYTES = 16
+_MOST_UNROLLED_VALUES = 800
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,8 @@ class InRegisters(Nest):
 
     @cached_property
     def legal(self) -> Kernel:
-        return legalized(self.kernel, self.target, self.axes.vector)
+        kernel = self.kernel if self.axes.vector else _with_quick_extrema(self.kernel)
+        return legalized(kernel, self.target, self.axes.vector)
 
     @cached_property
     def steps(self) -> Steps:
@@ -64,7 +69,7 @@ class InRegisters(Nest):
         copies = 4 if self.thorough else 1
         while copies > 1 and (
             copies * state > self.target.registers
-            or copies * len(moving) > 400
+            or copies * sum(vector in x.free for x in moving) > _MOST_UNROLLED_VALUES
             or copies * lanes > (vector.extent.constant or copies * lanes)
         ):
             copies //= 2
@@ -155,7 +160,7 @@ class InRegisters(Nest):
         lanes = self._lanes(trip)
         with out.loop("step", block.length) as taken:
             row = self.steps.position(taken, block.length)
-            offset = row * _active_count(trip) + trip.width.element
+            offset = row * trip.width.span + trip.width.element
             known = {
                 x: load(t, (offset,), trip.active) for x, t in tiles.items() if type(x) is Load
             }
@@ -178,18 +183,17 @@ class InRegisters(Nest):
         kind: type,
     ) -> None:
         """Fills the tiles of loads, or drains those of stores."""
+        pitch = as_index(trip.width.span)
         for access in (x for x in tiles if isinstance(x, kind)):
             assert self.axes.vector
             (offset,), step = access.index, self.steps.recurrence.step
             stride = offset.stride(self.axes.vector) or ZERO
             rest = offset - stride * self.axes.vector - step
             corner = trip.place(rest) + trip.place(stride) * trip.start + block.begin
-            shape = trip.place(stride), block.length, _active_count(trip)
-            out.add(
-                Transpose(
-                    tiles[access], ZERO, memory_of(access.tensor), corner, *shape, kind is Load
-                )
-            )
+            active = trip.active.count if isinstance(trip.active, FirstLanes) else pitch
+            shape = trip.place(stride), block.length, active, pitch
+            array = memory_of(access.tensor)
+            out.add(Transpose(tiles[access], ZERO, array, corner, *shape, kind is Load))
 
     def _until_all_stop(self, out: Builder, trip: Trip) -> None:
         recurrence, lanes = self.steps.recurrence, self._lanes(trip)
@@ -247,8 +251,18 @@ class InStrips(InRegisters):
             out.store(*self.writes(steps.at_end, ended.place, trip.width.tile))
 
 
-def _active_count(trip: Trip) -> Index:
-    return trip.active.count if isinstance(trip.active, FirstLanes) else as_index(trip.width.span)
+def _with_quick_extrema(kernel: Kernel) -> Kernel:
+    """In a scalar loop, a test for NaN that the next step need not wait for is free."""
+    state = {x for recurrence in find(Recurrence, kernel) for x in recurrence.state}
+
+    def rule(node: Node) -> Node:
+        if not (isinstance(node, Apply) and node.op in (Op.MIN, Op.MAX) and node.free & state):
+            return node
+        late, other = sorted(node.operands, key=lambda x: x.free.isdisjoint(state))
+        quick = (at_most if node.op is Op.MIN else no_less_than)(late, other)
+        return rarely(other.ne(other), other, quick) if node.dtype.is_float else node
+
+    return rewrite(kernel, rule)
 
 
 def recurrence_schedules(

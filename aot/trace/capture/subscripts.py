@@ -33,8 +33,15 @@ def assigned_as_copy(x: torch.Tensor, key: Any, value: Any) -> bool:
     is_view = all(part is None or part is ... or type(part) in (int, slice) for part in parts)
     if not (is_view and isinstance(value, torch.Tensor) and 0 < value.ndim <= (to := x[key]).ndim):
         return False
-    to.copy_(value)
+    if to.requires_grad or not _is_same_view(to, value):  # as it is after `x[key] += 1`
+        to.copy_(value)
     return True
+
+
+def _is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if not (isinstance(a, Traced) and isinstance(b, Traced)):
+        return False
+    return vars(a.traced) == vars(b.traced)
 
 
 def _is_mask(part: Any) -> bool:
