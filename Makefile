@@ -40,6 +40,7 @@ bench: $(READY)
 	$(BIN)/aot bench kernels --plot build/kernels.png --json build/kernels.json
 	$(BIN)/aot bench benchmarks/programs --plot build/programs.png --json build/programs.json
 	$(BIN)/python benchmarks/peers.py
+	$(BIN)/python benchmarks/loops/measure.py
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

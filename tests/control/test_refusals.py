@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import aot
+from aot.fuse.plan import make_plan
 from aot.trace.eager.loops import plain_control_flow
 from tests.trace.tracing import agrees, checked, refusal, trace
 
@@ -140,3 +141,11 @@ def test_other_recurrent_layers(layer):
 def test_a_sequence_of_fixed_length_has_a_gradient():
     layer = nn.GRU(2, 3, bidirectional=True)
     assert trace(lambda x: layer(x)[0], {"x": "float32[2, B, 2]"}, backward=True).gradient
+
+
+def test_a_sequence_of_one_item():
+    def function(x):
+        return aot.recur(lambda s, v: (s, (s[0] + v[0],)), (x[:, 0] * 2,), (x,))[1][0] + x
+
+    checked(function, {"x": "float32[N, 1]"})
+    assert make_plan(trace(function, {"x": "float32[N, 1]"}).variants[0].program).steps

@@ -22,7 +22,7 @@ def blocks(page):
     return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["tutorial.md", "extending.md", "numpy.md"])
+@pytest.mark.parametrize("page", ["tutorial.md", "extending.md", "numpy.md", "loops.md"])
 def test_examples_run(page, tmp_path):
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(tmp_path / "site")]),

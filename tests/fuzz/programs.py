@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from aot.trace.eager.loops import plain_control_flow
 from tests.fuzz import steps
 
 _PLAIN = ("M, N", "N, M", "K, M, N", "M, N, K", "M, N, 3", "N", "M, 1", "")
@@ -56,6 +57,8 @@ KINDS = {
     "roundings": _Kind(steps.ROUNDINGS, dtypes=("bfloat16", "float16", "bfloat16", "float32")),
     "gradients": _Kind(steps.POINTWISE + steps.FOLDS, dtypes=_FLOATS, gradients=1),
     "errors": _Kind(steps.ERRORS),
+    "loops": _Kind(steps.LOOPS, gradients=0),
+    "leading_loops": _Kind(steps.LOOPS, _LEADING, gradients=0, reaches_inside=False),
     "products": _Kind(steps.PRODUCTS, _MATRICES, _FLOATS, has_tiles=True),
     "convolutions": _Kind(steps.CONVOLUTIONS, _IMAGES, _FLOATS, gradients=0.3, has_tiles=True),
     "attention": _Kind(steps.ATTENTION, _HEADS, _FLOATS, has_tiles=True),
@@ -214,7 +217,8 @@ class _Author:
         if self._kind.has_offsets and not _stays_small(line, self._scopes[0], most):
             return None
         try:
-            full, *bare = values = [eval(line, steps.HELPERS, x) for x in self._scopes]
+            with plain_control_flow():
+                full, *bare = values = [eval(line, steps.HELPERS | x) for x in self._scopes]
         except (RuntimeError, IndexError, ValueError, TypeError, ArithmeticError):
             return None
         is_kept = all(full.shape == (*_GENERIC_LEADING, *x.shape) for x in bare)

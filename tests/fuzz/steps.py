@@ -10,6 +10,8 @@ import math
 import torch
 import torch.nn.functional as F
 
+import aot
+
 
 def whole(x):
     return (x.nan_to_num().clamp(-100, 100) if x.is_floating_point() else x).to(torch.int32)
@@ -37,7 +39,26 @@ _DRAWN = torch.randn(4, 6, 8, generator=torch.Generator().manual_seed(0))
 # Captured tensors, of which the last is not contiguous.
 W = _DRAWN[0], _DRAWN[1].bfloat16(), int8(_DRAWN[2]), _DRAWN[3].view(8, 6).T
 
-HELPERS = {"torch": torch, "F": F, "math": math, "W": W}
+
+def repeated(count, step, *state):
+    """The last of the state, after a few steps."""
+    return aot.loop(count % 5, step, state)[-1]
+
+
+def running(step, x, dim, reverse):
+    """Each slice of the result is `step` of the one before and of x's own."""
+
+    def carry(state, items):
+        new = (step(*state, *items).to(x.dtype),)
+        return new, new
+
+    return aot.recur(carry, (torch.zeros_like(x.sum(dim), dtype=x.dtype),), (x,), dim, reverse)[1][
+        0
+    ]
+
+
+HELPERS = {"aot": aot, "torch": torch, "F": F, "math": math, "W": W}
+HELPERS |= {x.__name__: x for x in (repeated, running)}
 HELPERS |= {x.__name__: x for x in (whole, as_type, places, filters, int8)}
 
 
@@ -213,4 +234,25 @@ WINDOWS = _steps("""
 {a}.unfold({d}, {big}, 2).mean(-1) ; {a}.unfold(-1, {size} // 2, 1).amin(-1)
 F.avg_pool1d({a}, {big}, 1, {big} // 2) ; F.max_pool1d({a}, {big}, 1, {n})
 ({a} > 2).unfold({d}, {big}, 1).any(-1)
+""")
+LOOPS = _steps("""
+repeated({k}, lambda i, x: (x + i,), {a}) ; repeated({size}, lambda i, x, y: (y, x), {a}, -{a})
+repeated({k}, lambda i, x: (x.roll(1, {d}),), {a}) ; repeated({k}, lambda i, x: (x * {b},), {a})
+repeated({size}, lambda i, x: (x.maximum({b}.select({d}, i % 2).unsqueeze({d})),), {a})
+repeated({k}, lambda i, x: (x - x.amax({d}, True),), {a}) ; repeated(3, lambda i, x: (x.mT,), {a})
+repeated({k}, lambda i, x: (x.select_scatter(x.select({d}, -i), {d}, i),), {a})
+repeated({k}, lambda i, x, y: (x + 1, y + x), {b}.sum(), {a})
+repeated({k}, lambda i, x: (repeated(i, lambda j, y: (y + j,), x),), {a})
+repeated({k}, lambda i, x: (running(torch.maximum, x, {d}, True) - 1,), {a})
+repeated({size}, lambda i, x: (x.index_fill({d}, torch.tensor([i]), {n}).cumsum({d}),), {a})
+running(torch.add, whole({a}), {d}, False) ; running(torch.minimum, {a}, {d}, True)
+running(lambda s, x: s / 2 + x, {a}.float(), {d}, {n} > 1) ; running(torch.ne, {a}, {d}, False)
+running(lambda s, x: s.flip(-1).maximum(x), {a}, {d}, {n} > 1) * {b}
+aot.recur(lambda s, x: ((s[0] * 3 + x[0],), ()), (whole({a}).amax({d}),), (whole({a}),), {d})[0][0]
+aot.iterate(lambda x: (x / 2,), ({a},), until=lambda x: x.abs() < {b}.abs(), limit={k} % 9)[0]
+aot.iterate(lambda x: (90 // x,), (whole({a}),), until=lambda x: x < 1, limit={n})[0]
+aot.iterate(lambda x: (x.flip({d}) - 1,), ({a},), until=lambda x: x.amax({d}, True) < 0, limit=4)[0]
+torch.while_loop(lambda x: (x > 1).any(), lambda x: (x >> 1,), (whole({a}),))[0]
+torch.cond(({b} > 1).any(), lambda x: x + 1, lambda x: x * 2, ({a},))
+torch.cond(({b} > 0).all(), lambda x: x.cummax({d})[0], lambda x: x - x.amin(), ({a},))
 """)

@@ -91,8 +91,9 @@ def is_one_loop(kernel: Kernel) -> bool:
     """Whether a kernel with a recurrence needs no other loop, and its points may run at once."""
     recurrence, *others = find(Recurrence, kernel)
     each_step = [store for store in kernel.stores if store.axes]
+    is_misplaced = any([find(Final, *each_step), find(During, *kernel.outer_stores)])
     return (
-        not any([others, find(Fold, kernel), find(Final, *each_step)])
+        not any([others, find(Fold, kernel), is_misplaced])
         and kernel.inner in ((), (recurrence.step,))
         and (recurrence.proceeds is TRUE or not each_step)
         and kernel.writes_once(*kernel.stores)
