@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from aot.cpu.emit.externs import with_scalars_computed
-from aot.cpu.products.variants import chain_variant, product_variants
+from aot.cpu.products.variants import chain_variant, is_batched, product_variants
 from aot.cpu.schedule.sorting import sort_variants
-from aot.cpu.schedule.variants import Variant, nest_of, variants_of
+from aot.cpu.schedule.variants import Variant, nest_of, reachable, variants_of
 from aot.cpu.target import Target
 from aot.cpu.transposed import transposable_arrays, transposed_variants
 from aot.fuse.address import addressed
@@ -36,12 +36,19 @@ class ScheduledKernel:
         return rebound(buffer, self.stood_for)
 
 
+@dataclass(frozen=True)
+class _Chained:
+    """The calls in which a chain does a step's work."""
+
+    condition: Expr = FALSE
+    leaves_few_rows: bool = False
+
+
 def scheduled_steps(
     plan: Plan, target: Target
 ) -> Iterator[ScheduledKernel | ExternalCall | Control]:
     scheduler, chains = _Scheduler(plan, target), {x.start: x for x in plan.chains}
-    # For the steps of a chain, the calls in which the chain does their work.
-    chained: dict[int, Expr] = {}
+    chained: dict[int, _Chained] = {}
     for at, given in enumerate(plan.steps):
         if isinstance(given, ExternalCall) and isinstance(given.callee, KeySort):
             stand_ins = _stand_ins([given])
@@ -50,7 +57,8 @@ def scheduled_steps(
             yield ScheduledKernel(at, variants, {new: x for x, new in stand_ins.items()})
             continue
         if at in chains and (whole := scheduler.chain(chains[at])):
-            chained |= dict.fromkeys(chains[at].positions, whole.variants[0].condition)
+            taken = _Chained(whole.variants[0].condition, is_batched(chains[at]))
+            chained |= dict.fromkeys(chains[at].positions, taken)
             yield whole
         parts: Sequence[Step] = [given]
         if isinstance(given, ExternalCall):
@@ -58,8 +66,8 @@ def scheduled_steps(
         for step in parts:
             if not isinstance(step, Kernel):
                 yield step
-            elif chained.get(at) is not TRUE:
-                yield scheduler.kernel(at, step, chained.get(at, FALSE))
+            elif (taken := chained.get(at, _Chained())).condition is not TRUE:
+                yield scheduler.kernel(at, step, taken)
 
 
 class _Scheduler:
@@ -71,9 +79,9 @@ class _Scheduler:
         self._variants = functools.cache(self._find_variants)
         self._chain_variant = functools.cache(lambda chain: chain_variant(chain, plan, target))
 
-    def kernel(self, position: int, kernel: Kernel, is_chained: Expr) -> ScheduledKernel:
+    def kernel(self, position: int, kernel: Kernel, chained: _Chained) -> ScheduledKernel:
         stand_ins, is_table = _stand_ins([kernel]), self._tables.issuperset(kernel.writes)
-        variants = self._variants(with_buffers(kernel, stand_ins), is_chained, is_table)
+        variants = self._variants(with_buffers(kernel, stand_ins), chained, is_table)
         views = {rotated(x): x for x in self._transposable.intersection(kernel.reads)}
         return ScheduledKernel(position, variants, {new: x for x, new in stand_ins.items()} | views)
 
@@ -85,8 +93,8 @@ class _Scheduler:
             return None
         return ScheduledKernel(chain.start, [variant], {new: x for x, new in stand_ins.items()})
 
-    def _find_variants(self, kernel: Kernel, is_chained: Expr, is_table: bool) -> list[Variant]:
-        plan, target, has_few_rows = self._plan, self._target, is_chained is not FALSE
+    def _find_variants(self, kernel: Kernel, chained: _Chained, is_table: bool) -> list[Variant]:
+        plan, target, has_few_rows = self._plan, self._target, chained.leaves_few_rows
         own = product_variants(kernel, plan, target, has_few_rows)
         if has_few_rows and not own:
             nest = nest_of(
@@ -97,7 +105,7 @@ class _Scheduler:
         own = own or variants_of(kernel, plan, plain)
         for array in self._transposable.intersection(kernel.reads):
             own = transposed_variants(kernel, array, plan, plain) + own
-        return [Variant("in its chain", is_chained, ())] * has_few_rows + own
+        return list(reachable([Variant("in its chain", chained.condition, ()), *own]))
 
 
 def _tables(plan: Plan) -> set[Buffer]:

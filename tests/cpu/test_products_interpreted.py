@@ -11,7 +11,9 @@ from tests.cpu.products import BYTES, PRODUCTS, arrays, assert_like_eager, decla
 from tests.trace.tracing import trace
 
 # With blocks so small that a test's arrays have several.
-SMALL = replace(TIERS["avx2"], depth_block=32, row_block=12, panel_bytes=2048, sum_part=32)
+SMALL = replace(
+    TIERS["avx2"], depth_block=32, row_block=12, panel_bytes=2048, sum_part=32, small_product=0
+)
 AMX = replace(TIERS["portable_amx"], depth_block=16, row_block=32, panel_bytes=2048)
 SIZES = [{"B": 1, "M": 9, "N": 11, "K": 2}, {"B": 2, "M": 3, "N": 5, "K": 1}]
 

@@ -191,10 +191,14 @@ class Packed(Blocked):
 
     def _upcoming(self, block: Block, strip: int) -> list[Panel]:
         """The rows in memory that will be read next, if they are contiguous along the depth."""
-        source = replace(block, value=narrowed(block.value)).as_matrix()
-        if not source or source.depth_stride is not ONE or isinstance(source.buffer, Scratch):
+        narrow = replace(block, value=narrowed(block.value))
+        source = narrow.in_place(self.walks_taps) if len(block.own) == 1 else None
+        if not source or isinstance(source.buffer, Scratch):
             return []
-        distance = self.unit.rows if self.unit.group == 1 and block.in_place() else strip
+        if source.depth_stride.constant != block.depth.unit:
+            return []
+        is_packed = self.unit.group > 1 or narrow.value is not block.value
+        distance = strip if is_packed else self.unit.rows
         return [replace(source, start=source.start + distance * source.own_stride)]
 
     def _row_panel(self, packer: Packer, block: Block, most: int) -> Panel:

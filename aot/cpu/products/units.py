@@ -153,10 +153,11 @@ class VectorUnit(Unit):
         last_trips = [x.extent.constant or 1 for x in tiles.taps] or [2]
         unroll = min(last_trips[-1], _MOST_UNROLLED) if width == self._width else 1
         with ExitStack() as stack:
-            extents = [tiles.words, *(tap.extent for tap in tiles.taps)]
-            k, *taps = [
-                stack.enter_context(out.loop("k", extent, unroll if at == len(extents) else 1))
-                for at, extent in enumerate(extents, 1)
+            k = stack.enter_context(out.loop("k", tiles.words, 1 if tiles.taps else unroll))
+            out.add(*(Prefetch(x.buffer, x.offset(0, k * self.group), 1) for x in ahead))
+            taps = [
+                stack.enter_context(out.loop("tap", x.extent, unroll if x is tiles.taps[-1] else 1))
+                for x in tiles.taps
             ]
             at_taps = dict(zip(tiles.taps, taps, strict=True))
 
@@ -164,7 +165,6 @@ class VectorUnit(Unit):
                 offset = panel.offset(own, k, tile) + substitute(panel.taps, at_taps)
                 return load(panel.buffer, (offset,))
 
-            out.add(*(Prefetch(x.buffer, x.start + k * self.group, 1) for x in ahead))
             vectors = {x: word(at, width.slot, tile) for x, at in tiles.column_panels.items()}
             for row, total in zip(rows, totals, strict=True):
                 scalars = {x: word(at, 0) for x, at in row.items()}

@@ -33,6 +33,8 @@ def chain_variant(chain: Chain, plan: Plan, target: Target) -> Variant | None:
     products = (x for x in map(product_of, chain.kernels) if x)
     schedule = ByRows.of(chain, skipping, plan, _target_for(products, target))
     has_rows = at_least(schedule.rows[-1].extent, MOST_ROWS + 1)
+    if not is_batched(chain):  # then its blocks of rows are all the tasks that there are
+        has_rows &= at_least(points_in(chain.kernels[0].outer), target.small_product)
     if has_rows is FALSE or not schedule.is_legal():
         return None
     before = skipping.preparations if skipping else ()
@@ -41,6 +43,11 @@ def chain_variant(chain: Chain, plan: Plan, target: Target) -> Variant | None:
         for kernel in before
     )
     return Variant("by blocks of rows", has_rows, (*nests, schedule))
+
+
+def is_batched(chain: Chain) -> bool:
+    product = product_of(chain.kernels[0])
+    return bool(product and product.batch)
 
 
 def product_variants(

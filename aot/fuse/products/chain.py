@@ -25,6 +25,7 @@ from aot.ir.reduce import Contract
 from aot.ir.tensor import Buffer, Role, make_axes
 
 _MOST_KERNELS = 8
+_WIDEST_LAYER = 4096
 # How many steps may stand among a chain's kernels before they are moved in front of it.
 _LOOK_AHEAD = 24
 
@@ -94,10 +95,11 @@ def _chain_from(
     private = {
         x for x in written if x.role is Role.TEMPORARY and members.keys() >= readers.get(x, set())
     }
-    # Without a fold or a batch these are the layers of a network, which share their weights best
-    # when each takes all rows.
+    # The layers of a network share their weights best when each takes all rows.
     has_fold = any(kernel.inner and not find(Contract, kernel) for kernel in kernels)
-    if (has_fold or product.batch) and _is_sound(kernels, rows):
+    is_narrow = (product.columns[0].extent.constant or _WIDEST_LAYER + 1) <= _WIDEST_LAYER
+    are_layers = not has_fold or (is_narrow and bool(find(Contract, *kernels[1:])))
+    if (product.batch or not are_layers) and _is_sound(kernels, rows):
         return before, members, frozenset(private)
     return None
 
