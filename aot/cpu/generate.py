@@ -32,6 +32,7 @@ _HEADER = "cpu/include/kernel.h"
 class _Launch:
     function: Unit
     arguments: Sequence[Argument]
+    layers: Mapping[Size, str]
     sizes: Sequence[tuple[Size, Index]]
     tasks: Index
     nanoseconds: Index
@@ -62,10 +63,11 @@ def _unit(
     def launch(step: ScheduledKernel, schedule: Schedule) -> _Launch:
         routine, code, function = compiled(schedule)
         arguments = [step.actual(x) if isinstance(x, Buffer) else x for x in code.arguments]
+        layers = {size: f"int64_t{{{layer}}}" for size, layer in step.layers.items()}
         reads, writes = ([*map(step.actual, x)] for x in (routine.reads, routine.writes))
         tasks = points_in(routine.grid)
         return _Launch(
-            function, arguments, routine.sizes, tasks, schedule.nanoseconds, reads, writes
+            function, arguments, layers, routine.sizes, tasks, schedule.nanoseconds, reads, writes
         )
 
     steps: list[_Choices | ExternalCall | Control] = [
@@ -105,6 +107,7 @@ def _compiled(schedule: Schedule) -> tuple[Routine, Code, Unit]:
 
 def _write_launch(out: Writer, launch: _Launch, frame: FrameLayout) -> None:
     own: dict[Symbol, str] = {THREADS: "threads"}
+    own.update(launch.layers.items())
 
     def word(argument: Argument) -> str:
         if isinstance(argument, Symbol):

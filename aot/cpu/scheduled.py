@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from aot.cpu.emit.externs import with_scalars_computed
 from aot.cpu.products.variants import chain_variant, is_batched, product_variants
@@ -11,10 +11,12 @@ from aot.cpu.schedule.variants import Variant, nest_of, reachable, variants_of
 from aot.cpu.target import Target
 from aot.cpu.transposed import transposable_arrays, transposed_variants
 from aot.fuse.address import addressed
+from aot.fuse.stand_ins import StandIns, stand_in_buffers, with_stand_ins
 from aot.ir.control.steps import Control
 from aot.ir.derived import rebound
 from aot.ir.expr import FALSE, TRUE, Expr
-from aot.ir.kernel import Chain, ExternalCall, Kernel, Plan, Step, with_buffers
+from aot.ir.index import Size
+from aot.ir.kernel import Chain, ExternalCall, Kernel, Plan, Step
 from aot.ir.layout import rotated
 from aot.ir.sort import KeySort
 from aot.ir.tensor import Buffer, Role
@@ -27,6 +29,7 @@ class ScheduledKernel:
     # Over stand-ins for the temporaries and constants. A call takes the first that applies, if any.
     variants: Sequence[Variant]
     stood_for: Mapping[Buffer, Buffer]
+    layers: Mapping[Size, int] = field(default_factory=dict)
 
     def actual(self, buffer: Buffer) -> Buffer:
         """The plan's buffer. A temporary that a schedule has added is this step's alone."""
@@ -51,7 +54,7 @@ def scheduled_steps(
     chained: dict[int, _Chained] = {}
     for at, given in enumerate(plan.steps):
         if isinstance(given, ExternalCall) and isinstance(given.callee, KeySort):
-            stand_ins = _stand_ins([given])
+            stand_ins = stand_in_buffers([given])
             buffers = [stand_ins[x] for x in given.reads]
             variants = sort_variants(given.callee, buffers, target.without_amx)
             yield ScheduledKernel(at, variants, {new: x for x, new in stand_ins.items()})
@@ -80,18 +83,18 @@ class _Scheduler:
         self._chain_variant = functools.cache(lambda chain: chain_variant(chain, plan, target))
 
     def kernel(self, position: int, kernel: Kernel, chained: _Chained) -> ScheduledKernel:
-        stand_ins, is_table = _stand_ins([kernel]), self._tables.issuperset(kernel.writes)
-        variants = self._variants(with_buffers(kernel, stand_ins), chained, is_table)
-        views = {rotated(x): x for x in self._transposable.intersection(kernel.reads)}
-        return ScheduledKernel(position, variants, {new: x for x, new in stand_ins.items()} | views)
+        stand_ins, is_table = with_stand_ins([kernel]), self._tables.issuperset(kernel.writes)
+        variants = self._variants(stand_ins.kernels[0], chained, is_table)
+        views: dict[Buffer, Buffer] = {
+            rotated(x): x for x in self._transposable.intersection(kernel.reads)
+        }
+        return _scheduled(position, variants, stand_ins, views)
 
     def chain(self, chain: Chain) -> ScheduledKernel | None:
-        stand_ins = _stand_ins(chain.kernels)
-        kernels = tuple(with_buffers(kernel, stand_ins) for kernel in chain.kernels)
-        private = frozenset(stand_ins[buffer] for buffer in chain.private)
-        if not (variant := self._chain_variant(Chain(0, chain.rows, kernels, private))):
-            return None
-        return ScheduledKernel(chain.start, [variant], {new: x for x, new in stand_ins.items()})
+        stand_ins = with_stand_ins(chain.kernels)
+        private = frozenset(stand_ins.buffers[buffer] for buffer in chain.private)
+        variant = self._chain_variant(Chain(0, chain.rows, stand_ins.kernels, private))
+        return _scheduled(chain.start, [variant], stand_ins, {}) if variant else None
 
     def _find_variants(self, kernel: Kernel, chained: _Chained, is_table: bool) -> list[Variant]:
         plan, target, has_few_rows = self._plan, self._target, chained.leaves_few_rows
@@ -119,7 +122,8 @@ def _tables(plan: Plan) -> set[Buffer]:
     return tables
 
 
-def _stand_ins(steps: Sequence[Step]) -> dict[Buffer, Buffer]:
-    buffers = (x for step in steps for x in (*step.reads, *step.writes))
-    dense = (x for x in dict.fromkeys(buffers) if x.role in (Role.TEMPORARY, Role.CONSTANT))
-    return {x: Buffer(x.dtype, x.shape, f"buffer{at}", x.role, None) for at, x in enumerate(dense)}
+def _scheduled(
+    position: int, variants: Sequence[Variant], stand_ins: StandIns, views: Mapping[Buffer, Buffer]
+) -> ScheduledKernel:
+    stood_for = {new: buffer for buffer, new in stand_ins.buffers.items()}
+    return ScheduledKernel(position, variants, {**stood_for, **views}, stand_ins.layers)

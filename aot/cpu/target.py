@@ -52,6 +52,8 @@ class Target:
     panel_bytes: int = 192 << 10
     # How many of the next rows each of its register tiles prefetches.
     prefetched_rows: int = 1
+    # The most rows in a chain's block, which is also the pitch of its scratch.
+    chain_rows: int = 64
     # A product of fewer results stays in the caches, and gains nothing by not being stored.
     small_product: int = 1 << 19
     # The fewest terms in a part, where tasks share the long sums of a small product.

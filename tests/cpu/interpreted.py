@@ -80,7 +80,8 @@ def _run(plan, steps, program, arguments, sizes, reached):
         reached.add(variant.name)
         for routine in map(_checked_routine, variant.schedules):
             buffers = (*routine.reads, *routine.writes)
-            run_routine(routine, symbols, {x: region(step.actual(x)) for x in buffers})
+            known = symbols | {size.name: layer for size, layer in step.layers.items()}
+            run_routine(routine, known, {x: region(step.actual(x)) for x in buffers})
     assert all(memory[array].is_whole for array in program.outputs)
     return {array: tensor for array, tensor in arrays.items() if array in program.outputs}
 

@@ -89,3 +89,26 @@ def test_what_a_mask_hides_still_spoils_what_it_spoils_in_eager(packages, spoilt
     inputs = arrays(declared(args, "float32"), {"B": 2, "M": 200, "N": 150, "K": 9})
     inputs[spoilt][1, 140, 3] = value
     assert_like_eager("windowed", packages(BEST).windowed_float32, function, inputs)
+
+
+@pytest.mark.parametrize("name", ["nearest", "loss"])
+def test_a_large_product_is_reduced_by_blocks_of_rows(packages, name):
+    function, args = PRODUCTS[name]
+    inputs = arrays(declared(args, "float32"), {"M": 700, "N": 801, "K": 11})
+    assert_like_eager(name, getattr(packages(BEST), f"{name}_float32"), function, inputs)
+
+
+def test_layers_that_read_their_own_slices_of_a_cache_share_their_code():
+    def layers(count):
+        def run(x, cache):
+            for layer in range(count):
+                x = (x @ cache[layer].mT).softmax(-1) @ cache[layer]
+            return x
+
+        return op(run, {"x": "float32[B, M, 16]", "cache": "float32[6, B, N, 16]"})
+
+    built = build({"two": layers(2), "six": layers(6)}, cpu=("baseline",))
+    two, six = (built.ops[x].variants[0].units["baseline"].callees for x in ("two", "six"))
+    assert len(six) <= len(two) + 4
+    x, cache = torch.randn(2, 20, 16), torch.randn(6, 2, 9, 16) / 4
+    torch.testing.assert_close(built.module.six(x, cache), layers(6)["function"](x, cache))

@@ -44,8 +44,6 @@ from aot.loops.builder import Builder
 from aot.loops.statements import Break
 from aot.loops.tiles import Cursor, Scratch
 
-# The most rows in a block, which is also the pitch of its scratch.
-_ROWS = 64
 # A product writes whole tiles, which may end so many columns late.
 _SPARE_COLUMNS = 32
 _ROW_BLOCK = Size("row block")
@@ -142,9 +140,9 @@ class ByRows(Schedule):
     @property
     def sizes(self) -> Mapping[Size, Index]:
         if self.margins:  # the block's rows settle its columns, and so the order of its sums
-            return {_ROW_BLOCK: as_index(_ROWS)}
+            return {_ROW_BLOCK: as_index(self.target.chain_rows)}
         share = ceil_divide(points_in(self.rows), THREADS * self._width.span) * self._width.span
-        return {_ROW_BLOCK: minimum(share, _ROWS)}
+        return {_ROW_BLOCK: minimum(share, self.target.chain_rows)}
 
     @property
     def grid(self) -> Sequence[Index]:
@@ -157,15 +155,15 @@ class ByRows(Schedule):
         return points_in(first.outer) * (first.most_inner_points + 16) // self.target.register_bytes
 
     def __str__(self) -> str:
-        skips = ", skipping masked columns" * bool(self.margins)
-        return (
-            f"{len(self.kernels)} kernels on up to {_ROWS} rows at a time, a row to a lane{skips}"
-        )
+        rows, skips = self.target.chain_rows, ", skipping masked columns" * bool(self.margins)
+        return f"{len(self.kernels)} kernels on up to {rows} rows at a time, a row to a lane{skips}"
 
     def _start(self, out: Builder, task: Sequence[Index]) -> _Block:
         (*others, last), (*positions, number) = self.rows, task
         scratch: dict[Tensor, Scratch] = {
-            x: out.allocate("private", x.dtype, (x.shape[0] + _SPARE_COLUMNS) * _ROWS)
+            x: out.allocate(
+                "private", x.dtype, (x.shape[0] + _SPARE_COLUMNS) * self.target.chain_rows
+            )
             for x in self.private
         }
         fixed = {x: held(out, "row", at) for x, at in zip(others, positions, strict=True)}
@@ -246,7 +244,10 @@ class ByRows(Schedule):
             if not (isinstance(node, Load | Store) and node.tensor in block.scratch):
                 return node
             first = block.columns.begin if node.tensor in self.wide else ZERO
-            index, buffer = ((node.index[0] - first) * _ROWS + row,), block.scratch[node.tensor]
+            index, buffer = (
+                ((node.index[0] - first) * self.target.chain_rows + row,),
+                block.scratch[node.tensor],
+            )
             if isinstance(node, Load):
                 return load(buffer, index, node.mask)
             return Store(

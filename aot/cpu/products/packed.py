@@ -195,7 +195,7 @@ class Packed(Blocked):
         source = narrow.in_place(self.walks_taps) if len(block.own) == 1 else None
         if not source or isinstance(source.buffer, Scratch):
             return []
-        if source.depth_stride.constant != block.depth.unit:
+        if source.depth_stride.constant != (block.depth.unit if self.walks_taps else 1):
             return []
         is_packed = self.unit.group > 1 or narrow.value is not block.value
         distance = strip if is_packed else self.unit.rows

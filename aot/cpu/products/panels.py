@@ -88,11 +88,7 @@ class Block:
     def in_place(self, by_taps: bool = False) -> Panel | None:
         """If it is in memory already, at even steps along the depth."""
         value, (*others, summed), minor = self.value, self.depth.major, self.depth.minor
-        if (
-            not (isinstance(value, Load) and value.mask is TRUE)
-            or others
-            or (minor and not by_taps)
-        ):
+        if not (isinstance(value, Load) and value.mask is TRUE) or others:
             return None
         (offset,), buffer = value.index, memory_of(value.tensor)
         strides = {x: step for x in (summed, *minor, *self.own) if (step := offset.stride(x))}
@@ -101,12 +97,16 @@ class Block:
             return None
         taps = total(strides[axis] * axis for axis in minor)
         start = substitute(offset - taps, {summed: self.depth_span.begin})
+        step = strides[summed]
+        if minor and not by_taps:
+            step = strides[minor[-1]]
+            if taps is not step * place_in(minor) or strides[summed] is not step * self.depth.unit:
+                return None
+            taps = ZERO
         if len(self.own) != 1:
-            return UnevenRows(
-                buffer, start, ZERO, strides[summed], ZERO, taps, self.own, self.span.begin
-            )
+            return UnevenRows(buffer, start, ZERO, step, ZERO, taps, self.own, self.span.begin)
         start = substitute(start, {self.own[0]: self.span.begin})
-        return Panel(buffer, start, strides[self.own[0]], strides[summed], ZERO, taps)
+        return Panel(buffer, start, strides[self.own[0]], step, ZERO, taps)
 
     def as_matrix(self) -> Panel | None:
         """The same, if its rows are evenly spaced too."""
