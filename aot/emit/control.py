@@ -27,6 +27,7 @@ def within_loops(
     with ExitStack() as scope:
         if count:
             out.line(f"bool swapped[{count}] = {{}};")
+            out.line(f"Pace paces[{count}];")
             out.line("Frame looping = frame;")
             out.line("looping.swapped = swapped;")
             scope.enter_context(out.block())
@@ -37,7 +38,7 @@ def within_loops(
                 heading = f"for (int64_t {left} = {layout.index(step.count)}; {left} > 0; --{left})"
                 bodies.append(ExitStack())
                 bodies[-1].enter_context(out.block(heading))
-                out.line("if (is_interrupted()) return kInterrupted;")
+                out.line(f"if (paces[{step.loop}].is_interrupted()) return kInterrupted;")
             elif isinstance(step, Test):
                 out.line(f"if (!{fetch(out, layout.pointer(*step.reads))}) break;")
             elif isinstance(step, Control):

@@ -68,12 +68,25 @@ uint32_t parallel_for(Tasks tasks, const Word* arguments, int64_t count, int64_t
 // Whether the caller wants the call to end, as after Ctrl-C. It takes a few nanoseconds.
 bool is_interrupted();
 
+// The same for a loop over kernels, which skips more and more looks while its steps are quick.
+class Pace {
+ public:
+  bool is_interrupted() { return --skips_left_ < 0 && look(); }
+
+ private:
+  bool look();
+
+  int skips_ = 0, skips_left_ = 0;
+  int64_t last_look_ = 0;
+};
+
 // The most threads that `parallel_for` would use here. No result may depend on it.
 int64_t threads_for_call();
 
 template <class... Values>
 static inline uint32_t launch(Tasks tasks, int64_t count, int64_t work, Values... values) {
   const Word arguments[] = {values..., int64_t{0}};
+  if (count == 1) return tasks(arguments, 0, 1);
   return parallel_for(tasks, arguments, count, work);
 }
 

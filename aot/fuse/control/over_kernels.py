@@ -93,7 +93,9 @@ class _Parts:
             self._test[_buffer(flag, "proceeds", Role.RESULT)] = flag
         if self._counter in postorder([*self._body.values(), *self._test.values()], inputs_of):
             self._start[_as_result(self._counter)] = compute((), lambda _: const(0, DType.int64))
-            self._body[self._counter] = compute((), lambda _: self._taken + 1)
+            spare = _buffer(self._counter, "next counter", Role.RESULT)
+            self._body[spare] = compute((), lambda _: self._taken + 1)
+            self._swaps.append((self._counter, spare))
         return [homes[at] for at in wanted]
 
     def repetition(self) -> Repetition:

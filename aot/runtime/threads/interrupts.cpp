@@ -45,6 +45,14 @@ Watching::~Watching() {
 
 Watch* Watching::current() { return watch; }
 
+bool Pace::look() {
+  constexpr int kMostSkips = 63;
+  const int64_t time = coarse_time();
+  skips_left_ = skips_ = time == last_look_ ? minimum(2 * skips_ + 1, kMostSkips) : skips_ / 4;
+  last_look_ = time;
+  return aot::is_interrupted();
+}
+
 bool is_interrupted() {
   if (!watch) return false;
   if (is_caller) watch->ask_if_due();
