@@ -44,7 +44,8 @@ def lower_ops(
     """Traces, fuses and generates C++ for each op by itself."""
 
     def lower_op(name: str) -> LoweredOp:
-        return lower(project, trace(project, name), tiers, Cache(options.cache))
+        jobs = options.jobs // len(project.ops)
+        return lower(project, trace(project, name), tiers, Cache(options.cache), jobs)
 
     with progress.stage("Tracing and fusing") as advance:
         # Imported here, the author's modules serve every worker.

@@ -17,6 +17,7 @@ import aot
 from aot.cpu.generate import generate
 from aot.cpu.tiers import TIERS
 from aot.driver.unbuilt import make_importable
+from aot.driver.workers import for_each_op
 from aot.emit.cxx import Unit
 from aot.errors import AuthorError
 from aot.fuse.plan import make_plan
@@ -117,9 +118,23 @@ def trace(project: Project, op: str) -> TracedOp:
     return trace_op(project.ops[op], function, project.externs, project.cuda, weights)
 
 
-def lower(project: Project, op: TracedOp, tiers: Sequence[str], cache: Cache) -> LoweredOp:
-    variants = tuple(_lower_variant(project, variant, tiers, cache) for variant in op.variants)
-    gradient = lower(project, op.gradient, tiers, cache) if op.gradient else None
+def lower(
+    project: Project, op: TracedOp, tiers: Sequence[str], cache: Cache, jobs: int = 0
+) -> LoweredOp:
+    """`jobs` are the processors that no other op needs, as where a project is one model."""
+
+    def lower_variant(position: str) -> LoweredVariant:
+        return _lower_variant(project, op.variants[int(position)], tiers, cache)
+
+    positions = [str(position) for position in range(len(op.variants))]
+    if min(jobs, len(positions)) > 1:
+        lowered, failures = for_each_op(lower_variant, positions, jobs)
+        for failure in failures.values():
+            raise failure
+        variants = tuple(lowered.values())
+    else:
+        variants = tuple(map(lower_variant, positions))
+    gradient = lower(project, op.gradient, tiers, cache, jobs) if op.gradient else None
     return LoweredOp(op, variants, gradient)
 
 

@@ -24,7 +24,7 @@ from aot.trace.samples import fails_on_samples
 __all__ = ["Coverage", "Expected", "check_built_op", "check_op"]
 
 _SPREAD = Form(len(LEADING_PARTS))
-# For all of a variant's calls, in the units of `Costs.total`. Only whole models come near it.
+# For a variant's calls, in the units of `Costs.total`. The variants of a model share one.
 _BUDGET, _FEWEST_CALLS = 1 << 30, 2
 
 
@@ -137,7 +137,8 @@ class _Check:
         """Returns eager's error, if it has no answer: no index is valid in an empty array, say."""
         # Eager runs on the CPU. On a GPU it breaks some ties otherwise, and its errors are asserts.
         failure, cost = None, trials.costs.total(trial.sizes)
-        if len(self._spent) >= _FEWEST_CALLS and sum(self._spent) + cost > _BUDGET:
+        budget = _BUDGET // (len(self.traced.variants) if trials.is_model else 1)
+        if len(self._spent) >= _FEWEST_CALLS and sum(self._spent) + cost > budget:
             return None
         for hard_integers in (True, False) if trial.hard else (False,):
             arguments = None

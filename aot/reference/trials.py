@@ -93,7 +93,7 @@ class Trials:
         self._ragged = self._from_the_last(_RAGGED)
         self.costs = Costs(variant.program, self._symbols)
         self.cost = self.costs.peak
-        self._is_model = self.costs.weights > _MODEL_WEIGHTS
+        self.is_model = self.costs.weights > _MODEL_WEIGHTS
         self._gradients = gradients_of(traced, variant)
         programs = (variant, *(x for group in self._gradients.values() for x in group))
         self._checked_integers = {
@@ -142,7 +142,7 @@ class Trials:
     def hard(self) -> Iterator[Trial]:
         """Every kind of value along each reduction, as far as the op's size allows."""
         work = 0
-        for trial in self._hard() if self.plain and self._arrays and not self._is_model else ():
+        for trial in self._hard() if self.plain and self._arrays and not self.is_model else ():
             cost = self.cost(trial.sizes)
             if cost <= _MOST_ELEMENTS and work < _HARD_WORK:
                 work += len(self._tensors) * (cost + _OP_OVERHEAD)
@@ -173,7 +173,7 @@ class Trials:
 
     def hard_reaching(self, schedule: Schedule) -> Iterator[Trial]:
         """Schedules differ in how they reduce, so only such code needs hard values of its own."""
-        sizes = self._sizes_for(schedule) if self._rows and not self._is_model else None
+        sizes = self._sizes_for(schedule) if self._rows and not self.is_model else None
         if sizes is not None and len(self._tensors) * self.cost(sizes) <= _HARD_WORK:
             yield Trial(sizes, HardValues(self._rows[0]), padded=True)
 
@@ -230,7 +230,7 @@ class Trials:
     def _wishes(self) -> Iterator[Mapping[str, int]]:
         declaration, names = self._declaration, self._names
         yield self._ragged
-        if self._is_model:
+        if self.is_model:
             yield from (self._ragged | dict(typical) for typical in declaration.sizes)
             yield dict.fromkeys(names, 1)
             yield from (self._ragged | {name: 0} for name in names[:1])
