@@ -32,7 +32,7 @@ _HEADER = "cpu/include/kernel.h"
 class _Launch:
     function: Unit
     arguments: Sequence[Argument]
-    layers: Mapping[Size, str]
+    layers: Mapping[Size, int]
     sizes: Sequence[tuple[Size, Index]]
     tasks: Index
     nanoseconds: Index
@@ -63,11 +63,17 @@ def _unit(
     def launch(step: ScheduledKernel, schedule: Schedule) -> _Launch:
         routine, code, function = compiled(schedule)
         arguments = [step.actual(x) if isinstance(x, Buffer) else x for x in code.arguments]
-        layers = {size: f"int64_t{{{layer}}}" for size, layer in step.layers.items()}
         reads, writes = ([*map(step.actual, x)] for x in (routine.reads, routine.writes))
         tasks = points_in(routine.grid)
         return _Launch(
-            function, arguments, layers, routine.sizes, tasks, schedule.nanoseconds, reads, writes
+            function,
+            arguments,
+            step.layers,
+            routine.sizes,
+            tasks,
+            schedule.nanoseconds,
+            reads,
+            writes,
         )
 
     steps: list[_Choices | ExternalCall | Control] = [
@@ -79,22 +85,22 @@ def _unit(
     frame = _frame_layout(plan, steps)
     declarations, run = Writer(), Writer()
     functions: dict[Unit, None] = {}
+    step_names: dict[str, str] = {}
     with run.block("uint32_t run([[maybe_unused]] const Frame& frame)"):
         for step in within_loops(run, steps, frame):
             if isinstance(step, ExternalCall):
                 write_extern_call(declarations, run, step, externs, frame, target.without_amx)
                 continue
-            for at, (condition, launches) in enumerate(step):
-                test = "" if condition is TRUE else f"if ({frame.condition(condition)})"
-                with run.block(("else " * bool(at) + test).strip()):
-                    for each in launches:
-                        functions[each.function] = None
-                        _write_launch(run, each, frame)
+            functions |= dict.fromkeys(x.function for _, launches in step for x in launches)
+            definition, operands = _step_function(step, frame)
+            name = step_names.setdefault(definition, f"step{len(step_names)}")
+            run.line(f"if (uint32_t faults = {name}({', '.join(operands)})) return faults;")
         run.line("return 0;")
     frame.write_workspace(declarations)
     has_externs = any(isinstance(step, ExternalCall) for step in steps)
     header = "cpu/include/extern.h" if has_externs else "runtime/frame.h"
-    body = "\n".join([declarations.text(), run.text()])
+    defined = (f"[[gnu::noinline]] uint32_t {name}{text}" for text, name in step_names.items())
+    body = "\n".join([declarations.text(), *defined, run.text()])
     return make_unit(target.without_amx.name, header, body, frame.constants, functions)
 
 
@@ -105,14 +111,38 @@ def _compiled(schedule: Schedule) -> tuple[Routine, Code, Unit]:
     return routine, code, make_function(schedule.target.name, _HEADER, code.text)
 
 
-def _write_launch(out: Writer, launch: _Launch, frame: FrameLayout) -> None:
+def _step_function(step: _Choices, frame: FrameLayout) -> tuple[str, list[str]]:
+    """Its parameters and body, and what to pass. Equal layers have the same text."""
+    launches = [launch for _, choice in step for launch in choice]
+    passed: dict[Argument, str] = {}
+    for launch in launches:
+        passed |= {x: frame.pointer(x) for x in launch.arguments if isinstance(x, Buffer)}
+        passed.update((size, str(layer)) for size, layer in launch.layers.items())
+    names = {x: f"operand{at}" for at, x in enumerate(passed)}
+    typed = (
+        f"{'void*' if isinstance(x, Buffer) else 'int64_t'} {name}" for x, name in names.items()
+    )
+    out = Writer()
+    with out.block(f"({', '.join(['[[maybe_unused]] const Frame& frame', *typed])})"):
+        for at, (condition, choice) in enumerate(step):
+            test = "" if condition is TRUE else f"if ({frame.condition(condition)})"
+            with out.block(("else " * bool(at) + test).strip()):
+                for launch in choice:
+                    _write_launch(out, launch, frame, names)
+        out.line("return 0;")
+    return out.text(), ["frame", *passed.values()]
+
+
+def _write_launch(
+    out: Writer, launch: _Launch, frame: FrameLayout, operands: Mapping[Argument, str]
+) -> None:
     own: dict[Symbol, str] = {THREADS: "threads"}
-    own.update(launch.layers.items())
+    own.update((size, operands[size]) for size in launch.layers)
 
     def word(argument: Argument) -> str:
         if isinstance(argument, Symbol):
             return frame.index(argument + 0, own)
-        return frame.pointer(argument) if isinstance(argument, Buffer) else frame.real(argument)
+        return operands[argument] if isinstance(argument, Buffer) else frame.real(argument)
 
     with out.block() if launch.sizes else nullcontext():
         if launch.sizes:

@@ -40,7 +40,7 @@ def launcher(plan: Plan, choices: Choices, symbol: Callable[[Launch], str]) -> U
     code = _Launcher(plan, FrameLayout(plan.interface, slots, _needed_if(choices)), out, symbol)
     with out.block("namespace planned"):
         code.layout.write_workspace(out)
-    out.line("using planned::slot_start;")
+    out.line("using planned::Slots;")
     for at, (dispatch, routes) in enumerate(choices):
         if not isinstance(dispatch, ControlDispatch):
             code.write_scratch_bytes(f"scratch{at}", routes)

@@ -17,6 +17,14 @@ from aot.ir.tensor import Buffer, Interface, Role
 
 WORKSPACE_ALIGNMENT = 256
 _LONGEST_REPEATED = 300
+_START = """\
+uint32_t start(const Frame& given) {
+  const Slots slots(given);
+  Frame frame = given;
+  frame.slot_starts = slots.starts;
+  return run(frame);
+}
+"""
 
 
 @dataclass(frozen=True)
@@ -51,16 +59,17 @@ def make_function(prefix: str, header: str, text: str) -> Unit:
 def make_unit(
     prefix: str, header: str, body: str, constants: Iterable[Buffer], callees: Iterable[Unit] = ()
 ) -> Unit:
-    """Wrap a body that defines the functions `workspace_bytes` and `run`."""
+    """Wrap a body that defines `Slots`, and the functions `workspace_bytes` and `run`."""
     symbol, callees = _symbol(prefix, body), tuple(callees)
     scope = f"{symbol}_code"
     declared = "".join(f"uint32_t {x.symbol}(const Word*, int64_t, int64_t);\n" for x in callees)
     return Unit(
         symbol,
         f'#include "{header}"\n\n'
-        f"namespace aot {{\n{declared}namespace {{\nnamespace {scope} {{\n\n{body}\n}}\n}}\n}}\n\n"
+        f"namespace aot {{\n{declared}namespace {{\nnamespace {scope} {{\n\n"
+        f"{body}\n{_START}\n}}\n}}\n}}\n\n"
         f"extern const aot::Code {symbol} = {{\n"
-        f"    aot::{scope}::workspace_bytes, aot::{scope}::run}};\n",
+        f"    aot::{scope}::workspace_bytes, aot::{scope}::start}};\n",
         tuple(constants),
         callees,
     )
@@ -134,9 +143,9 @@ class FrameLayout:
         self._slots = slots
         numbers = {buffer: at for at, slot in enumerate(slots) for buffer in slot}
         for buffer, at in numbers.items():
-            start = f"slot_start(frame, {at})"
+            start = f"frame.slot_starts[{at}]"
             if isinstance(buffer, Alternating):
-                other = f"slot_start(frame, {numbers[buffer.other]})"
+                other = f"frame.slot_starts[{numbers[buffer.other]}]"
                 start = f"(frame.swapped[{buffer.loop}] ? {other} : {start})"
             self._pointers[buffer] = f"static_cast<void*>(frame.workspace + {start})"
 
@@ -157,16 +166,16 @@ class FrameLayout:
         return self._pointers[buffer]
 
     def write_workspace(self, out: Writer) -> None:
-        """Define `slot_start` and `workspace_bytes`."""
-        with out.block("inline size_t slot_start([[maybe_unused]] const Frame& frame, int slot)"):
-            out.line("int64_t start = 0;")
-            for at, slot in enumerate(self._slots):
-                out.line(f"if (slot > {at}) start += {self._largest(slot)};")
-            out.line("return start;")
+        """Define `Slots` and `workspace_bytes`."""
         count = len(self._slots)
-        out.line(
-            f"size_t workspace_bytes(const Frame& frame) {{ return slot_start(frame, {count}); }}"
-        )
+        with out.block("struct Slots", "};"):
+            out.line(f"int64_t starts[{count + 1}];")
+            with out.block("explicit Slots([[maybe_unused]] const Frame& frame)"):
+                out.line("starts[0] = 0;")
+                for at, slot in enumerate(self._slots):
+                    out.line(f"starts[{at + 1}] = starts[{at}] + {self._largest(slot)};")
+        with out.block("size_t workspace_bytes(const Frame& frame)"):
+            out.line(f"return Slots(frame).starts[{count}];")
 
     def _largest(self, buffers: Iterable[Buffer]) -> str:
         sizes = deque(dict.fromkeys(map(self._padded_bytes, buffers)))

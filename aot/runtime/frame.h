@@ -36,6 +36,7 @@ struct Frame {
   void* stream;
   int device;
   void* const* constants;  // contiguous, in the order in which the code asked for them
+  const int64_t* slot_starts = nullptr;  // of its temporaries, which the code works out itself
   const bool* swapped = nullptr;  // for each loop, whether its pairs of buffers have changed places
 };
 
