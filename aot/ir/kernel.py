@@ -183,7 +183,7 @@ class Chain:
     # The steps again, with the rows as their first outer axes. The first is a product, whose last
     # outer axis is its columns.
     kernels: tuple[Kernel, ...]
-    # The temporaries that no other step reads. Each row has a part of them that it alone touches.
+    # The temporaries that no other step uses. Each row has a part of them that it alone touches.
     private: frozenset[Buffer]
 
     @property

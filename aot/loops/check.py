@@ -28,6 +28,8 @@ def check_routine(routine: Routine) -> None:
     """Raises AssertionError, as a routine that breaks a rule is the compiler's own fault."""
     for axis in routine.grid:
         _require(not _changing([axis.extent]), axis, "has an extent that is not fixed")
+    for size, _ in routine.sizes:
+        _require(not size.name.isidentifier(), size, "has a name that an author's size may have")
     _check_body(routine.body, set(routine.grid), in_loop=False)
 
 

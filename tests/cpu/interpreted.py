@@ -5,6 +5,7 @@ import math
 
 import torch
 
+from aot.cpu.schedule.base import THREADS
 from aot.cpu.scheduled import scheduled_steps
 from aot.fuse.plan import make_plan
 from aot.ir.index import evaluate
@@ -46,7 +47,7 @@ def _checked_routine(schedule):
 
 def _run(plan, steps, program, arguments, sizes, reached):
     parts = zip(LEADING_PARTS, (1, 1, sizes.get(LEADING.name, 1)), strict=True)
-    symbols = {**arguments, **sizes, **{part.name: extent for part, extent in parts}, "threads": 2}
+    symbols = {**arguments, **sizes, **{part.name: n for part, n in parts}, THREADS.name: 2}
     arrays, memory = {}, {}
     for array in (x for x in plan.interface.arrays if x.role is not Role.CONSTANT):
         shape = [evaluate(extent, symbols) for extent in array.shape]

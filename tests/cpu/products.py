@@ -41,6 +41,7 @@ def accumulate(total, a, b):
 
 MATRICES = {"a": "T[M, K]", "b": "T[K, N]"}
 LINEAR = {"x": "T[M, K]", "w": "T[N, K]"}
+CODES = {"x": "int8[M, K]", "w": "int8[N, K]"}
 HEADS = {"q": "T[B, M, K]", "k": "T[B, N, K]", "v": "T[B, N, 20]"}
 IMAGES = {"x": "T[B, K, 3, M]", "w": "T[N, K, 3, 3]"}
 
@@ -55,6 +56,8 @@ PRODUCTS = {
     "gated": (lambda x, w, u: F.linear(x, w).relu() * F.linear(x, u), {**LINEAR, "u": "T[N, K]"}),
     "by_hand": (lambda x, w: (x[:, None] - w).abs().sum(-1), LINEAR),
     "min_plus": (lambda x, w: F.pad(x[:, None] + w, (0, 0)).amin(-1), LINEAR),
+    "counting": (lambda x, w: (x[:, None] > w).sum(-1), CODES),
+    "wrapping": (lambda x, w: x @ w.T, CODES),
     "nibbles": (unpacked, {"x": "T[M, 32*K]", "packed": "uint8[N, K, 16]", "scales": "T[N, K]"}),
     "fixed_vector": (lambda x, w: F.linear(x, w), {"x": "T[1, 75]", "w": "T[37, 75]"}),
     "convolution": (lambda x, w: F.conv2d(x, w, padding=1), IMAGES),
@@ -79,7 +82,7 @@ PRODUCTS = {
     "grouped": (grouped, {"q": "T[B, 4, M, K]", "k": "T[B, 1, N, K]", "v": "T[B, 1, N, K]"}),
 }
 ROUNDED = {"loss", "causal", "windowed", "faintly_masked", "padded", "grouped"}
-BYTES = (lambda x, w: torch._int_mm(x, w.T), {"x": "int8[M, K]", "w": "int8[N, K]"})
+BYTES = (lambda x, w: torch._int_mm(x, w.T), CODES)
 
 
 def declared(args, dtype):

@@ -7,7 +7,7 @@ import torch
 
 from aot.cpu.tiers import TIERS
 from tests.cpu.interpreted import scheduled
-from tests.cpu.products import BYTES, PRODUCTS, arrays, assert_like_eager, declared
+from tests.cpu.products import BYTES, HEADS, PRODUCTS, arrays, assert_like_eager, declared
 from tests.trace.tracing import trace
 
 # With blocks so small that a test's arrays have several.
@@ -48,6 +48,41 @@ def test_matrix_tiles_are_sound_and_right(name):
     function, args = PRODUCTS[name]
     sizes = [{"B": 1, "M": 9, "N": 10, "K": 5 if name == "convolution" else 37}]
     assert run_case(name, function, declared(args, "bfloat16"), AMX, sizes)
+
+
+def test_dot_products_fit_vectors_of_two_lanes():
+    function, args = PRODUCTS["fixed_vector"]
+    assert run_case("", function, declared(args, "float64"), TIERS["baseline"], [{}]) == {"one row"}
+
+
+def test_an_authors_sizes_are_not_a_schedules():
+    function, args = PRODUCTS["matmul"][0], {"a": "float32[parts, K]", "b": "float32[K, threads]"}
+    assert run_case("", function, args, SMALL, [{"parts": 10, "K": 3, "threads": 5}])
+
+
+def test_padding_rows_stay_inside_a_chains_scratch():
+    def function(x, w):
+        scores = x @ w.T
+        return scores.amax(-1) - scores.flip(-1).diagonal()
+
+    args = dict.fromkeys("xw", "float32[M, K]")
+    assert "by blocks of rows" in run_case("", function, args, SMALL, SIZES[:1])
+
+
+def test_what_another_kernel_writes_in_part_is_not_a_chains_own():
+    def function(q, k, v):
+        return torch.cat([q, q @ k.mT], -1).sin().exp().tanh().erf() @ v
+
+    args = declared({**HEADS, "v": "T[B, K+N, 5]"}, "float32")
+    assert run_case("windowed", function, args, SMALL, SIZES[:1])
+
+
+def test_a_chain_may_use_both_vectors_and_matrix_tiles():
+    def function(q, k, v):
+        return ((q.float() * 0.5) @ k.float().mT).relu().bfloat16() @ v
+
+    sizes = [{"B": 1, "M": 9, "N": 34, "K": 2}]
+    assert "by blocks of rows" in run_case("", function, declared(HEADS, "bfloat16"), AMX, sizes)
 
 
 @pytest.mark.parametrize("target", [SMALL, AMX])

@@ -44,7 +44,7 @@ from aot.loops.builder import Builder
 # The places in a band, and how far past its outputs a window may reach along a row.
 _BAND, _MOST_HALO = 576, 64
 _MOST_STRIDE = 4
-_HEIGHT, _WIDTH, _BANDS = Size("band height"), Size("band width"), Size("bands")
+_HEIGHT, _WIDTH, _BANDS = Size("band height"), Size("band width"), Size("band count")
 
 
 @dataclass(frozen=True)

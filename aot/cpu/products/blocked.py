@@ -36,7 +36,7 @@ from aot.ir.reduce import Reduce
 from aot.ir.tensor import Buffer, temporary
 from aot.loops.builder import Builder
 
-ROW_BLOCK, _COLUMN_BLOCK, _PARTS = Size("row block"), Size("column block"), Size("parts")
+ROW_BLOCK, _COLUMN_BLOCK, _PARTS = Size("row block"), Size("column block"), Size("part count")
 # So many results, along each side, are enough work for a task.
 _ENOUGH = 128
 

@@ -200,7 +200,9 @@ class Dots(FewRows):
         task = block.task
         with task.out.loop("columns", ceil_divide(task.columns.length, _COLUMNS_AT_ONCE)) as group:
             for tile in self.row_tiles(block):
-                count = min(self.target.registers // 2 // tile.row_count, _COLUMNS_AT_ONCE)
+                # Each column's total ends up in a lane of one vector.
+                most = min(self.width.lanes, _COLUMNS_AT_ONCE)
+                count = min(self.target.registers // 2 // tile.row_count, most)
                 with task.out.loop("part", _COLUMNS_AT_ONCE // count) as part:
                     self._columns(tile, group * _COLUMNS_AT_ONCE + part * count, count)
 

@@ -40,8 +40,11 @@ class RowsInLanes:
         """A load's row needs no guard, so that it needs no mask."""
         if not isinstance(node, Load):
             return node
-        row = self._padded if isinstance(node.tensor, Scratch) else self._clamped
-        return substitute(node, {self._row: row + 0})
+        clamped = substitute(node, {self._row: self._clamped + 0})
+        if not isinstance(node.tensor, Scratch):
+            return clamped
+        # The row picks the lane, and may also pick the column, as on a diagonal.
+        return load(node.tensor, (clamped.index[0] - self._clamped + self._padded,), clamped.mask)
 
     def write(self, most_inner_points: IndexLike) -> None:
         out, width, count = self._out, self._width, self._row.extent

@@ -56,7 +56,8 @@ class Packed(Blocked):
         target, tile = self.target, self.tile
         column_bytes = target.depth_block * lane_bytes(self.product)
         columns = target.panel_bytes // (column_bytes * len(self.product.column_operands))
-        most = Shape(target.row_block, max(columns // tile.columns, 1) * tile.columns)
+        rows = _rounded_up(target.row_block, tile.rows)
+        most = Shape(rows, max(columns // tile.columns, 1) * tile.columns)
         down, across = (points_in(x).constant for x in (self.product.rows, self.product.columns))
         return Shape(
             min(most.rows, _rounded_up(down or most.rows, tile.rows)),

@@ -94,6 +94,8 @@ class Packer:
     def _transpose_into(self, tiles: Panel, block: Block, tile: int, step: int) -> None:
         """A few columns at a time are evaluated as rows, which stay in the first cache."""
         out = self.out
+        if step * tiles.buffer.dtype.itemsize < self.target.register_bytes:
+            step = tile  # a transposition writes whole vectors, which would reach the other groups
         with out.loop("group", ceil_divide(block.span.length, step)) as number:
             span = held_block(out, number, step, block.span.length).after(block.span.begin)
             rows = self.by_rows(replace(block, span=span), step, step)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from aot.cpu.products.runs import Depth, held
 from aot.cpu.schedule.vectors import Span
 from aot.ir.expr import TRUE, Expr, Load, load
-from aot.ir.index import ZERO, Axis, Index, IndexLike, place_in, total, unravel
+from aot.ir.index import ZERO, Axis, Index, IndexLike, Indirect, place_in, total, unravel
 from aot.ir.node import find, substitute
 from aot.ir.tensor import Buffer
 from aot.loops.builder import Builder
@@ -93,7 +93,7 @@ class Block:
         (offset,), buffer = value.index, memory_of(value.tensor)
         strides = {x: step for x in (summed, *minor, *self.own) if (step := offset.stride(x))}
         is_even = all(x.free.isdisjoint(strides) for x in strides.values())
-        if len(strides) <= len(minor) + len(self.own) or not is_even or find(Load, offset):
+        if len(strides) <= len(minor) + len(self.own) or not is_even or find(Indirect, offset):
             return None
         taps = total(strides[axis] * axis for axis in minor)
         start = substitute(offset - taps, {summed: self.depth_span.begin})

@@ -79,7 +79,11 @@ class Unit(ABC):
 def unit_for(product: Product, target: Target, counts_channels: bool = False) -> Unit:
     """The sums take three quarters of the registers. Channels come in multiples of 4 or 8."""
     operands = [narrowed(x) for x in (*product.row_operands, *product.column_operands)]
-    dtypes = {x.dtype for x in operands} if all(map(product.factors, product.reductions)) else set()
+    # The units for narrow operands have sums of 32 bits.
+    suits = all(
+        product.factors(x) and x.operands[0].dtype.itemsize == 4 for x in product.reductions
+    )
+    dtypes = {x.dtype for x in operands} if suits else set()
     if target.has_amx and dtypes in ({DType.bfloat16}, {DType.int8}):
         group = 4 // operands[0].dtype.itemsize
         return MatrixUnit(target, AMX_SIDE, AMX_SIDE, AMX_SIDE, group, AMX_WORDS, loads_tiles=True)

@@ -13,7 +13,7 @@ from aot.loops.placement import Placement
 from aot.loops.statements import Routine
 
 # How many threads the call may use. It steers the sizes of blocks, and never the order of a sum.
-THREADS = Size("threads")
+THREADS = Size("thread count")
 
 
 @dataclass(frozen=True)

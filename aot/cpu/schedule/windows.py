@@ -81,7 +81,9 @@ class _Tap:
     across: int
 
 
-_ROW, _COLUMN = (Axis(name, as_index(Size(f"{name}s"))) for name in ("image_row", "image_column"))
+_ROW, _COLUMN = (
+    Axis(name, as_index(Size(f"{name} count"))) for name in ("image_row", "image_column")
+)
 
 
 def _as_tap(access: Load, row: Axis, column: Axis) -> tuple[_Image, int, int] | None:

@@ -16,11 +16,11 @@ from aot.ir.tensor import Buffer, temporary
 from aot.loops.statements import Write
 from aot.loops.tiles import Lane, lanes_of
 
-ROWS, LENGTH = Size("rows"), Size("length")
+ROWS, LENGTH = Size("row count"), Size("row length")
 # For sorting tiles: the room that a row has in one, as a power of 2, and the ranks to store.
-WIDTH_BITS, ROWS_IN_A_TILE, KEPT = Size("width bits"), Size("rows in a tile"), Size("kept")
+WIDTH_BITS, ROWS_IN_A_TILE, KEPT = Size("width bits"), Size("rows in a tile"), Size("ranks kept")
 # For merging: how many merged tiles a sorted run is long.
-RUN = Size("run")
+RUN = Size("run length")
 
 TILE_BITS = 12
 TILE = 1 << TILE_BITS

@@ -32,13 +32,13 @@ _LOOK_AHEAD = 24
 
 def gather_chains(given: Sequence[Step]) -> tuple[list[Step], list[Chain]]:
     """The steps, reordered so that each chain's kernels follow one another."""
-    readers: dict[Buffer, set[Step]] = {}
+    users: dict[Buffer, set[Step]] = {}
     for step in given:
-        for buffer in step.reads:
-            readers.setdefault(buffer, set()).add(step)
+        for buffer in (*step.reads, *step.writes):
+            users.setdefault(buffer, set()).add(step)
     steps, chains, at = list(given), [], 0
     while at < len(steps):
-        if found := _chain_from(steps[at : at + _LOOK_AHEAD], readers):
+        if found := _chain_from(steps[at : at + _LOOK_AHEAD], users):
             before, members, private = found
             steps[at : at + len(before) + len(members)] = [*before, *members]
             at += len(before)
@@ -59,7 +59,7 @@ def offset_in_row(access: Load | Store, rows: Sequence[Axis]) -> tuple[Index, In
 
 
 def _chain_from(
-    steps: Sequence[Step], readers: Mapping[Buffer, set[Step]]
+    steps: Sequence[Step], users: Mapping[Buffer, set[Step]]
 ) -> tuple[list[Step], dict[Step, Kernel], frozenset[Buffer]] | None:
     """The steps that go in front, each member with its form in the chain, and what is private."""
     first = steps[0]
@@ -86,15 +86,13 @@ def _chain_from(
             wide.update(x.buffer for x in aligned.stores if {*axes_of(*x.index)} - {*rows})
         if any(buffer.role is not Role.TEMPORARY for buffer in wide):
             return None
-        if all(members.keys() >= readers.get(buffer, set()) for buffer in wide):
+        if all(members.keys() >= users[buffer] for buffer in wide):
             break
     else:
         return None
     kernels = list(members.values())
     written = [x for kernel in kernels for x in kernel.writes]
-    private = {
-        x for x in written if x.role is Role.TEMPORARY and members.keys() >= readers.get(x, set())
-    }
+    private = {x for x in written if x.role is Role.TEMPORARY and members.keys() >= users[x]}
     # The layers of a network share their weights best when each takes all rows.
     has_fold = any(kernel.inner and not find(Contract, kernel) for kernel in kernels)
     is_narrow = (product.columns[0].extent.constant or _WIDEST_LAYER + 1) <= _WIDEST_LAYER
