@@ -62,6 +62,8 @@ class Prefetch(Primitive):
     buffer: Buffer
     offset: Index
     size: int
+    # Whether it is needed so soon that it belongs in the first-level cache.
+    is_near: bool = False
 
     @property
     def meaning(self) -> Body:

@@ -46,6 +46,8 @@ class Target:
     # memory is one more stream for the prefetcher to follow.
     streamed_rows: int = 8
     cached_rows: int = 64
+    # How far ahead a stream is fetched. The processor's own prefetcher stops at each page's end.
+    prefetched_bytes: int = 2048
     # A product's block: its words along the depth, its rows, and the bytes of its packed columns.
     depth_block: int = 384
     row_block: int = 384

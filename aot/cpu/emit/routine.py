@@ -143,9 +143,10 @@ class _Statements(Memory):
                     _Statements(self.function, lanes).body(body)
             case Poll():
                 self.out.line("if (poll(faults)) return faults;")
-            case Prefetch(buffer, offset, size):
+            case Prefetch(buffer, offset, size, is_near):
                 self.emit(offset)
-                self.out.line(f"prefetch<{size}>({self.address(buffer, offset, {})});")
+                near = ", true" * is_near
+                self.out.line(f"prefetch<{size}{near}>({self.address(buffer, offset, {})});")
             case Transpose(tile, start, array, corner, stride, height, width, pitch, fills_tile):
                 self.emit(start, corner)
                 operands = [self.address(tile, start, {}), self.address(array, corner, {})]

@@ -50,10 +50,10 @@ AOT_INLINE V load_alternate(const Lane<V>* from) {
 AOT_INLINE void keep_loads_apart() { asm volatile("" : : : "memory"); }
 
 // A hint, which may point anywhere.
-template <int Bytes>
+template <int Bytes, bool Near = false>
 AOT_INLINE void prefetch(const void* from) {
   AOT_UNROLL for (int at = 0; at < Bytes; at += 64) {
-    __builtin_prefetch(static_cast<const char*>(from) + at, 0, 2);
+    __builtin_prefetch(static_cast<const char*>(from) + at, 0, Near ? 3 : 2);
   }
 }
 

@@ -150,6 +150,8 @@ class DownColumns(Nest):
         for trip in vector_loop(out, place, self._vector, columns, width, stores):
             trip = self._with_totals(task, trip, stores)
             self._store(task, self._with_tiles(task, trip, tile_start), stores, tile_start)
+            if not (self.kernel.inner or self.axes.tile):
+                self.prefetch_streams(out, trip, stores)
 
     @cached_property
     def _ends(self) -> Ends | None:

@@ -6,21 +6,23 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from aot.cpu.math.legalize import legalized
+from aot.cpu.nodes import Prefetch
 from aot.cpu.schedule.axes import Axes, choose_width
 from aot.cpu.schedule.base import Schedule
 from aot.cpu.schedule.folds import merging
 from aot.cpu.schedule.stretches import straighten_loads
-from aot.cpu.schedule.vectors import Width
+from aot.cpu.schedule.vectors import Trip, Width
 from aot.fuse.cost import total_cost
-from aot.ir.expr import all_of, at_least
-from aot.ir.index import Index, points_in
+from aot.ir.expr import TRUE, Load, all_of, at_least
+from aot.ir.index import ONE, Index, points_in
 from aot.ir.kernel import Kernel, Store
-from aot.ir.node import Node, walk
+from aot.ir.node import Node, substitute, walk
 from aot.ir.printer import index_text
+from aot.ir.reduce import Component, Reduce
 from aot.loops.builder import Builder
 from aot.loops.placement import Placement
 from aot.loops.statements import Write
-from aot.loops.tiles import Lane
+from aot.loops.tiles import Lane, Scratch, memory_of
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,32 @@ class Nest(Schedule):
         with out.only_if(all_of(*(at_least(place(x.extent), 1) for x in self.kernel.inner))):
             hoist(out, place, roots)
             yield
+
+    def prefetch_streams(self, out: Builder, trip: Trip, roots: Sequence[Node]) -> None:
+        """Of the loads and stores under the roots, those that run through memory only once."""
+        vector, kernel = self.axes.vector, self.kernel
+        if not (self.thorough and vector and trip.active is TRUE):
+            return
+        streams: dict[Node, Index] = {}
+        for access in walk(
+            *roots,
+            into=lambda x: (
+                () if isinstance(x, Component) and isinstance(x.fold, Reduce) else x.children
+            ),
+        ):
+            if isinstance(access, Load | Store) and not isinstance(
+                memory_of(access.tensor), Scratch
+            ):
+                (offset,) = access.index
+                if offset.stride(vector) is ONE and offset.free.issuperset(kernel.outer):
+                    streams[access] = offset
+        # Of a stencil's taps, one is enough.
+        last = {x.tensor: offset for x, offset in streams.items() if isinstance(x, Load | Store)}
+        for buffer, offset in last.items():
+            size = buffer.dtype.itemsize
+            start = trip.place(substitute(offset, {vector: trip.start}))
+            ahead = start + self.target.prefetched_bytes // size
+            out.add(Prefetch(memory_of(buffer), ahead, trip.width.span * size, True))
 
     def writes(
         self, stores: Sequence[Store], place: Placement, lanes: tuple[Lane, ...] = ()

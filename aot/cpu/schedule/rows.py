@@ -154,6 +154,7 @@ class AlongRows(Nest):
         for value, row in current.keeps.items():
             offset = self._kept_offset(trip)
             out.store(Write(row, offset, trip.place(value), TRUE, trip.width.tile))
+        self.prefetch_streams(out, trip, current.work.reductions or current.work.stores)
         if current.prefetches and trip.active is TRUE:
             for ahead in self._next_row_loads:
                 offset = trip.place(substitute(ahead.index[0], {self._vector: trip.start}))

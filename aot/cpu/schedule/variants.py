@@ -19,6 +19,7 @@ from aot.cpu.schedule.axes import (
 from aot.cpu.schedule.base import Schedule
 from aot.cpu.schedule.columns import SCANNED_COLUMNS, DownColumns, strip_width
 from aot.cpu.schedule.interleave import ROWS_IN_A_STEP, interleave_rows
+from aot.cpu.schedule.kept_rows import values_worth_keeping
 from aot.cpu.schedule.nest import Nest
 from aot.cpu.schedule.planes import AcrossPlanes
 from aot.cpu.schedule.recurrence import recurrence_schedules
@@ -161,7 +162,7 @@ def by_size(kernel: Kernel, tag: str, target: Target, thorough: bool) -> Iterato
         pays = at_least(tiled.vector.extent, SCANNED_COLUMNS)
         pays &= at_least(points_in(kernel.outer), _MANY_SCANNED_ROWS)
         yield Variant("a row to a lane", pays, (nest_of(kernel, target, True, tiled),))
-    too_long, part = _splitting(kernel, target)
+    too_long, part = _splitting(kernel, usual, target)
     if too_long is not FALSE:
         parts, _ = split_rows(kernel, part, tag)
         yield Variant("split", too_long, tuple(map(part_or_join, parts)))
@@ -194,7 +195,7 @@ def _loop_shape(kernel: Kernel) -> tuple[object, ...]:
     return tuple(axis and axis.extent for axis in (axes.vector, axes.tile, *kernel.inner))
 
 
-def _splitting(kernel: Kernel, target: Target) -> tuple[Expr, Index]:
+def _splitting(kernel: Kernel, usual: Nest, target: Target) -> tuple[Expr, Index]:
     """When to split the inner domain, and into parts of how many points."""
     if not kernel.inner:
         return FALSE, as_index(1)
@@ -202,9 +203,12 @@ def _splitting(kernel: Kernel, target: Target) -> tuple[Expr, Index]:
     length = points_in(kernel.inner)
     if vector in kernel.inner:
         few = at_least(target.few_tasks - 1, points_in(kernel.outer))
-        too_long = at_least(length, target.longest_row + 1) | (
-            few & at_least(length, target.long_row)
+        # Whole rows give later passes a chance to find them in the cache.
+        is_reread = len(kernel.passes) > 1 and not values_worth_keeping(
+            usual.legal.passes, usual.legal.inner[-1]
         )
+        longest = target.longest_row * (4 if is_reread else 1)
+        too_long = at_least(length, longest + 1) | (few & at_least(length, target.long_row))
         return too_long, as_index(target.row_part)
     strips = product(
         ceil_divide(x.extent, strip_width(kernel, target)) if x is vector else x.extent

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import Expr, all_of, at_least, const, select, within
-from aot.ir.index import ONE, ZERO, Index, IndexLike, as_index, ceil_divide
+from aot.ir.expr import Expr, Unspecified, all_of, at_least, const, select, within
+from aot.ir.index import ONE, ZERO, Index, IndexLike, as_index, ceil_divide, total
 from aot.ir.ops import Op
 from aot.ir.tensor import Scattered, make_axes, positions
 from aot.trace.refusal import EagerError, current_line
@@ -83,6 +83,11 @@ def _phases_of(slide: Slide) -> list[_Phases]:
     return [phases for phases in sets if ZERO not in (phases.count, phases.taps)]
 
 
+def _reaches_every_place(slide: Slide) -> bool:
+    sets = _phases_of(slide)
+    return all(x.are_apart for x in sets) and total(x.count for x in sets) is slide.stride
+
+
 @dataclass(frozen=True)
 class _Convolution:
     dtype: DType
@@ -141,7 +146,10 @@ class _Convolution:
         if all(slide.stride is ONE for slide in self.slides) and sets:
             sums = _groups_joined(self._phase_sums(values, weight, sets[0]), 1)
             return _biased(reshape(sums, shape), bias)
-        image = _biased(generate(shape, lambda _: const(0, self.dtype)), bias)
+        if all(map(_reaches_every_place, self.slides)):
+            image = generate(shape, lambda _: Unspecified(self.dtype, 0.0))
+        else:
+            image = _biased(generate(shape, lambda _: const(0, self.dtype)), bias)
         for phases in sets:
             image = self._placed(image, self._phase_sums(values, weight, phases), phases, bias)
         return image
