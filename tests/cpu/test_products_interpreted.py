@@ -34,6 +34,12 @@ def test_products_are_sound_and_right(name):
     assert reached & {"any size", "few rows", "one row, split", "by blocks of rows"}
 
 
+def test_deep_linear_layers_read_their_weights_in_place():
+    function, args = PRODUCTS["gated"]
+    sizes, target = [{"M": 9, "N": 7, "K": 130}], replace(SMALL, sum_part=2048)
+    assert run_case("", function, declared(args, "float32"), target, sizes) == {"weights in place"}
+
+
 def test_long_sums_go_block_by_block_and_are_split():
     function, args = PRODUCTS["gram"]
     sizes = [{"M": 9, "N": 3, "K": k} for k in (0, 37, 70)]

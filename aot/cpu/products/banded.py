@@ -151,6 +151,7 @@ class Banded(Packed):
             sizes[highest] = as_index(_BAND) // (_WIDTH + across.halo)
             sizes[_HEIGHT] = ceil_divide(height, maximum(ceil_divide(height, highest), 1))
             bands *= ceil_divide(height, _HEIGHT)
+        sizes |= self.depth_sizes(points_in(self.depth.major))
         return sizes | even_blocks(ROW_BLOCK, rows, most, self.tile.rows, bands)
 
     @property
@@ -180,17 +181,17 @@ class Banded(Packed):
         count = held(out, "count", ravel([x.length - 1 for x in spans], lengths) + 1)
         terms, sums = Span(ZERO, points_in(self.depth.major)), self.allocate_sums(out, one)
         band = _Band(out, one, rows, Span(ZERO, count), terms, sums, spans)
-        self.write_sums(band)
-        with runs(out, one.rows, rows) as run:
-            down, values, row = run.over("row")
-            across = [Axis(f"output{at}", span.length) for at, span in enumerate(spans)]
-            values |= {
-                x.output: span.begin + at
-                for x, span, at in zip(windows, spans, across, strict=True)
-            }
-            self.write_results(
-                band, one.kernel.stores, (*down, *across), values, row, ravel(across, lengths)
-            )
+        for done in self.sum_up(band):
+            with runs(out, one.rows, done.rows) as run:
+                down, values, row = run.over("row")
+                across = [Axis(f"output{at}", span.length) for at, span in enumerate(spans)]
+                values |= {
+                    x.output: span.begin + at
+                    for x, span, at in zip(windows, spans, across, strict=True)
+                }
+                self.write_results(
+                    done, one.kernel.stores, (*down, *across), values, row, ravel(across, lengths)
+                )
 
     def _padded_lengths(self, spans: Sequence[Span]) -> list[Index]:
         return [span.length + x.halo for x, span in zip(self._windows, spans, strict=True)]

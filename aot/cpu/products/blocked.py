@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -37,6 +37,7 @@ from aot.ir.tensor import Buffer, temporary
 from aot.loops.builder import Builder
 
 ROW_BLOCK, _COLUMN_BLOCK, _PARTS = Size("row block"), Size("column block"), Size("part count")
+PART_LENGTH = Size("part length")
 # So many results, along each side, are enough work for a task.
 _ENOUGH = 128
 
@@ -107,7 +108,8 @@ class Blocked(Schedule):
     def largest_block(self) -> Shape: ...
 
     @abstractmethod
-    def write_sums(self, task: Task) -> None: ...
+    def sum_up(self, task: Task) -> Iterator[Task]:
+        """Writes the sums' loops, and yields some of the task's rows whenever theirs are whole."""
 
     @cached_property
     def parts(self) -> Index:
@@ -152,6 +154,7 @@ class Blocked(Schedule):
         matrices = points_in(product.batch) * _PARTS
         return {
             _PARTS: self.parts,
+            PART_LENGTH: ceil_divide(points_in(self.depth.major), _PARTS),
             **even_blocks(*first, matrices * ceil_divide(second[1], second[2])),
             **even_blocks(*second, matrices * ceil_divide(first[1], first[0])),
         }
@@ -173,18 +176,18 @@ class Blocked(Schedule):
         columns = held_block(out, across, _COLUMN_BLOCK, points_in(product.columns))
         is_split, terms = at_least(self.grid[-3], 2), Span(ZERO, depth)
         if self.parts is not ONE:
-            begin, end = (held(out, "term", depth * at // _PARTS) for at in (part, part + 1))
-            terms = Span(begin, end)
-        block = Task(out, product, rows, columns, terms, self.allocate_sums(out, product))
-        self.write_sums(block)
-        with out.only_if(~is_split):
-            self.write_epilogue(block, product.kernel.stores)
-        if self.parts is not ONE:
-            offset = substitute(self._partial_offset(held(out, "part", part)), positions)
-            buffers = zip(self._partial_sums.values(), product.reductions, strict=True)
-            stores = [filling(buffer, (), (offset,), *x.components) for buffer, x in buffers]
-            with out.only_if(is_split):
-                self.write_epilogue(block, stores, is_minor=True)
+            first = held(out, "term", minimum(part * PART_LENGTH, depth))
+            terms = Span(first, first + held(out, "count", minimum(PART_LENGTH, depth - first)))
+        whole = Task(out, product, rows, columns, terms, self.allocate_sums(out, product))
+        for done in self.sum_up(whole):
+            with out.only_if(~is_split):
+                self.write_epilogue(done, product.kernel.stores)
+            if self.parts is not ONE:
+                offset = substitute(self._partial_offset(held(out, "part", part)), positions)
+                buffers = zip(self._partial_sums.values(), product.reductions, strict=True)
+                stores = [filling(buffer, (), (offset,), *x.components) for buffer, x in buffers]
+                with out.only_if(is_split):
+                    self.write_epilogue(done, stores, is_minor=True)
 
     def allocate_sums(self, out: Builder, product: Product) -> dict[Reduce, Panel]:
         most, sums = self.largest_block, {}

@@ -227,7 +227,7 @@ class ByRows(Schedule):
         product, row = product_of(kernel), kernel.outer[0]
         if not product or product.batch or product.rows != (row,):
             return None
-        return Packed(self.target, kernel, transposed=True)
+        return Packed(self.target, kernel, transposed=True, most_columns=self.target.chain_rows)
 
     def _in_block(self, block: _Block, at: int, padded: Index | None = None) -> Kernel:
         """The kernel over the block's rows and columns. Padding repeats the last row."""

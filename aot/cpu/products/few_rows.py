@@ -109,7 +109,7 @@ class FewRows(Blocked):
     @abstractmethod
     def write_tile(self, block: _Block) -> None: ...
 
-    def write_sums(self, task: Task) -> None:
+    def sum_up(self, task: Task) -> Iterator[Task]:
         out, product = task.out, task.product
         depth = self.depth
         extent, length = task.terms.length, _MOST_TERMS // depth.unit
@@ -136,6 +136,7 @@ class FewRows(Blocked):
                         self.write_tile(
                             _Block(task, reduce, depth, span, own, streamed, ZERO, count)
                         )
+        yield task
 
     def _start_sums(self, task: Task) -> None:
         out, width = task.out, self.width

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from aot.cpu.products.blocked import Blocked, Shape, Task
+from aot.cpu.products.blocked import PART_LENGTH, Blocked, Shape, Task
 from aot.cpu.products.packing import Packer
 from aot.cpu.products.panels import Block, Panel
 from aot.cpu.products.runs import Depth, held, held_block
@@ -15,7 +15,7 @@ from aot.cpu.products.units import Tiles, Unit, lane_bytes, unit_for
 from aot.cpu.schedule.vectors import Span
 from aot.fuse.products.sides import narrowed
 from aot.ir.expr import FALSE, TRUE, Expr, at_least
-from aot.ir.index import ONE, ZERO, Index, as_index, ceil_divide, maximum, points_in
+from aot.ir.index import ONE, ZERO, Index, Size, as_index, ceil_divide, maximum, minimum, points_in
 from aot.ir.node import walk
 from aot.ir.printer import index_text
 from aot.ir.reduce import Component, Reduce
@@ -24,11 +24,15 @@ from aot.loops.tiles import Scratch
 
 _TILES_IN_A_STRIP = 8
 _FEW_COLUMNS = 128
+_DEPTH_BLOCK = Size("depth block")
 
 
 @dataclass(frozen=True)
 class Packed(Blocked):
     """The columns' panel stays in the second-level cache while tiles of rows pass over it."""
+
+    # Within a chain's task: a bound on the columns.
+    most_columns: int | None = None
 
     @cached_property
     def unit(self) -> Unit:
@@ -61,8 +65,17 @@ class Packed(Blocked):
         down, across = (points_in(x).constant for x in (self.product.rows, self.product.columns))
         return Shape(
             min(most.rows, _rounded_up(down or most.rows, tile.rows)),
-            min(most.columns, _rounded_up(across or most.columns, tile.columns)),
+            min(
+                most.columns, _rounded_up(across or self.most_columns or most.columns, tile.columns)
+            ),
         )
+
+    @property
+    def sizes(self) -> Mapping[Size, Index]:
+        return {**super().sizes, **self.depth_sizes(as_index(PART_LENGTH))}
+
+    def depth_sizes(self, extent: Index) -> dict[Size, Index]:
+        return {_DEPTH_BLOCK: self._depth_block(extent)}
 
     @property
     def nanoseconds(self) -> Index:
@@ -79,19 +92,13 @@ class Packed(Blocked):
         rows, columns, depth = map(points_in, (product.rows, product.columns, self.depth.major))
         with out.loop("columns", ceil_divide(columns, most.columns)) as across:
             block = held_block(out, across, most.columns, columns)
-            if sums := self._sums_in_place(block.begin):
-                self.write_sums(
-                    Task(out, product, Span(ZERO, rows), block, Span(ZERO, depth), sums)
-                )
-                return
-            with out.loop("rows", ceil_divide(rows, most.rows)) as down:
-                some_rows, sums = (
-                    held_block(out, down, most.rows, rows),
-                    self.allocate_sums(out, product),
-                )
-                task = Task(out, product, some_rows, block, Span(ZERO, depth), sums)
-                self.write_sums(task)
-                self.write_epilogue(task, self.kernel.stores)
+            in_place = self._sums_in_place(block.begin)
+            with out.loop("rows", 1 if in_place else ceil_divide(rows, most.rows)) as down:
+                some = Span(ZERO, rows) if in_place else held_block(out, down, most.rows, rows)
+                sums = in_place or self.allocate_sums(out, product)
+                for done in self.sum_up(Task(out, product, some, block, Span(ZERO, depth), sums)):
+                    if not in_place:
+                        self.write_epilogue(done, self.kernel.stores)
 
     def _sums_in_place(self, first_column: Index) -> dict[Reduce, Panel] | None:
         """If the epilogue only copies them into scratch, which has room for whole tiles."""
@@ -109,28 +116,56 @@ class Packed(Blocked):
         is_one_each = len(sums) == len(self.kernel.stores)
         return {x: sums[x] for x in product.reductions} if is_one_each else None
 
-    def write_sums(self, task: Task) -> None:
+    def sum_up(self, task: Task) -> Iterator[Task]:
         out, product, unit, depth = task.out, task.product, self.unit, self.depth
         packer = Packer(out, self.target, unit.group, unit.depth_step, self.most_terms)
-        extent = task.terms.length
-        length = held(out, "length", self._depth_block(extent, depth.unit))
+        extent, first = task.terms.length, out.cursor("first", 0)
+        is_known = self.parts is ONE and extent.constant is not None
+        length = as_index(_DEPTH_BLOCK)
+        if is_known or self.most_columns:
+            length = held(out, "length", self._depth_block(extent))
         # An empty sum has one block too, which stores the identity.
-        with out.loop("depth", maximum(ceil_divide(extent, length), 1)) as number:
-            span = held_block(out, number, length, extent).after(task.terms.begin)
-            blocks = (
-                Block(unit.packed(x), product.columns, task.columns, depth, span)
-                for x in product.column_operands
+        with out.repeat_while(at_least(0, first) | at_least(extent - 1, first)):
+            count = (
+                extent if length is extent else held(out, "count", minimum(length, extent - first))
             )
-            panels = [self.column_panel(task, packer, block) for block in blocks]
-            columns = dict(zip(product.column_operands, panels, strict=True))
-            rows = {
-                x: Block(unit.packed(x), product.rows, task.rows, depth, span)
-                for x in product.row_operands
-            }
-            self._multiply_rows(task, packer, rows, columns, at_least(0, number))
+            span = Span(first + 0, first + count).after(task.terms.begin)
+            rows, columns = (
+                {x: Block(unit.packed(x), axes, own, depth, span) for x in operands}
+                for operands, axes, own in (
+                    (product.row_operands, product.rows, task.rows),
+                    (product.column_operands, product.columns, task.columns),
+                )
+            )
+            panels = {x: self.column_panel(task, packer, block) for x, block in columns.items()}
+            for strip in self._strips(task, is_one_block=at_least(length, extent)):
+                blocks = {x: replace(block, span=strip.rows) for x, block in rows.items()}
+                self._multiply(strip, packer, blocks, panels, at_least(0, first))
+                if not self.transposed:
+                    with out.only_if(at_least(first + length, extent)):
+                        yield strip
+            out.move(first, first + length)
+        if self.transposed:  # a strip would give each row of the results too short a run
+            yield task
 
-    def _depth_block(self, extent: Index, terms_each: int) -> Index:
+    @property
+    def _strip(self) -> int:
+        return self.unit.rows * (1 if self.unit.loads_tiles else _TILES_IN_A_STRIP)
+
+    def _strips(self, task: Task, is_one_block: Expr) -> Iterator[Task]:
+        """A few tiles of rows at a time, so that their panel and their sums stay in the cache."""
+        out = task.out
+        with out.loop("strip", ceil_divide(task.rows.length, self._strip)) as number:
+            part = held_block(out, number, self._strip, task.rows.length)
+            top = out.cursor("top", part.begin)
+            with out.only_if(FALSE if self.transposed else is_one_block):
+                out.move(top, 0)
+            sums = {x: replace(at, start=at.offset(top, 0)) for x, at in task.sums.items()}
+            yield replace(task, rows=part.after(task.rows.begin), sums=sums)
+
+    def _depth_block(self, extent: Index) -> Index:
         """Equal blocks of the major axes, if possible of whole steps of the unit."""
+        terms_each = self.depth.unit
         most = self.most_terms // terms_each
         step = max(self.unit.group * self.unit.depth_step, 16)
         step //= math.gcd(step, terms_each)
@@ -146,32 +181,25 @@ class Packed(Blocked):
             return replace(panel, tile_stride=as_index(unit.columns))
         return packer.by_columns(block, self.largest_block.columns, unit.columns, unit.lanes)
 
-    def _multiply_rows(
+    def _multiply(
         self,
-        task: Task,
+        strip: Task,
         packer: Packer,
         blocks: dict[Expr, Block],
         columns: dict[Expr, Panel],
         is_first: Expr,
     ) -> None:
-        """A few tiles of rows at a time, so that what is packed of them stays in the cache."""
-        out, unit = task.out, self.unit
-        step = unit.rows * (1 if unit.loads_tiles else _TILES_IN_A_STRIP)
-        with out.loop("strip", ceil_divide(task.rows.length, step)) as strip:
-            part = held_block(out, strip, step, task.rows.length)
-            here = {x: replace(b, span=part.after(task.rows.begin)) for x, b in blocks.items()}
-            block = next(iter(blocks.values()))
-            words = block.depth_span.length if self.walks_taps else packer.words(block)
-            taps = self.depth.minor if self.walks_taps else ()
-            for rows in self._row_panels(task, packer, here, step):
-                for reduce, sums in task.sums.items():
-                    left, right = (_used_by(reduce, side) for side in (rows, columns))
-                    upcoming = [x for each in left for x in self._upcoming(here[each], step)]
-                    sums = replace(sums, start=sums.start + part.begin * sums.own_stride)
-                    counts = part.length, task.columns.length, held(out, "words", words), taps
-                    unit.multiply(
-                        out, Tiles(reduce, left, right, *counts, sums, is_first, upcoming)
-                    )
+        out, block = strip.out, next(iter(blocks.values()))
+        words = block.depth_span.length if self.walks_taps else packer.words(block)
+        taps = self.depth.minor if self.walks_taps else ()
+        counts = strip.rows.length, strip.columns.length, held(out, "words", words), taps
+        for rows in self._row_panels(strip, packer, blocks, self._strip):
+            for reduce, sums in strip.sums.items():
+                left, right = (_used_by(reduce, side) for side in (rows, columns))
+                upcoming = [x for each in left for x in self._upcoming(blocks[each], self._strip)]
+                self.unit.multiply(
+                    out, Tiles(reduce, left, right, *counts, sums, is_first, upcoming)
+                )
 
     def _row_panels(
         self, task: Task, packer: Packer, blocks: dict[Expr, Block], most: int
@@ -204,7 +232,9 @@ class Packed(Blocked):
 
     def _row_panel(self, packer: Packer, block: Block, most: int) -> Panel:
         unit = self.unit
-        if unit.group == 1 and (panel := block.in_place(self.walks_taps)):
+        panel = block.in_place(self.walks_taps) if unit.group == 1 else None
+        # With a line for each term, rows repay packing unless few tiles of columns read them.
+        if panel and (block.runs_along_depth or self.walks_taps or self.most_columns):
             return panel
         if block.runs_along_depth:
             panel = packer.by_rows(block, most, unit.rows if unit.loads_tiles else 1)

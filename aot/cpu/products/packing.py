@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from aot.cpu.nodes import Transpose
+from aot.cpu.nodes import Prefetch, Transpose
 from aot.cpu.products.panels import SKEW_BYTES, Block, Panel
 from aot.cpu.products.runs import held, held_block, runs
 from aot.cpu.schedule.axes import unroll_short_axes
@@ -14,6 +14,7 @@ from aot.cpu.schedule.variants import minor, nest_of
 from aot.cpu.schedule.vectors import Width
 from aot.cpu.target import Target
 from aot.fuse.loops import merge_axes
+from aot.fuse.products.sides import narrowed
 from aot.ir.dtypes import DType, unsigned
 from aot.ir.expr import TRUE, at_least, bitcast, cast, const, joined
 from aot.ir.index import ONE, ZERO, Axis, Index, IndexLike, as_index, ceil_divide, place_in
@@ -22,7 +23,7 @@ from aot.ir.node import substitute
 from aot.ir.ops import Op
 from aot.loops.builder import Builder
 from aot.loops.statements import Write
-from aot.loops.tiles import reinterpreted
+from aot.loops.tiles import Scratch, reinterpreted
 
 _STREAMS = 16
 
@@ -127,12 +128,20 @@ class Packer:
                 0,
                 some.terms,
             )
+            self._prefetch(replace(some, depth_span=some.depth_span.after(as_index(step))), tile)
             copy_block(out, self.target, some, block.depth.minor, to)
             if plain:
                 self._interleave(words, to, tile, some.terms)
         with out.loop("tile", ceil_divide(count, tile)) as at:
             one = replace(tiles, start=at * tiles.tile_stride)
             self.zero(one, 0, tile, ceil_divide(block.terms, group), self.words(block))
+
+    def _prefetch(self, block: Block, tile: int) -> None:
+        source = replace(block, value=narrowed(block.value)).as_matrix()
+        if source and source.own_stride is ONE and not isinstance(source.buffer, Scratch):
+            with self.out.loop("term", block.terms) as term:
+                size = tile * source.buffer.dtype.itemsize
+                self.out.add(Prefetch(source.buffer, source.offset(0, term), size))
 
     def _interleave(self, words: Panel, plain: Panel, tile: int, terms: Index) -> None:
         out, group = self.out, self.group

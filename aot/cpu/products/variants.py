@@ -1,7 +1,7 @@
 """Which schedule a product takes, by its sizes."""
 
-import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from aot.cpu.products.banded import Banded
 from aot.cpu.products.blocked import Blocked
@@ -22,7 +22,7 @@ from aot.ir.node import find
 from aot.ir.reduce import Contract
 
 # With fewer terms, transposing the results would cost more than packing the weights.
-_SHALLOW = 128
+_DEEP = 128
 # Dot products that are shorter, or fewer, do as well in an ordinary nest.
 _SHORT_DOT, _FEW_DOTS = 32, 16
 
@@ -62,14 +62,23 @@ def product_variants(
         depth, count = (points_in(x).constant or 0 for x in (product.summed, product.columns))
         pays = isinstance(few_rows, Dots) and depth >= _SHORT_DOT and count >= _FEW_DOTS
         return list(reachable(_by_parts("one row", TRUE, few_rows))) if few_rows and pays else []
-    packed = Packed(_target_for([product], target), kernel, _keeps_weights_in_place(product))
+    packed = Packed(_target_for([product], target), kernel, False)
     if (banded := Banded(packed.target, kernel, False)).is_legal():
         return [Variant("any size", TRUE, (banded,))]
-    variants = _by_parts("any size", TRUE, packed)
+    ways: list[tuple[str, Expr, Blocked]] = [("any size", TRUE, packed)]
+    is_deep = at_least(points_in(product.summed), _DEEP)
+    is_linear = _has_columns_along_depth(product) and not product.batch and target.is_tuned
+    if is_linear or is_deep is FALSE:
+        # Storing the results is most of a shallow product's work, and goes best in long runs.
+        wide = replace(packed.target, depth_block=_DEEP, row_block=96)
+        ways = [("any size", TRUE, replace(packed, target=wide))]
+    if is_linear:
+        # A linear layer's weights need no packing if the lanes run along its rows instead.
+        ways.insert(0, ("weights in place", is_deep, replace(packed, transposed=True)))
     if few_rows and target.is_tuned:
         is_few = TRUE if has_few_rows else at_least(MOST_ROWS, points_in(product.rows))
-        variants = itertools.chain(_by_parts("few rows", is_few, few_rows), variants)
-    return list(reachable(variants))
+        ways.insert(0, ("few rows", is_few, few_rows))
+    return list(reachable(variant for way in ways for variant in _by_parts(*way)))
 
 
 def _by_parts(name: str, condition: Expr, schedule: Blocked) -> Iterator[Variant]:
@@ -95,10 +104,3 @@ def _has_columns_along_depth(product: Product) -> bool:
     return all(
         runs_along_depth(x, product.columns, product.summed) for x in product.column_operands
     )
-
-
-def _keeps_weights_in_place(product: Product) -> bool:
-    """A linear layer's weights need no packing if the lanes run along its rows instead."""
-    depth = points_in(product.summed).constant
-    is_shallow = depth is not None and depth < _SHALLOW
-    return _has_columns_along_depth(product) and not (product.batch or is_shallow)
