@@ -17,7 +17,7 @@ from aot.ir.control.steps import Control
 from aot.ir.index import Index, as_index, product, total
 from aot.ir.kernel import Kernel, Plan
 from aot.ir.node import substitute
-from aot.ir.printer import axes_text, control_text, index_text, kernel_text
+from aot.ir.printer import axes_text, control_text, index_text, kernel_text, program_text
 from aot.ir.tensor import Buffer
 from aot.loops.memory import share_slots
 from aot.manifest.load import load_project
@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("op", metavar="OP")
     add("--variant", metavar="WORDS", help='those whose titles have these words, or "all"')
     add("--target", choices=(*CPU_TIERS, "cuda"), help="default: the best CPU tier, and cuda")
+    add("--trace", action="store_true", help="show the traced program, before fusion")
     add("--loops", action="store_true", help="show each schedule's loop IR")
     add("--no-source", action="store_true", help="leave out the generated source")
 
@@ -53,9 +54,12 @@ def run(arguments: argparse.Namespace) -> int:
     labels = ", ".join(dict.fromkeys(label for label, _ in variants))
     words = set((arguments.variant or "").split()) - {"all"}
     chosen = [(label, variant) for label, variant in variants if words <= set(label.split())]
+    programs = {id(x): traced.program for _, traced, x in ops[name].labelled(name)}
     if not chosen:
         raise AuthorError(f"no variant matches `{arguments.variant}`", f"There are: {labels}.")
     for label, variant in chosen if arguments.variant else chosen[:1]:
+        if arguments.trace:
+            print(program_text(programs[id(variant)]), end="\n\n")
         _explain_plan(label, variant.plan, next(iter(project.ops[name].sizes), {}))
         _explain_cpu(variant, arguments.loops, not arguments.no_source)
         if "cuda" in targets:

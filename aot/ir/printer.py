@@ -1,6 +1,6 @@
 """The IR as text, for people."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from aot.ir import expr
 from aot.ir.control.loop import ENDLESS
@@ -10,7 +10,7 @@ from aot.ir.index import Atom, Axis, Index, Indirect, Minimum, Quotient, Variabl
 from aot.ir.kernel import Kernel, Store
 from aot.ir.node import Node, walk
 from aot.ir.reduce import Component, Fold
-from aot.ir.tensor import Buffer
+from aot.ir.tensor import Buffer, Computed, Program, inputs_of
 
 
 def polynomial_text(index: Index, atom_text: Callable[[Atom], str]) -> str:
@@ -67,15 +67,37 @@ def kernel_text(kernel: Kernel) -> str:
     return "\n  ".join([f"for {axes_text(kernel.outer) or 'once'}:", *listing.lines])
 
 
+def program_text(program: Program) -> str:
+    """Each tensor, inputs first. Only one that is an expression of its indices shows its body."""
+    names: dict[Node, str] = {}
+    lines = []
+    for tensor in program.tensors():
+        names[tensor] = tensor.name if isinstance(tensor, Buffer) else f"t{len(lines)}"
+        if isinstance(tensor, Computed):
+            listing = _Listing(names)
+            for node in walk(tensor.body):
+                listing.add(node)
+            heading = f"{names[tensor]}[{axes_text(tensor.axes)}] = {listing.name(tensor.body)}"
+            lines.append("\n  ".join([heading + " where" * bool(listing.lines), *listing.lines]))
+        elif not isinstance(tensor, Buffer):
+            sources = ", ".join(names[source] for source in inputs_of(tensor))
+            lines.append(f"{names[tensor]} = {type(tensor).__name__.lower()}({sources})")
+    return "\n".join(lines + [f"{x.name} = {names[value]}" for x, value in program.outputs.items()])
+
+
 class _Listing:
     """One line for each value."""
 
-    def __init__(self) -> None:
+    def __init__(self, tensors: Mapping[Node, str] | None = None) -> None:
         self.lines: list[str] = []
         self._names: dict[Node, str] = {}
+        self._tensors = tensors or {}
+
+    def name(self, node: Node) -> str:
+        return self._tensors.get(node) or self._names[node]
 
     def add(self, node: Node) -> None:
-        name = self._names.__getitem__
+        name = self.name
         match node:
             case expr.Const(_, value):
                 self._names[node] = repr(value)
@@ -134,7 +156,7 @@ def _is_numbers(field: object) -> bool:
 
 def _element(tensor: expr.Tensor, index: Sequence[Index], name: Callable[[Node], str]) -> str:
     place = ", ".join(map(name, index))
-    return f"{tensor.name if isinstance(tensor, Buffer) else tensor}[{place}]"
+    return f"{tensor.name if isinstance(tensor, Buffer) else name(tensor)}[{place}]"
 
 
 def _condition(mask: expr.Expr, name: Callable[[Node], str]) -> str:

@@ -48,6 +48,21 @@ def test_examples_run(page, tmp_path):
     assert ran >= 3
 
 
+def test_the_architecture_page_shows_what_the_compiler_prints(tmp_path):
+    listings = []
+    for language, text in blocks(ROOT / "docs/architecture.md"):
+        if language == "text":
+            listings += [line.strip() for line in text.splitlines() if line.strip() != "..."]
+        else:
+            (tmp_path / text.split()[1]).write_text(text)
+    printed = set()
+    for target in ("baseline", "cuda"):
+        words = ["explain", tmp_path, "squared_distance", "--trace", "--loops", "--target", target]
+        output = subprocess.check_output([sys.executable, "-m", "aot", *words], cwd=ROOT, text=True)
+        printed.update(map(str.strip, output.splitlines()))
+    assert listings and [line for line in listings if line not in printed] == []
+
+
 def test_the_manifest_page_starts_with_a_valid_one(tmp_path):
     (tmp_path / "pyproject.toml").write_text(blocks(ROOT / "docs/manifest.md")[0][1])
     assert list(load_project(tmp_path).ops) == ["rms_norm"]

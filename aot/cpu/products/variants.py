@@ -14,15 +14,18 @@ from aot.cpu.products.units import unit_for
 from aot.cpu.schedule.variants import Variant, nest_of, reachable
 from aot.cpu.target import Target
 from aot.fuse.address import addressed
+from aot.fuse.cost import total_cost
 from aot.fuse.products.sides import Product, product_of
 from aot.ir.expr import FALSE, TRUE, Expr, at_least
 from aot.ir.index import points_in
 from aot.ir.kernel import Chain, Kernel, Plan
-from aot.ir.node import find
+from aot.ir.node import find, walk
 from aot.ir.reduce import Contract
 
 # With fewer terms, transposing the results would cost more than packing the weights.
 _DEEP = 128
+# A term that costs more leaves no registers for a tile of sums.
+_CHEAP_TERM = 16
 # Dot products that are shorter, or fewer, do as well in an ordinary nest.
 _SHORT_DOT, _FEW_DOTS = 32, 16
 
@@ -57,6 +60,8 @@ def product_variants(
     kernel = addressed(kernel, plan, dense=False)
     if not (product := product_of(kernel)) or not Packed(target, kernel, False).is_legal():
         return []
+    if _term_cost(product) > _CHEAP_TERM:
+        return []
     few_rows = _few_rows(kernel, target.without_amx)
     if not (product.rows and find(Contract, kernel)):
         depth, count = (points_in(x).constant or 0 for x in (product.summed, product.columns))
@@ -79,6 +84,15 @@ def product_variants(
         is_few = TRUE if has_few_rows else at_least(MOST_ROWS, points_in(product.rows))
         ways.insert(0, ("few rows", is_few, few_rows))
     return list(reachable(variant for way in ways for variant in _by_parts(*way)))
+
+
+def _term_cost(product: Product) -> int:
+    """Of the costliest term, without its operands."""
+    operands = {*product.row_operands, *product.column_operands}
+    terms = (
+        walk(x, into=lambda x: () if x in operands else x.children) for x in product.reductions
+    )
+    return max(total_cost(node for node in term if node not in operands) for term in terms)
 
 
 def _by_parts(name: str, condition: Expr, schedule: Blocked) -> Iterator[Variant]:
