@@ -21,7 +21,7 @@ from aot.ir.printer import axes_text, control_text, index_text, kernel_text, pro
 from aot.ir.tensor import Buffer
 from aot.loops.memory import share_slots
 from aot.manifest.load import load_project
-from aot.manifest.model import TUNING_FILE
+from aot.manifest.model import TUNING_FILE, Project
 from aot.manifest.targets import CPU_TIERS
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
         _explain_plan(label, variant.plan, next(iter(project.ops[name].sizes), {}))
         _explain_cpu(variant, arguments.loops, not arguments.no_source)
         if "cuda" in targets:
-            _explain_gpu(label, variant, project.root / TUNING_FILE, arguments)
+            _explain_gpu(label, variant, project, arguments)
     if len(variants) > 1 and not arguments.variant:
         print(f"Choose another with --variant: {labels}")
     return 0
@@ -119,12 +119,14 @@ def _explain_cpu(variant: LoweredVariant, with_loops: bool, with_source: bool) -
 
 
 def _explain_gpu(
-    label: str, variant: LoweredVariant, tuning: Path, arguments: argparse.Namespace
+    label: str, variant: LoweredVariant, project: Project, arguments: argparse.Namespace
 ) -> None:
     from aot.cuda.generate import explain
     from aot.cuda.model import Request
 
-    for kernel in explain(Request(label, variant.cuda_plan or variant.plan), tuning):
+    allows_tf32 = project.ops[arguments.op].precision == "tf32"
+    request = Request(label, variant.cuda_plan or variant.plan, allows_tf32=allows_tf32)
+    for kernel in explain(request, project.root / TUNING_FILE, project.cuda):
         print(f"cuda, kernel {kernel.step}: {kernel.name}\n  {kernel.schedule}; {kernel.when}")
         if arguments.loops:
             print(textwrap.indent(kernel.loops, "    "))

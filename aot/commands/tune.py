@@ -95,7 +95,8 @@ def _work(project: Project, options: Options) -> Iterator[Work]:
     for name, op in ops.items():
         for variant, lowered in zip(op.traced.variants, op.variants, strict=True):
             label = variant_label(name, op.traced, variant)
-            request = Request(label, lowered.cuda_plan or lowered.plan)
+            allows_tf32 = op.traced.declaration.precision == "tf32"
+            request = Request(label, lowered.cuda_plan or lowered.plan, allows_tf32=allows_tf32)
             for wanted in op.traced.declaration.sizes if runs_on_gpu(request.plan) else ():
                 sizes = variant_sizes(op.traced, variant, wanted)
                 if sizes is not None and wanted.items() <= sizes.items():

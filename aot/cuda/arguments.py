@@ -4,6 +4,7 @@ import functools
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from aot.cuda.nodes import Descriptor
 from aot.ir.dtypes import DType
 from aot.ir.expr import Apply, Cast, Const, Expr, IndexValue, NonNegative, Parameter
 from aot.ir.index import Atom, Index, Indirect, Monomial, Symbol, Variable, total
@@ -65,13 +66,23 @@ class Flag:
     condition: Expr
 
 
-Argument = Buffer | Offset | Flag | Expr | Integer | Multiplier | Shift
+Argument = Descriptor | Buffer | Offset | Flag | Expr | Integer | Multiplier | Shift
+
+
+def words_of(arguments: Iterable[Argument]) -> Iterator[Argument]:
+    """With each descriptor as the words that a launch takes for it."""
+    for argument in arguments:
+        if isinstance(argument, Descriptor):
+            yield Offset(argument.buffer, argument.start)
+            yield from (Integer(x, 64) for x in (*argument.shape, *argument.strides))
+        else:
+            yield argument
 
 
 def buffers_of(arguments: Iterable[Argument]) -> Iterator[Buffer]:
     for argument in arguments:
-        if isinstance(argument, Buffer | Offset):
-            yield argument.buffer if isinstance(argument, Offset) else argument
+        if isinstance(argument, Buffer | Offset | Descriptor):
+            yield argument if isinstance(argument, Buffer) else argument.buffer
 
 
 def is_fixed(node: Index | Atom) -> bool:

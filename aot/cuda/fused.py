@@ -44,7 +44,7 @@ class FusedDispatch(Dispatch):
 
     @property
     def key(self) -> str:
-        return graph_digest(rewrite(self.kernels.strided, _without_annotations))[:16]
+        return kernel_key(self.kernels.strided)
 
     @property
     def shape(self) -> tuple[Index, Index]:
@@ -56,7 +56,8 @@ class FusedDispatch(Dispatch):
         return points_in(x for x in kernel.outer if x is not fastest), fastest.extent
 
     def default_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:
-        return unspilled(default_schedules(self.kernels), self.route, compiler, wanted)
+        choices = list(default_schedules(self.kernels))
+        return unspilled(choices[-1:] if self.is_rare else choices, self.route, compiler, wanted)
 
     def candidates(self, rows: int, length: int) -> list[str]:
         return [str(schedule) for schedule in candidates(self.kernels.dense, rows, length)]
@@ -97,6 +98,11 @@ def may_run_in_place(kernel: Kernel, plan: Plan) -> bool:
 
 def built_for(target: str, route: Route) -> Route:
     return replace(route, launches=tuple(replace(x, target=target) for x in route.launches))
+
+
+def kernel_key(*kernels: Kernel) -> str:
+    plain = [rewrite(kernel, _without_annotations) for kernel in kernels]
+    return graph_digest(plain if len(plain) > 1 else plain[0])[:16]
 
 
 def _without_annotations(node: Node) -> Node:

@@ -87,7 +87,7 @@ def generate(
     refused = [(request, built[key].refusals) for request, key in zip(requests, keys, strict=True)]
     _check_some_gpu_runs(refused, targets)
     spare_keys = {
-        at: add(Request(request.label, request.spare))
+        at: add(Request(request.label, request.spare, allows_tf32=request.allows_tf32))
         for at, request in enumerate(requests)
         if request.spare and PTX in built[keys[at]].refusals
     }
@@ -111,10 +111,12 @@ def generate(
     return GpuCode(tuple(units), tuple(reports), source, sizes, drivers, tuple(notes), spares)
 
 
-def explain(request: Request, tuning: Path | None = None) -> tuple[KernelReport, ...]:
+def explain(
+    request: Request, tuning: Path | None = None, architectures: Sequence[str] = ()
+) -> tuple[KernelReport, ...]:
     """The kernels, short of compiling them. The assembler's reports may yet change some."""
     entries = [entry for entry in tuning_file.read(tuning) if entry.op == request.label]
-    return _build(request, entries, Compiler([PTX])).reports
+    return _build(request, entries, Compiler([*architectures, PTX])).reports
 
 
 def _build(
@@ -124,7 +126,7 @@ def _build(
         return _Built(None, (), {})
     routes, reports, used = [], list[KernelReport](), list[Entry]()
     kernels: dict[str, Compiled] = {}
-    dispatches = list(dispatches_of(request.plan))
+    dispatches = list(dispatches_of(request.plan, request.allows_tf32))
     reached = [target for target in compiler.targets if target not in request.unreached]
     refusals = _refusals(dispatches, replace(compiler, targets=reached))
     able = replace(compiler, targets=[x for x in reached if x not in refusals])
@@ -198,7 +200,7 @@ def _symbol(launch: Launch) -> str:
 def _plan_digest(request: Request) -> str:
     plan = request.plan
     pairs = sorted((written.name, read.name) for written, read in plan.may_alias)
-    return graph_digest(vars(plan) | {"may_alias": pairs})
+    return graph_digest(vars(plan) | {"may_alias": pairs, "tf32": request.allows_tf32})
 
 
 @functools.cache

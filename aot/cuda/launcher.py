@@ -4,7 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from aot.cuda.arguments import HOST_FORMATS, Argument, Flag, Integer, Multiplier, Offset, Shift
+from aot.cuda.arguments import (
+    HOST_FORMATS,
+    Argument,
+    Flag,
+    Integer,
+    Multiplier,
+    Offset,
+    Shift,
+    words_of,
+)
+from aot.cuda.nodes import PROCESSORS, Descriptor
 from aot.cuda.routes import ControlDispatch, Dispatch, Launch, Route
 from aot.cuda.toolchain.compile import PTX
 from aot.emit.control import within_loops
@@ -22,12 +32,14 @@ from aot.ir import expr
 from aot.ir.dtypes import DType
 from aot.ir.index import ZERO, Index, Symbol, as_index, ceil_divide, product
 from aot.ir.kernel import Plan
+from aot.ir.launch import GPU_PROPERTIES
 from aot.ir.node import postorder
 from aot.ir.ops import Op
 from aot.ir.tensor import Buffer
 from aot.loops.memory import share_slots
 
 MAX_ARGUMENTS = 480  # a launch's parameters must fit in 4 KiB
+MAX_TENSOR_MAPS, _MAP_WORDS = 24, 32
 
 
 Choices = Sequence[tuple[Dispatch, Sequence[Route]]]
@@ -133,6 +145,8 @@ class _Launcher:
         def name(symbol: Symbol) -> str:
             if symbol in route.symbols:
                 return f"int64_t({self._index(route, route.symbols[symbol])})"
+            if symbol is PROCESSORS:
+                return f"int64_t(cuda::property(frame.device, {GPU_PROPERTIES[0].attribute}))"
             return self.layout.index(as_index(symbol))
 
         return name
@@ -173,15 +187,17 @@ class _Launcher:
 
     def _write_launches(self, route: Route) -> None:
         for launch in route.launches:
-            if len(launch.arguments) > MAX_ARGUMENTS:
+            words = list(words_of(launch.arguments))
+            maps = sum(isinstance(argument, Descriptor) for argument in launch.arguments)
+            if len(words) + _MAP_WORDS * maps > MAX_ARGUMENTS or maps > MAX_TENSOR_MAPS:
                 cause = f"a GPU kernel would take more than {MAX_ARGUMENTS} arrays and sizes"
                 raise AuthorError(cause, "Split the function into several ops.")
             with self._out.block():
                 with self._out.indented("uint64_t arguments[] = {", "};"):
-                    for argument in launch.arguments:
+                    for argument in words:
                         self._out.line(f"{self._word(route, argument)},")
                 grid = ", ".join(self._index(route, extent) for extent in launch.grid)
-                kernel, count = self._symbol(launch), len(launch.arguments)
+                kernel, count = self._symbol(launch), len(words)
                 call = f"{kernel}, {{{grid}}}, arguments, {count}, frame.stream"
                 self._out.line(f"if (!cuda::launch({call})) return 0;")
 
@@ -198,12 +214,13 @@ class _Launcher:
                 return f"uint64_t({self.layout.condition(condition)})"
             case Offset(buffer, elements):
                 offset = self._index(route, elements * buffer.dtype.itemsize)
-                return f"cuda::word({self.layout.pointer(buffer)}) + ({offset})"
+                return f"{self._word(route, buffer)} + ({offset})"
             case Buffer() if argument in route.scratch:
                 before = self._bytes(route, route.scratch[: route.scratch.index(argument)])
                 return f"cuda::word(frame.workspace + planned::workspace_bytes(frame) + {before})"
             case Buffer():
                 return f"cuda::word({self.layout.pointer(argument)})"
+        assert isinstance(argument, expr.Expr)
         return f"cuda::word({self._real(route, argument)})"
 
     def _real(self, route: Route, value: expr.Expr) -> str:

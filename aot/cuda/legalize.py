@@ -1,13 +1,15 @@
 """Rewrites values into what the GPU has, and into cheaper forms where the numerics allow."""
 
 import math
+from typing import TypeVar
 
 from aot.cuda import functions
-from aot.cuda.nodes import instruction
+from aot.cuda.nodes import Assembly, instruction
 from aot.fuse.precision import erf_argument
 from aot.ir.dtypes import DType, signed
 from aot.ir.expr import (
     Apply,
+    Bitcast,
     Cast,
     Const,
     Expr,
@@ -23,15 +25,16 @@ from aot.ir.expr import (
     select,
 )
 from aot.ir.index import axes_of
-from aot.ir.kernel import Kernel
 from aot.ir.node import Node, rewrite
 from aot.ir.ops import Op
 from aot.ir.reduce import Reduce, elementary
 from aot.loops.tiles import Lane, Rarely, Shuffle
 
+N = TypeVar("N", bound=Node)
 
-def cheapened(kernel: Kernel) -> Kernel:
-    """The kernel with each operation in the form that its leeway names."""
+
+def cheapened(root: N) -> N:
+    """The same with each operation in the form that its leeway names."""
 
     def rule(node: Node) -> Node:
         match node:
@@ -43,7 +46,7 @@ def cheapened(kernel: Kernel) -> Kernel:
                 return _by_reciprocal(dividend, divisor, exact=True)
         return node
 
-    return rewrite(kernel, rule)
+    return rewrite(root, rule)
 
 
 def _is_shared(division: Apply) -> bool:
@@ -82,6 +85,11 @@ def _approximate(value: Apply) -> Expr:
 def expansion(node: Node) -> Expr | None:
     """The value in other terms, where Triton's own operation is missing, differs or is slow."""
     match node:
+        case Round(_, operand, DType.bfloat16):
+            # The conversion of a pair is the quicker one, and leaves the result in the high half.
+            pair, plain = (operand, const(0, DType.float32)), Bitcast(DType.uint32, node)
+            text = "cvt.rn.bf16x2.f32 $0, $1, $2;"
+            return Bitcast(DType.float32, Assembly(DType.uint32, text, "=r,f,f", 1, pair, plain))
         case Round(_, operand, precision):
             return Cast(DType.float32, Cast(precision, operand))
         case Cast(DType.float8_e4m3fn | DType.float8_e5m2 as narrow, operand):

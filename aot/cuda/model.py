@@ -17,6 +17,7 @@ class Request:
     spare: Plan | None = None
     # The architectures that never take this variant.
     unreached: tuple[str, ...] = ()
+    allows_tf32: bool = False
 
 
 @dataclass(frozen=True)

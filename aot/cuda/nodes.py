@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import FALSE, TRUE, Expr, Load, apply, const
-from aot.ir.index import ZERO, Index
+from aot.ir.expr import FALSE, TRUE, Expr, Load, all_of, apply, at_least, const, load, select
+from aot.ir.index import ZERO, Index, total
+from aot.ir.launch import GPU_PROPERTIES
 from aot.ir.node import Node
 from aot.ir.ops import Op
 from aot.ir.tensor import Buffer
-from aot.loops.statements import For, Routine, Write
+from aot.loops.statements import Body, For, Primitive, Routine, Store, Write
 from aot.loops.tiles import Intrinsic, Lane, lanes_of, shuffle
 
 # A lane's name gives its dimension in Triton. A tile of these lanes always has three dimensions.
@@ -20,6 +21,8 @@ from aot.loops.tiles import Intrinsic, Lane, lanes_of, shuffle
 BLOCK_DIMENSIONS = {"slow": 0, "fast": 1, "edge": 1, "element": 2}
 # A tile of these has one dimension for each lane that it spans, in this order.
 MATRIX_LANES = ("row", "depth", "column", "width")
+# The GPU's multiprocessors. Only the size of a grid may depend on this, and never a result.
+PROCESSORS = GPU_PROPERTIES[0].size
 
 
 def dimensions_of(lanes: Sequence[Lane]) -> tuple[Lane | None, ...]:
@@ -72,6 +75,10 @@ class GlobalLoad(Load):
     @classmethod
     def build(cls, *fields: Any) -> Node:
         return const(0, fields[0]) if fields[3] is FALSE else cls(*fields)
+
+
+class ZeroFilled(GlobalLoad):
+    """Where the mask is false, the value is 0."""
 
 
 class GlobalWrite(Write):
@@ -135,3 +142,60 @@ class Transposed(Intrinsic):
         count = self.lane.count
         sources = [x % self.rows * (count // self.rows) + x // self.rows for x in range(count)]
         return shuffle(self.operand, self.lane, sources)
+
+
+class Descriptor(Node):
+    """A buffer as a strided array, from which the GPU's copy engine moves whole tiles."""
+
+    closed: ClassVar[bool] = True
+    buffer: Buffer
+    # In elements, as the strides are.
+    start: Index
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    tile: tuple[int, ...]
+    # What a load gives outside the array: NaN, or else 0.
+    pads_with_nan: bool = False
+
+    def element(self, corner: Sequence[Index], lanes: Sequence[Lane]) -> tuple[Index, Expr]:
+        """The offsets of a tile whose last dimensions lie along the lanes, and which are inside."""
+        at = [*corner[: -len(lanes)], *map(Index.__add__, corner[-len(lanes) :], lanes)]
+        offset = self.start + total(map(Index.__mul__, at, self.strides))
+        return offset, all_of(*(at_least(n - 1, x) for x, n in zip(at, self.shape, strict=True)))
+
+
+class TileLoad(Intrinsic):
+    descriptor: Descriptor
+    corner: tuple[Index, ...]
+    lanes: tuple[Lane, ...]
+
+    @property
+    def meaning(self) -> Expr:
+        offset, inside = self.descriptor.element(self.corner, self.lanes)
+        return select(inside, load(self.descriptor.buffer, (offset,), inside), 0)
+
+
+class TileStore(Primitive):
+    descriptor: Descriptor
+    corner: tuple[Index, ...]
+    lanes: tuple[Lane, ...]
+    value: Expr
+
+    @property
+    def meaning(self) -> Body:
+        offset, inside = self.descriptor.element(self.corner, self.lanes)
+        return (Store((write(self.descriptor.buffer, offset, self.value, inside),)),)
+
+
+class Assembly(Intrinsic):
+    """Some PTX that works on so many elements of its operands at once."""
+
+    text: str
+    constraints: str
+    pack: int
+    operands: tuple[Expr, ...]
+    plain: Expr
+
+    @property
+    def meaning(self) -> Expr:
+        return self.plain

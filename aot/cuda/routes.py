@@ -90,6 +90,8 @@ class Dispatch(ABC):
     # A shortcut does the work of so many of the dispatches after it. A call that fits none of its
     # routes goes on to those.
     skips: int = 0
+    # So few calls come to it that its most general route is enough.
+    is_rare: bool = False
 
     @abstractmethod
     def default_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:

@@ -53,8 +53,9 @@ def gpu_requests(name: str, op: LoweredOp, architectures: Sequence[str] = ()) ->
             if is_impossible(variant.gpus, same_index(GPU_TARGET, capability(architecture))):
                 yield architecture
 
+    allows_tf32 = op.traced.declaration.precision == "tf32"
     return [
-        Request(label, x.cuda_plan or x.plan, x.spare_plan, tuple(unreached(variant)))
+        Request(label, x.cuda_plan or x.plan, x.spare_plan, tuple(unreached(variant)), allows_tf32)
         for label, variant, x in op.labelled(name)
     ]
 

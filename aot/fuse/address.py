@@ -21,6 +21,12 @@ def addressed(kernel: Kernel, plan: Plan, dense: bool) -> Kernel:
 
 def with_offsets(root: N, dense_ranks: Mapping[Any, int]) -> N:
     """A buffer that has no entry is contiguous. The loops stay as they are."""
+    root = with_flat_indices(root, dense_ranks)
+    return substitute(root, {LEADING: product(LEADING_PARTS)}) if dense_ranks else root
+
+
+def with_flat_indices(root: N, dense_ranks: Mapping[Any, int]) -> N:
+    """The same, but a `...` stays one size in the axes' extents."""
 
     def offset(buffer: Tensor, index: tuple[Index, ...]) -> tuple[Index]:
         assert isinstance(buffer, Buffer)
@@ -36,8 +42,7 @@ def with_offsets(root: N, dense_ranks: Mapping[Any, int]) -> N:
                 return node.build(buffer, axes, offset(buffer, index), *node.fields[3:])
         return node
 
-    root = rewrite(root, rule)
-    return substitute(root, {LEADING: product(LEADING_PARTS)}) if dense_ranks else root
+    return rewrite(root, rule)
 
 
 def is_dense(kernel: Kernel, plan: Plan) -> Expr:

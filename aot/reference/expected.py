@@ -43,6 +43,8 @@ _INEXACT = MATH_FUNCTIONS | {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.SQRT, Op.FMA}
 _JITTERS = 40
 # Eager combines as a tree, and a kernel mostly in sequence, which errs more.
 _OWN_COMBINER_GAIN = 16
+# Of a result's size, where a GPU may round the factors of its products to 11 bits.
+_TF32_SHARE = 2.0**-8
 # Of a loop that its data ends. On a NaN it may never.
 _MOST_STEPS, _MOST_HARD_STEPS = 50_000, 1000
 
@@ -102,10 +104,11 @@ class Expected:
                 return f"{name} is {_form(value)}, and eager's is {_form(eager)}"
             if layout and name in self.arguments and layout.overrun(name):
                 return f"it writes beside the elements of {name}"
+            in_tf32 = value.is_cuda and self.traced.declaration.precision == "tf32"
             value = value.to(eager.device)
             if any(is_identical(value, other) for other in self._passed[name]):
                 continue
-            wrong = self._wrong_elements(name, value)
+            wrong = self._wrong_elements(name, value, _TF32_SHARE * in_tf32)
             if wrong.any() and not self._may_resize(name):
                 place = tuple(wrong.nonzero()[0].tolist())
                 return (
@@ -128,13 +131,13 @@ class Expected:
             pass
         return name in self._resized
 
-    def _wrong_elements(self, name: str, value: torch.Tensor) -> torch.Tensor:
+    def _wrong_elements(self, name: str, value: torch.Tensor, share: float) -> torch.Tensor:
         """The cheap tests come first."""
         eager = self._eager[name]
         wrong = differs(value, eager)
         allowed: torch.Tensor | float = 0.0
         if value.is_floating_point():
-            allowed = share_of_size(eager, self.traced.declaration.tolerance)
+            allowed = share_of_size(eager, max(self.traced.declaration.tolerance or 0, share))
             allowed = allowed + last_places(eager) if self._rounds else allowed
             error = (value.double() - eager.double()).abs()
             wrong &= ~(error <= allowed)

@@ -266,7 +266,7 @@ bool launch(const Kernel& kernel, Grid grid, uint64_t* arguments, int count, voi
   } whole;
   // An older GPU always waits for the kernel ahead.
   const bool may_start_early = kernel.may_start_early && current->capability >= 90;
-  whole.command = {{kernel.name, function->handle, kernel.threads, function->shared_bytes, count,
+  whole.command = {{&kernel, function->handle, kernel.threads, function->shared_bytes, count,
                     kernel.is_cooperative, may_start_early},
                    {word(grid.x), word(grid.y), word(grid.z)}};
   memcpy(whole.words, arguments, count * sizeof *arguments);

@@ -53,12 +53,9 @@ bool synchronize(void* stream);
 // Loads every kernel of the package now.
 bool load_all();
 
-// These three make no context and report nothing: with no driver there are no devices.
+// These two make no context and report nothing: with no driver there are no devices.
 int device_count();
 // The code that a device would run, such as "sm_90" or "ptx"; null if there is none.
 const char* target_name(int device);
-// The value of a CUdevice_attribute. For 0, the capability of the target whose cubins of the
-// author's kernels the device runs. It is 1 where there is no such target, or no such device.
-int property(int device, int attribute);
 
 }  // namespace aot::cuda

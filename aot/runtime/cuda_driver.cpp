@@ -95,6 +95,7 @@ bool find_functions(void* library, Driver& d) {
   find(d.stream_synchronize, "cuStreamSynchronize");
   find(d.stream_destroy, "cuStreamDestroy_v2");
   find(d.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
+  find(d.encode_tensor_map, "cuTensorMapEncodeTiled");
   const bool has_essentials = all;
   find(d.download, "cuMemcpyDtoHAsync_v2");  // which few calls need
   return has_essentials;

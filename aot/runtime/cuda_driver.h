@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
 
 namespace aot::cuda {
 
@@ -78,6 +79,10 @@ struct Driver {
   Result (*stream_synchronize)(void* stream);
   Result (*stream_destroy)(void* stream);
   Result (*exchange_capture_mode)(int* mode);
+  Result (*encode_tensor_map)(void* map, int element_type, unsigned rank, uint64_t address,
+                              const uint64_t* extents, const uint64_t* strides, const unsigned* box,
+                              const unsigned* steps, int interleave, int swizzle, int promotion,
+                              int fill);
 
   bool has_graphs;
   Graphs graphs;

@@ -76,21 +76,44 @@ Graph graphs[kMostGraphs];
 uint64_t uses;
 thread_local Recording* recording;
 
-// Triton ends each kernel's parameters with two scratch pointers, which these do not use.
+// Where each of a kernel's parameters is found. Triton ends them with two scratch pointers, which
+// are null unless the arguments go on to give the first.
 struct Addresses {
   explicit Addresses(const Command& command) {
+    const Kernel& kernel = *command.form.kernel;
     const int count = command.form.word_count;
     for (int at = 0; at < count; ++at) items[at] = command.words() + at;
     items[count] = items[count + 1] = &no_scratch;
+    for (int at = 0; at < kernel.map_count && result == kSuccess; ++at) {
+      const TensorMap& map = kernel.maps[at];
+      items[map.position] = maps[at];
+      result = encode(map, command.words() + map.position, maps[at]);
+    }
+  }
+
+  static Result encode(const TensorMap& map, const uint64_t* words, void* encoded) {
+    constexpr int kNotInterleaved = 0, kFetches128Bytes = 2;
+    constexpr unsigned kEveryElement[] = {1, 1, 1, 1, 1};
+    uint64_t extents[5], strides[5];
+    for (int dim = 0; dim < map.rank; ++dim) {
+      extents[dim] = words[map.rank - dim];
+      strides[dim] = words[2 * map.rank - dim] * map.element_bytes;
+    }
+    return driver().encode_tensor_map(encoded, map.element_type, map.rank, words[0], extents,
+                                      strides + 1, map.box, kEveryElement, kNotInterleaved,
+                                      map.swizzle, kFetches128Bytes, map.fill);
   }
 
   void *items[kMaxArguments + 2], *no_scratch = nullptr;
+  alignas(128) char maps[kMaxTensorMaps][128];
+  Result result = kSuccess;
 };
 
 Result start(const Command& command, void* stream) {
   const Form& form = command.form;
   const unsigned x = command.grid[0], y = command.grid[1], z = command.grid[2];
   Addresses addresses(command);
+  if (addresses.result != kSuccess) return addresses.result;
   LaunchAttribute attributes[2];
   unsigned used = 0;
   if (form.is_cooperative) attributes[used++] = {kCooperativeLaunch, {1}};
@@ -167,7 +190,7 @@ bool update(Graph& graph, const Recording& call) {
     const Form& form = command.form;
     const KernelNode values = {form.function,     {x, y, z},       {form.threads, 1, 1},
                                form.shared_bytes, addresses.items, nullptr};
-    return !driver().graphs.update_node(graph.executable, node, &values);
+    return !addresses.result && !driver().graphs.update_node(graph.executable, node, &values);
   });
 }
 
@@ -197,7 +220,7 @@ bool may_replay(void* stream) {
 
 bool submit(const Command& command, void* stream) {
   if (recording) return recording->add(command);
-  return check(start(command, stream), "launch", command.form.name);
+  return check(start(command, stream), "launch", command.form.kernel->name);
 }
 
 uint32_t run_as_graph(uint32_t (*run)(const Frame&), const Frame& frame) {

@@ -1,13 +1,13 @@
 // Launches, which go to a stream one by one, or for a call of many kernels as one CUDA graph.
 #pragma once
 
-#include "runtime/frame.h"
+#include "runtime/cuda_launch.h"
 
 namespace aot::cuda {
 
 // What a graph's node is built for. All else about a launch can be changed in place.
 struct Form {
-  const char* name;
+  const Kernel* kernel;
   void* function;
   unsigned threads, shared_bytes;
   int word_count;

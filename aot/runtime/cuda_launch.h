@@ -18,6 +18,14 @@ struct Image {
   unsigned shared_bytes;
 };
 
+// A tensor descriptor among a kernel's parameters. Its arguments are the array's address, and then
+// its extents and its strides in elements. The launch puts a tensor map in the address's place.
+struct TensorMap {
+  int position, rank;
+  int element_type, element_bytes, swizzle, fill;  // as the driver numbers them
+  unsigned box[5];                                 // the last dimension first
+};
+
 struct Kernel {
   const char* name;
   int position;  // in the catalog
@@ -25,6 +33,8 @@ struct Kernel {
   bool is_specific;      // its cubin runs on its target's very capability, and no later one
   bool is_cooperative;   // all its blocks must run at once
   bool may_start_early;  // before the kernel ahead of it has ended
+  const TensorMap* maps;
+  int map_count;
   const Image*
       images;  // one for each of the catalog's targets; the PTX stands in for a missing one
 };
@@ -49,7 +59,7 @@ struct Catalog {
 
 extern const Catalog kCatalog;
 
-inline constexpr int kMaxArguments = 480;
+inline constexpr int kMaxArguments = 480, kMaxTensorMaps = 24;
 
 struct Grid {
   int64_t x, y, z;
@@ -64,6 +74,10 @@ bool runs_cubin_of(const Kernel& kernel);
 
 // Waits for the stream.
 bool download(void* target, const char* source, size_t bytes, void* stream);
+
+// The value of a CUdevice_attribute. For 0, the capability of the target whose cubins of the
+// author's kernels the device runs. It is 1 where there is no such target, or no such device.
+int property(int device, int attribute);
 
 // Reports that no kernel takes the call's sizes, and returns false.
 bool fail_as_too_large();

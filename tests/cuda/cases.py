@@ -26,6 +26,7 @@ class Case:
     samples: dict | None = None
     # Changes the drawn arguments in place.
     spoil: object = None
+    allows_tf32: bool = False
 
     @functools.cached_property
     def traced(self):
@@ -48,7 +49,7 @@ class Trial:
         self.case, self.variant, self.sizes = case, variant, sizes
         self.arguments, self.device = arguments, device
         self.plan = make_plan(variant.program)
-        self.dispatches = list(dispatches_of(self.plan))
+        self.dispatches = list(dispatches_of(self.plan, case.allows_tf32))
         self.steps = [dispatch for dispatch in self.dispatches if not dispatch.skips]
 
     def call(self, arguments=None):

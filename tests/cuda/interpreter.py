@@ -1,7 +1,9 @@
 """Runs generated kernels in Triton's interpreter, with what that lacks filled in."""
 
 import contextlib
+import json
 import os
+import re
 from unittest import mock
 
 import ml_dtypes
@@ -23,7 +25,8 @@ def _data(tensor):
 def _like(tensor, data):
     """A tensor of another's dtype. The interpreter holds a scalar as one element."""
     data = np.asarray(data)
-    kind = tl.block_type(tensor.dtype, list(data.shape)) if data.ndim > 1 else tensor.dtype
+    is_tile = data.ndim > 1 or data.size > 1
+    kind = tl.block_type(tensor.dtype, list(data.shape)) if is_tile else tensor.dtype
     data = data.astype(_data(tensor).dtype).reshape(data.shape or 1)
     return tl.tensor(TensorHandle(data, tensor.dtype), kind)
 
@@ -43,6 +46,8 @@ class _Libdevice:
 
 
 def _instruction(text, _constraints, operands, *_):
+    if text.startswith("cvt.rn.bf16x2"):
+        return operands[0].to(tl.bfloat16).to(tl.float32).to(tl.uint32, bitcast=True)
     function = {"ex2": torch.exp2, "div": torch.div, "sqrt": torch.sqrt}[text.partition(".")[0]]
     return _through_torch(function)(*operands)
 
@@ -131,15 +136,24 @@ class _Language:
     def range(self, count, **_):
         return range(int(_data(count).item()))
 
+    def dot(self, left, right, total, out_dtype, input_precision=None):
+        """The interpreter's own takes the bits of a bfloat16 for an integer."""
+        a, b = (_data(x.to(out_dtype)) for x in (left, right))
+        return _like(total, _data(total) + a @ b)
+
     def max(self, values):
         return _like(values, _data(values).max())
 
-    def load(self, pointer, mask=None, eviction_policy=""):
+    def load(self, pointer, mask=None, other=None, eviction_policy=""):
         self._check(pointer, mask)
         # What a masked lane holds is unspecified, so make it something that would show.
         loaded = tl.load(pointer, mask=mask)
         if mask is not None:
-            poison = np.full(1, -1).astype(f"i{_data(loaded).itemsize}").view(_data(loaded).dtype)
+            poison = (
+                np.full(1, -1 if other is None else other)
+                .astype(f"i{_data(loaded).itemsize}")
+                .view(_data(loaded).dtype)
+            )
             loaded.handle.data = np.where(_data(mask), _data(loaded), poison)
         return loaded
 
@@ -160,8 +174,40 @@ def _span(array):
     return array.data_ptr(), array.data_ptr() + (last + 1) * array.itemsize
 
 
-def _argument(kind, value):
-    name = kind.lstrip("*")
+class _Descriptor:
+    """The interpreter's own has no place among a kernel's arguments."""
+
+    def __init__(self, kind, words):
+        name, tile = re.fullmatch(r"tensordesc<(\w+)(.*)>", kind).groups()
+        self._dtype, self._tile = tl.str_to_ty(name, None), json.loads(tile)
+        memory = next(words)
+        shape, strides = ([next(words) for _ in self._tile] for _ in range(2))
+        assert memory.data_ptr() % 16 == 0 and min(shape) > 0
+        assert all(stride * memory.itemsize % 16 == 0 for stride in strides[:-1])
+        held = np.dtype(interpreter._get_np_dtype(self._dtype))
+        memory = memory.view(torch.uint8).numpy().view(held)
+        self._array = np.lib.stride_tricks.as_strided(
+            memory, shape, np.array(strides) * held.itemsize
+        )
+
+    def _part(self, corner):
+        starts = [int(_data(x).item()) for x in corner]
+        return self._array[tuple(slice(x, x + n) for x, n in zip(starts, self._tile, strict=True))]
+
+    def load(self, corner):
+        part, tile = self._part(corner), np.zeros(self._tile, self._array.dtype)
+        tile[tuple(map(slice, part.shape))] = part
+        return tl.tensor(TensorHandle(tile, self._dtype), tl.block_type(self._dtype, self._tile))
+
+    def store(self, corner, value):
+        part = self._part(corner)
+        part[...] = _data(value)[tuple(map(slice, part.shape))]
+
+
+def _argument(kind, words):
+    if kind.startswith("tensordesc"):
+        return _Descriptor(kind, words)
+    name, value = kind.lstrip("*"), next(words)
     dtype = tl.str_to_ty(name, None)
     if kind.startswith("*"):
         dtype, data = tl.pointer_type(dtype), np.array([value.data_ptr()], np.uint64)
@@ -183,8 +229,8 @@ def run(source, blocks, values):
         arrays = [value for value in values if isinstance(value, torch.Tensor)]
         language = _Language(arrays)
         namespace.update(tl=language, libdevice=_Libdevice(), range=language.range)
-        kinds = [kind for _, kind, _ in source.parameters]
-        arguments = list(map(_argument, kinds, values))
+        words = iter(values)
+        arguments = [_argument(kind, words) for _, kind, _ in source.parameters]
         builder.set_grid_dim(blocks, 1, 1)
         for block in range(blocks):
             builder.set_grid_idx(block, 0, 0)

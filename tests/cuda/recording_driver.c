@@ -62,6 +62,17 @@ int cuModuleLoadData(intptr_t* module, const unsigned char* image) {
   return fflush(stdout);
 }
 
+int cuTensorMapEncodeTiled(void* map, int type, unsigned rank, uintptr_t address,
+                           const uint64_t* extents, const uint64_t* strides, const unsigned* box) {
+  printf("map");
+  for (unsigned dim = 0; dim < rank; ++dim) {
+    printf(" %u of %u by %u", box[dim], (unsigned)extents[dim],
+           dim ? (unsigned)strides[dim - 1] : 0);
+  }
+  printf((uintptr_t)map % 64 || address % 16 ? " misaligned\n" : "\n");
+  return fflush(stdout);
+}
+
 int cuModuleGetFunction(intptr_t* function, intptr_t module) { return *function = module, 0; }
 
 int cuLaunchKernel(intptr_t function, unsigned grid) {

@@ -132,3 +132,16 @@ def test_the_runtime_unpacks_what_the_build_packs(tmp_path):
         out, packed = ctypes.create_string_buffer(len(data)), pack(data)
         assert unpack(packed, len(packed), out, len(data)) and out.raw == data
     assert not unpack(noise, len(noise), out, len(out))
+
+
+def test_a_launch_makes_a_tensor_map_of_each_descriptor(run):
+    built = build({"twice": op(lambda x: x @ x.T, {"x": "bfloat16[2048, 256]"})}, cuda=("sm_90",))
+    code = """
+        import torch
+        x, y = (torch.zeros(2048, n, dtype=torch.bfloat16) for n in (256, 2048))
+        capabilities[:] = 90, 86
+        call(0), call(1)
+    """
+    operands = [f"map 64 of 256 by 0 {rows} of 2048 by 512" for rows in (128, 256)]
+    native = ["load sm_90", *operands, "map 64 of 2048 by 0 128 of 2048 by 4096", "launch in 1"]
+    assert run(code, built) == [*native, "load ptx", "launch in 2"]

@@ -5,7 +5,16 @@ from collections.abc import Sequence
 from aot.cuda.arguments import coefficients
 from aot.cuda.emit.folds import Folds
 from aot.cuda.emit.values import type_name
-from aot.cuda.nodes import ONE_BY_ONE, Addressing, GlobalLoad, GlobalWrite, dimensions_of
+from aot.cuda.nodes import (
+    ONE_BY_ONE,
+    Addressing,
+    GlobalLoad,
+    GlobalWrite,
+    TileLoad,
+    TileStore,
+    ZeroFilled,
+    dimensions_of,
+)
 from aot.ir.dtypes import DType, unsigned
 from aot.ir.expr import TRUE, Expr, Load, bitcast, cast, select
 from aot.ir.index import ONE, ZERO, Index, as_index
@@ -21,18 +30,38 @@ _ATOMICS = {Op.ADD: "add", Op.MIN: "min", Op.MAX: "max", Op.AND: "and", Op.OR: "
 
 class Memory(Folds):
     def _text(self, value: Node) -> str:
+        if isinstance(value, TileLoad):
+            return self._load_tile(value)
         if not isinstance(value, Load):
             return super()._text(value)
         assert isinstance(value.tensor, Buffer)
         how, eviction = value.fields[4:] if isinstance(value, GlobalLoad) else (ONE_BY_ONE, "")
         lanes = lanes_of(value)
-        options = self._mask(value.mask, lanes, how) + f', eviction_policy="{eviction}"' * bool(
-            eviction
-        )
-        name = self.now(
-            f"tl.load({self._address(value.tensor, value.index[0], lanes, how)}{options})"
-        )
+        options = self._mask(value.mask, lanes, how)
+        options += ", other=0" * (isinstance(value, ZeroFilled) and value.mask is not TRUE)
+        options += f', eviction_policy="{eviction}"' * bool(eviction)
+        address = self._address(value.tensor, value.index[0], lanes, how)
+        name = self.now(f"tl.load({address}{options})")
         return f"{name} != 0" if value.dtype is DType.bool else name
+
+    def _load_tile(self, load: TileLoad) -> str:
+        shape = load.descriptor.tile
+        tile = self.now(f"{self.argument(load.descriptor)}.load({self._corner(load.corner)})")
+        tile += f".reshape({shape[-2:]})" * (len(shape) > 2)
+        return tile + ".T" * (load.lanes != dimensions_of(load.lanes))
+
+    def store_tile(self, store: TileStore) -> None:
+        shape = store.descriptor.tile
+        tile = self.over(store.value, store.lanes) + ".T" * (
+            store.lanes != dimensions_of(store.lanes)
+        )
+        tile += f".reshape({shape})" * (len(shape) > 2)
+        self.out.line(
+            f"{self.argument(store.descriptor)}.store({self._corner(store.corner)}, {tile})"
+        )
+
+    def _corner(self, corner: Sequence[Index]) -> str:
+        return f"[{', '.join(self.index(at, 32) for at in corner)}]"
 
     def _needs(self, node: Node) -> Sequence[Node]:
         return (*node.index, node.mask) if isinstance(node, Load) else super()._needs(node)
@@ -46,6 +75,8 @@ class Memory(Folds):
     def _address(
         self, buffer: Buffer, offset: Index, lanes: Sequence[Lane], how: Addressing
     ) -> str:
+        if len(dimensions_of(lanes)) == 2:
+            return self._matrix_address(buffer, offset, lanes, how)
         along, spans = as_index(how.lane or 0), lanes_of(offset)
         terms = [self._pointer(buffer)]
         for part, bits in ((how.base, 64), (offset - how.base - along, self.bits)):
@@ -60,8 +91,30 @@ class Memory(Folds):
         address = self.spread(self.let(" + ".join(terms)), spans, lanes)
         return self.let(_with_fast_lanes_first(address, offset, lanes, how))
 
+    def _matrix_address(
+        self, buffer: Buffer, offset: Index, lanes: Sequence[Lane], how: Addressing
+    ) -> str:
+        """Hints tell Triton what it cannot see through the divisions of a flattened axis."""
+        address = self.let(f"{self._pointer(buffer)} + {self.index(offset)}")
+        address = self.spread(address, lanes_of(offset), lanes)
+        slopes = {lane: offset.linear_in(lane) for lane in lanes}
+        along = how.lane or next((x for x, by in slopes.items() if by and by[0] is ONE), None)
+        if along is None or (how.vector == 1 and offset.stride(along) is ONE):
+            return address
+        # Without the alignment, a claim of two elements only puts neighbouring threads there.
+        address = f"tl.max_contiguous({address}, {_along(along, max(how.vector, 2), lanes)})"
+        if how.vector > 1:
+            sizes = tuple(n * buffer.dtype.itemsize for n in _along(along, how.vector, lanes))
+            address = f"tl.multiple_of({address}, {sizes})"
+        return self.let(address)
+
     def _mask(self, mask: Expr, lanes: Sequence[Lane], how: Addressing) -> str:
-        return "" if mask is TRUE else f", mask={self.among(mask, lanes)}"
+        if mask is TRUE:
+            return ""
+        text = self.among(mask, lanes)
+        if how.lane in mask.free and len(dimensions_of(lanes)) == 2:
+            text = f"tl.max_constancy({text}, {_along(how.lane, how.vector, lanes)})"
+        return f", mask={text}"
 
     def write(self, write: Write) -> None:
         how = write.addressing if isinstance(write, GlobalWrite) else ONE_BY_ONE
@@ -107,6 +160,10 @@ class Memory(Folds):
             seen = self._held(word, self.now(swap), lanes)
             line(f"{waiting.name} = {self(offered.ne(old) & seen.ne(old))}")
             line(f"{old.name} = {seen.name}")
+
+
+def _along(lane: Lane | None, count: int, lanes: Sequence[Lane]) -> tuple[int, ...]:
+    return tuple(count if each is lane else 1 for each in dimensions_of(lanes))
 
 
 def anywhere(condition: str, lanes: Sequence[Lane]) -> str:

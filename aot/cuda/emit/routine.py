@@ -3,7 +3,7 @@
 from aot.cuda.arguments import Argument
 from aot.cuda.emit.memory import Memory, anywhere
 from aot.cuda.emit.source import Source, signature_type
-from aot.cuda.nodes import Lowered, PipelinedFor
+from aot.cuda.nodes import Lowered, PipelinedFor, TileStore
 from aot.cuda.toolchain.compile import PTX
 from aot.emit.writer import Writer
 from aot.ir.expr import Expr
@@ -70,6 +70,8 @@ class _Statements(Memory):
                 if otherwise:
                     with self.scope("else:"):
                         self._nested(otherwise)
+            case TileStore():
+                self.store_tile(statement)
             case s.Barrier():
                 self.out.line("tl.debug_barrier()")
             case _:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aot.cuda.arguments import Argument, Flag, Integer, Multiplier, Offset, Shift
+from aot.cuda.nodes import Descriptor
 from aot.cuda.toolchain.compile import PTX, TritonInput
 from aot.ir.dtypes import DType, Kind
 from aot.ir.tensor import Buffer
@@ -57,6 +58,8 @@ def signature_type(argument: Argument) -> str:
             return f"i{bits}"
         case Flag():
             return "u1"
+        case Descriptor(buffer, tile=tile):
+            return f"tensordesc<{_element_type(buffer.dtype)}{list(tile)}>"
         case Offset(buffer):
             return signature_type(buffer)
         case Multiplier(_, bits) | Shift(_, bits):

@@ -15,7 +15,7 @@ from aot.cuda.arguments import (
     is_host_value,
 )
 from aot.cuda.legalize import expansion, in_32_bits
-from aot.cuda.nodes import Instruction, dimensions_of, shape_of
+from aot.cuda.nodes import Assembly, Instruction, dimensions_of, shape_of
 from aot.emit.scope import Scope
 from aot.emit.writer import Writer
 from aot.ir import expr
@@ -147,6 +147,8 @@ class Values:
     def _needs(self, node: Node) -> Sequence[Node]:
         if isinstance(node, Local | Axis) or self._is_argument(node):
             return ()
+        if isinstance(node, Assembly):
+            return node.operands
         return [other] if (other := expansion(node)) else node.children
 
     def _is_argument(self, node: Node) -> bool:
@@ -192,6 +194,11 @@ class Values:
                 return (
                     f'tl.inline_asm_elementwise("{name} {registers};", "=f{",f" * len(operands)}", '
                     f"[{', '.join(self._alike(operands))}], tl.float32, True, 1)"
+                )
+            case Assembly(dtype, text, constraints, pack, operands):
+                inputs = f"[{', '.join(self._alike(operands))}], {type_name(dtype)}"
+                return (
+                    f'tl.inline_asm_elementwise("{text}", "{constraints}", {inputs}, True, {pack})'
                 )
             case expr.Checked(_, operand, ok, fault):
                 message = fault.name.lower().replace("_", " ")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from aot.cuda.schedule.online import exponential_sum, share_of, small_exp, welford
 from aot.ir.dtypes import DType
-from aot.ir.expr import Const, Expr, IndexValue, cast, const, index_value, select
+from aot.ir.expr import TRUE, Const, Expr, IndexValue, cast, const, index_value, select
 from aot.ir.index import ONE, ZERO, Index, as_index, is_nonnegative
 from aot.ir.node import substitute
 from aot.ir.ops import Op
@@ -104,3 +104,16 @@ def _extremum_sought(reduce: Reduce) -> Op | None:
 def _index_of(position: Expr) -> Index:
     assert isinstance(position, IndexValue | Const)
     return position.index if isinstance(position, IndexValue) else as_index(int(position.value))
+
+
+def reduced_across(
+    reduce: Reduce, operands: Values, inside: Expr, lane: Lane, is_wide: bool
+) -> Values:
+    """Reduces the operands along one lane of a tile, where that is inside the domain."""
+    how = reduce.combiner
+    masked = tuple(select(inside, x, y) for x, y in zip(operands, how.identity, strict=True))
+    if operands[0].dtype.is_float and how is exponential_sum(operands[0].dtype):
+        return ThreadPart((lane,), [TRUE], is_wide).reduced(reduce, [masked])
+    if _extremum_sought(reduce) and not is_wide:
+        return ThreadPart((lane,), [TRUE], is_wide).reduced(reduce, [(masked[0], operands[1])])
+    return gather(how, [masked], [lane])

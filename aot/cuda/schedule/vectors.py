@@ -23,7 +23,9 @@ class Vectorizer(ABC):
         self.aligned: dict[Buffer, int] = {}
 
     @abstractmethod
-    def addressing(self, buffer: Buffer, offset: Index, mask: Expr) -> Addressing: ...
+    def addressing(
+        self, buffer: Buffer, offset: Index, mask: Expr, is_store: bool
+    ) -> Addressing: ...
 
     def load_mask(self, mask: Expr, addressing: Addressing) -> Expr:
         return mask
@@ -33,22 +35,25 @@ class Vectorizer(ABC):
         for node in walk(routine):
             new[node] = done = node.with_children(new)
             if isinstance(node, Load) and isinstance(done, Load):
-                how = self._decided(node.tensor, node.index[0], node.mask, new)
-                eviction = node.eviction if isinstance(node, GlobalLoad) else ""
+                how = self._decided(node, node.tensor, node.index[0], new)
+                kind, eviction = GlobalLoad, ""
+                if isinstance(node, GlobalLoad):
+                    kind, eviction = type(node), node.eviction
                 mask = self.load_mask(done.mask, how)
-                new[node] = GlobalLoad.build(*done.fields[:3], mask, how, eviction)
+                new[node] = kind.build(*done.fields[:3], mask, how, eviction)
             elif isinstance(node, Write) and isinstance(done, Write):
-                how = self._decided(node.buffer, node.offset, node.mask, new)
+                how = self._decided(node, node.buffer, node.offset, new)
                 new[node] = GlobalWrite.build(*done.fields[:5], done.merge, how)
         vectorized: Routine = new[routine]
         return vectorized
 
     def _decided(
-        self, buffer: Node, offset: Index, mask: Expr, new: Mapping[Node, Node]
+        self, access: Load | Write, buffer: Node, offset: Index, new: Mapping[Node, Node]
     ) -> Addressing:
         """`new` has what the loads within the offset have become."""
         assert isinstance(buffer, Buffer)
-        how, array = self.addressing(buffer, offset, mask), memory_of(buffer)
+        array = memory_of(buffer)
+        how = self.addressing(buffer, offset, access.mask, isinstance(access, Write))
         if (width := how.vector * buffer.dtype.itemsize) > array.dtype.itemsize:
             self.aligned[array] = max(self.aligned.get(array, 0), width)
         base = how.base.with_children(new)
@@ -95,7 +100,7 @@ class AlongFastLanes(Vectorizer):
         self.has_wide_rows = False
         self.within_row: set[Node] = set()
 
-    def addressing(self, buffer: Buffer, offset: Index, mask: Expr) -> Addressing:
+    def addressing(self, buffer: Buffer, offset: Index, mask: Expr, is_store: bool) -> Addressing:
         lane, base = self._vectors.contiguous.atom, self._row_part(offset)
         if isinstance(lane, Lane) and self._is_vector(offset, lane):
             return Addressing(self._vectors.size, lane, base)

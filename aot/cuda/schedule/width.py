@@ -19,7 +19,7 @@ from aot.ir.index import (
     total,
 )
 from aot.ir.kernel import Kernel, Store
-from aot.ir.node import find, walk
+from aot.ir.node import Node, find, walk
 from aot.loops.statements import Routine
 
 # Leaves room for the lanes past a domain's end.
@@ -37,11 +37,20 @@ def fits_32_bits(kernel: Kernel, with_offsets: bool, others: Iterable[Index]) ->
         and not isinstance(node, Axis)
         and (with_offsets or not isinstance(node, Load | Store))
     ]
-    sizes += map(_magnitude, dict.fromkeys([*indices, *others]))
+    return _all_fit([*sizes, *map(_magnitude, dict.fromkeys([*indices, *others]))], walk(kernel))
+
+
+def routine_fits_32_bits(routine: Routine) -> Expr:
+    """The same from the loops alone. It errs high where lanes walk several axes as one."""
+    tested = (x.index for x in routine.nodes if isinstance(x, NonNegative | IndexValue))
+    extents = (x.extent for x in routine.nodes if isinstance(x, Axis))
+    indices = [*narrow_offsets(routine), *dividends(routine), *tested, *extents]
+    return _all_fit([*map(_magnitude, dict.fromkeys(indices))], routine.nodes)
+
+
+def _all_fit(sizes: list[Index], nodes: Iterable[Node]) -> Expr:
     # The host adds those up in int64, which a huge `int` could wrap to something small.
-    tested = (
-        x for x in walk(kernel) if isinstance(x, NonNegative | IndexValue | Minimum | Quotient)
-    )
+    tested = (x for x in nodes if isinstance(x, NonNegative | IndexValue | Minimum | Quotient))
     for index in find(Index, *tested):
         for factor in coefficients(index).values():
             if not all(isinstance(symbol, Size) for symbol in factor.free):
@@ -65,12 +74,12 @@ def narrow_offsets(routine: Routine) -> Iterator[Index]:
 
 def _magnitude(index: Index) -> Index:
     return total(
-        maximum(factor, -factor) * product(map(_largest, atoms))
+        maximum(factor, -factor) * product(map(largest, atoms))
         for atoms, factor in coefficients(index).items()
     )
 
 
-def _largest(atom: Atom) -> Index:
+def largest(atom: Atom) -> Index:
     match atom:
         case Axis():
             return longest(atom) - 1

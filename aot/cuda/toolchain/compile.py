@@ -10,7 +10,7 @@ import pickle
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,6 +19,7 @@ from unittest import mock
 
 from aot.cuda.model import Resources
 from aot.cuda.toolchain import fences
+from aot.cuda.toolchain.doubles import with_doubles_paired
 from aot.cuda.toolchain.negations import has_risky_negation
 from aot.errors import AuthorError
 from aot.ir.launch import PTX_CAPABILITY
@@ -35,6 +36,25 @@ DRIVER_RELEASES = {12: 525, 13: 580}
 _SHARED_BYTES = {9: 227 << 10, 10: 227 << 10}
 _LEAST_SHARED_BYTES = 99 << 10
 _TENSOR_MEMORY_COLUMNS = 512
+_PASSES = ("compile", "doubles", "fences", "negations")
+
+
+class TooLargeError(AuthorError):
+    """A kernel needs more of a block's memory than some GPU has."""
+
+
+@dataclass(frozen=True)
+class MapFormat:
+    """What the driver needs to make a tensor map, besides the array's place, shape and strides."""
+
+    # Among the words that a launch is given.
+    position: int
+    pads_with_nan: bool
+    # The driver's numbers for them.
+    element_type: int
+    swizzle: int
+    element_bytes: int
+    box: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -47,6 +67,8 @@ class TritonInput:
     target: str
     # Whether the author wrote it, so that a failure is no fault of ours.
     is_authored: bool = False
+    # The tensor descriptors that give NaN outside their arrays, and not 0.
+    nan_padded: Sequence[str] = ()
 
 
 class Compilable(Protocol):
@@ -77,6 +99,8 @@ class _Ptx:
     assembler_options: tuple[str, ...]
     is_cooperative: bool
     may_start_early: bool
+    maps: tuple[MapFormat, ...]
+    scratch_bytes: int
 
 
 @dataclass(frozen=True)
@@ -91,6 +115,10 @@ class Compiled:
     # Triton's launch_cooperative_grid and launch_pdl.
     is_cooperative: bool = False
     may_start_early: bool = False
+    # For each tensor descriptor among its parameters. Empty where those became pointers.
+    maps: tuple[MapFormat, ...] = ()
+    # The global memory that each block needs for the descriptors that it makes itself.
+    scratch_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -144,7 +172,9 @@ class Compiler:
         for target in [only] if only else self.targets:
             limit = _SHARED_BYTES.get(capability(target) // 10, _LEAST_SHARED_BYTES)
             if ptx.shared_bytes > limit:
-                raise AuthorError(f"it needs {ptx.shared_bytes} bytes of shared memory, of {limit}")
+                raise TooLargeError(
+                    f"it needs {ptx.shared_bytes} bytes of shared memory, of {limit}"
+                )
             if target != PTX:
                 images[target], registers, spill_bytes = _assembled(ptx, target, self.cache)
                 resources[target] = Resources(registers, spill_bytes, ptx.shared_bytes)
@@ -155,7 +185,9 @@ class Compiler:
                 _assembled(ptx, f"sm_{PTX_CAPABILITY}", self.cache)
             images[PTX] = ptx.text.encode() + b"\0"
         fields = ptx.name, ptx.threads, ptx.shared_bytes, ptx.is_specific, images, resources
-        return Compiled(*fields, ptx.is_cooperative, ptx.may_start_early)
+        return Compiled(
+            *fields, ptx.is_cooperative, ptx.may_start_early, ptx.maps, ptx.scratch_bytes
+        )
 
 
 def _assembled(ptx: _Ptx, target: str, cache: Cache) -> tuple[bytes, int, int]:
@@ -174,7 +206,7 @@ def _assembled(ptx: _Ptx, target: str, cache: Cache) -> tuple[bytes, int, int]:
 @functools.cache
 def _own_digest() -> str:
     """Of the files that hold Triton's options, and our passes over its IR."""
-    own = [Path(__file__).with_name(f"{x}.py") for x in ("compile", "fences", "negations")]
+    own = [Path(__file__).with_name(f"{x}.py") for x in _PASSES]
     return digest_of_modules([*own, Path(__file__).parents[1] / "emit" / "source.py"])
 
 
@@ -247,10 +279,12 @@ def _run_stages(given: TritonInput, target: Any, fenced: fences.Choice | None) -
         module = stages[stage](module, found)
         if stage == "ttir" and fenced:
             fences.add_fences(module, context, fenced)
+    if target.arch == 90 and not given.is_authored:
+        module = with_doubles_paired(module)
     if found["global_scratch_size"] or options.num_ctas > 1:
         raise AuthorError("tensor descriptors and clusters of blocks cannot be launched")
     if (columns := found.get("tmem_size") or 0) > _TENSOR_MEMORY_COLUMNS:
-        raise AuthorError(
+        raise TooLargeError(
             f"it needs {columns} columns of tensor memory, of {_TENSOR_MEMORY_COLUMNS}"
         )
     return _Ptx(
@@ -264,7 +298,28 @@ def _run_stages(given: TritonInput, target: Any, fenced: fences.Choice | None) -
         assembler_options=tuple(str(given.options.get("ptx_options") or "").split()),
         is_cooperative=options.launch_cooperative_grid,
         may_start_early=options.launch_pdl,
+        maps=tuple(_map_formats(given, found.get("tensordesc_meta") or ())),
+        scratch_bytes=found["global_scratch_size"],
     )
+
+
+def _map_formats(given: TritonInput, metadata: Sequence[Any]) -> Iterator[MapFormat]:
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+
+    position, left = 0, list(metadata)
+    for name, kind, _ in given.parameters:
+        if kind.startswith("tensordesc") and left:
+            meta = left.pop(0)
+            if meta["fp4_padded"]:
+                raise AuthorError("descriptors of padded 4-bit elements cannot be launched")
+            element = (
+                TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]],
+                meta["swizzle"],
+                meta["elem_size"],
+            )
+            yield MapFormat(position, name in given.nan_padded, *element, tuple(meta["block_size"]))
+            position += 2 * len(meta["block_size"])
+        position += 1
 
 
 def assemble(ptx: str, assembler: Assembler, flags: Sequence[str]) -> tuple[bytes, int, int]:

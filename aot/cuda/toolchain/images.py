@@ -8,6 +8,7 @@ from aot.cuda.toolchain.compile import (
     DRIVER_RELEASES,
     PTX,
     Compiled,
+    MapFormat,
     assembler_for,
     cached,
     capability,
@@ -85,10 +86,21 @@ def catalog(
         out.line(f"static const Image images{at}[] = {{{', '.join(images)}}};")
         flags = kernel.is_specific, kernel.is_cooperative, kernel.may_start_early
         listed = ", ".join(str(int(flag)) for flag in flags)
-        fields = f'"{kernel.name}", {at}, {kernel.threads}, {listed}, images{at}'
+        maps = f"maps{at}, {len(kernel.maps)}" if kernel.maps else "nullptr, 0"
+        if kernel.maps:
+            out.line(
+                f"static const TensorMap maps{at}[] = {{{', '.join(map(_map, kernel.maps))}}};"
+            )
+        fields = f'"{kernel.name}", {at}, {kernel.threads}, {listed}, {maps}, images{at}'
         out.line(f"extern const Kernel {symbol} = {{{fields}}};")
     _write_catalog(out, list(kernels), targets)
     return out.text(), sizes
+
+
+def _map(form: MapFormat) -> str:
+    element = form.element_type, form.element_bytes, form.swizzle, int(form.pads_with_nan)
+    numbers = ", ".join(map(str, (form.position, len(form.box), *element)))
+    return f"{{{numbers}, {{{', '.join(map(str, reversed(form.box)))}}}}}"
 
 
 def _write_catalog(out: Writer, symbols: Sequence[str], targets: Sequence[str]) -> None:

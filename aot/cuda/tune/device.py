@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from aot.cuda.routes import Launch
-from aot.cuda.toolchain.compile import Compilable, Compiled, capability
+from aot.cuda.toolchain.compile import Compilable, Compiled, MapFormat, capability
 from aot.ir.launch import GPU_PROPERTIES, GPU_TARGET
 
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _FLUSHED_BYTES = 256 << 20
-_PACKING = {"fp32": "f4x", "fp64": "d", "i8": "q", "i16": "q", "i32": "q", "i64": "q"}
+_REALS = {"fp32": "f4x", "fp64": "d"}
+_MAP_BYTES = 128
 
 
 def gpu_sizes(target: str) -> dict[str, int]:
@@ -48,19 +49,34 @@ class Device:
 
     def start(self, launch: Launch, grid: Sequence[int], values: Sequence[Any]) -> None:
         function, kernel = self._functions[launch.source]
-        formats = "".join(_PACKING.get(kind, "Q") for _, kind, _ in launch.source.parameters)
         numbers = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in values]
-        words = ctypes.create_string_buffer(struct.pack(f"<{formats}QQ", *numbers, 0, 0))
-        count = len(values) + 2
-        addresses = (ctypes.c_void_p * count)(
-            *(ctypes.addressof(words) + 8 * at for at in range(count))
+        kinds = iter(kind for _, kind, _ in launch.source.parameters if kind in _REALS)
+        formats = "".join(
+            _REALS[next(kinds)] if isinstance(x, float) else "Q" if x >= 0 else "q" for x in numbers
         )
+        words = ctypes.create_string_buffer(struct.pack(f"<{formats}QQ", *numbers, 0, 0))
+        places = [ctypes.addressof(words) + 8 * at for at in range(len(values) + 2)]
+        maps = ctypes.create_string_buffer(_MAP_BYTES * (len(kernel.maps) + 1))
+        for at, form in enumerate(kernel.maps, 1):
+            places[form.position] = (ctypes.addressof(maps) // _MAP_BYTES + at) * _MAP_BYTES
+            self._encode(form, numbers[form.position :], places[form.position])
+        addresses = (ctypes.c_void_p * len(places))(*places)
         stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
         shape = (*grid, kernel.threads, 1, 1, kernel.shared_bytes)
         if kernel.is_cooperative:
             self._call("cuLaunchCooperativeKernel", function, *shape, stream, addresses)
         else:
             self._call("cuLaunchKernel", function, *shape, stream, addresses, None)
+
+    def _encode(self, form: MapFormat, words: Sequence[int], place: int) -> None:
+        """As runtime/cuda_graphs.cpp does."""
+        rank = len(form.box)
+        extents = (ctypes.c_uint64 * rank)(*words[rank:0:-1])
+        strides = (x * form.element_bytes for x in words[2 * rank - 1 : rank : -1])
+        array = ctypes.c_void_p(words[0]), extents, (ctypes.c_uint64 * rank)(*strides)
+        tile = (ctypes.c_uint * rank)(*form.box[::-1]), (ctypes.c_uint * rank)(*[1] * rank)
+        kind, how = (form.element_type, rank), (0, form.swizzle, 2, int(form.pads_with_nan))
+        self._call("cuTensorMapEncodeTiled", ctypes.c_void_p(place), *kind, *array, *tile, *how)
 
     def time(self, run: Callable[[], object], repeats: int) -> float:
         """The median microseconds, each run starting with nothing of its own in the L2 cache."""

@@ -5,12 +5,23 @@ from typing import Any
 
 import torch
 
-from aot.cuda.arguments import Argument, Flag, Integer, Multiplier, Offset, Shift, buffers_of
+from aot.cuda.arguments import (
+    Argument,
+    Flag,
+    Integer,
+    Multiplier,
+    Offset,
+    Shift,
+    buffers_of,
+    words_of,
+)
+from aot.cuda.nodes import PROCESSORS
 from aot.cuda.routes import Dispatch, Launch, Route
 from aot.cuda.toolchain.compile import Compiler
 from aot.ir import constants, expr
 from aot.ir.index import Index, Symbol, as_index, evaluate
 from aot.ir.kernel import Plan
+from aot.ir.launch import GPU_PROPERTIES
 from aot.ir.layout import stride_symbols
 from aot.ir.node import find, substitute
 from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, Role
@@ -35,7 +46,11 @@ class Call:
         self._device = device
         self._arguments = arguments
         self._captured = captured
-        self.sizes = {**sizes, **{x: n for x, n in arguments.items() if isinstance(n, int)}}
+        self.sizes = {
+            PROCESSORS.name: GPU_PROPERTIES[0].example,
+            **sizes,
+            **{x: n for x, n in arguments.items() if isinstance(n, int)},
+        }
         parts = (1, 1, sizes.get(LEADING.name, 1))
         self.sizes |= {part.name: size for part, size in zip(LEADING_PARTS, parts, strict=True)}
         self.arrays: dict[Buffer, torch.Tensor] = {}
@@ -114,7 +129,7 @@ class Call:
                 case Buffer():
                     return arrays[argument]
                 case Offset(buffer, elements):
-                    return arrays[buffer].reshape(-1)[evaluate(elements, sizes) :]
+                    return _from_element(arrays[buffer], evaluate(elements, sizes))
                 case Flag(condition):
                     return int(_holds(condition, sizes))
                 case Integer(index, bits):
@@ -125,10 +140,15 @@ class Call:
                     return (
                         shift if isinstance(argument, Shift) else -(-(1 << bits - 1 + shift) // by)
                     )
+            assert isinstance(argument, expr.Expr)
             return self._real(argument, sizes)
 
         work = [
-            (launch, [evaluate(x, sizes) for x in launch.grid], [*map(value, launch.arguments)])
+            (
+                launch,
+                [evaluate(x, sizes) for x in launch.grid],
+                [*map(value, words_of(launch.arguments))],
+            )
             for launch in route.launches
         ]
 
@@ -153,6 +173,13 @@ class Call:
                 numbers = [self._real(operand, sizes) for operand in operands]
                 number = getattr(torch, str(op))(*torch.tensor(numbers, dtype=torch.float64)).item()
         return constants.convert(number, value.dtype)
+
+
+def _from_element(array: torch.Tensor, offset: int) -> torch.Tensor:
+    """The array's memory from an offset on, as one run."""
+    last = sum((size - 1) * step for size, step in zip(array.shape, array.stride(), strict=True))
+    length = max(last + 1 - offset, 0) if array.numel() else 0
+    return array.as_strided((length,), (1,), array.storage_offset() + offset)
 
 
 def _holds(condition: expr.Expr, sizes: Mapping[str, int]) -> bool:

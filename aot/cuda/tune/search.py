@@ -74,7 +74,9 @@ class Search:
         """One for each dispatch on the call's way that can be tuned."""
         arguments = case.expected.arguments.items()
         call = case.call({k: x.clone() if isinstance(x, torch.Tensor) else x for k, x in arguments})
-        chosen = list(call.chosen(dispatches_of(case.request.plan), self._compiler))
+        chosen = list(
+            call.chosen(dispatches_of(case.request.plan, case.request.allows_tf32), self._compiler)
+        )
         defaults = [route for _, route in chosen]
         for at, (dispatch, _) in enumerate(chosen):
             if not dispatch.key:
@@ -114,7 +116,7 @@ class Search:
             try:
                 for launch in route.launches if route else ():
                     self._compiler.compile(launch.source, launch.target)
-            except AuthorError:  # one of the author's configs is too large for this GPU
+            except AuthorError:  # it is too large for this GPU
                 return None
             return route
 

@@ -1,0 +1,1 @@
+"""Matrix products, convolutions and attention, on tensor cores."""
