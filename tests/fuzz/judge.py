@@ -59,7 +59,9 @@ def verdicts(programs, target, calls=None):
         if isinstance(op, Exception):
             yield _failure(op)
         else:
-            chosen = calls or random_calls(program, op[0], program.source, *effort)
+            # Eager takes each step of a loop in Python.
+            count, most = (effort[0], 1 << 11) if "loops" in program.kind else effort
+            chosen = calls or random_calls(program, op[0], program.source, count, most)
             yield _Trial(program, *op, device).run(chosen)
 
 

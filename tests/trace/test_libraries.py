@@ -125,3 +125,13 @@ def test_a_value_is_folded_as_it_was_when_its_ops_ran():
             torch.set_default_dtype(torch.float32)
 
     agrees(trace(function, {"x": "float64[N]"}), function, x=torch.ones(2, dtype=torch.float64))
+
+
+def test_the_product_of_a_mixture_of_experts():
+    matrices = torch.randn(3, 8, 4)
+
+    def experts(x, ends):
+        return torch._grouped_mm(x, matrices, ends)
+
+    traced = trace(experts, {"x": "float32[N, 8]", "ends": "int32[3]"})
+    agrees(traced, experts, x=torch.randn(5, 8), ends=torch.tensor([2, 2, 5], dtype=torch.int32))
