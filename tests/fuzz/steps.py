@@ -244,7 +244,7 @@ repeated({k}, lambda i, x: (x.select_scatter(x.select({d}, -i), {d}, i),), {a})
 repeated({k}, lambda i, x, y: (x + 1, y + x), {b}.sum(), {a})
 repeated({k}, lambda i, x: (repeated(i, lambda j, y: (y + j,), x),), {a})
 repeated({k}, lambda i, x: (running(torch.maximum, x, {d}, True) - 1,), {a})
-repeated({size}, lambda i, x: (x.index_fill({d}, torch.tensor([i]), {n}).cumsum({d}),), {a})
+repeated({k}, lambda i, x: (x.index_fill(0, places(torch.tensor([i]), x, 0), 1).cumsum({d}),), {a})
 running(torch.add, whole({a}), {d}, False) ; running(torch.minimum, {a}, {d}, True)
 running(lambda s, x: s / 2 + x, {a}.float(), {d}, {n} > 1) ; running(torch.ne, {a}, {d}, False)
 running(lambda s, x: s.flip(-1).maximum(x), {a}, {d}, {n} > 1) * {b}

@@ -236,3 +236,14 @@ def test_a_gradient_follows_a_broadcast_beside_the_leading_dimensions():
         found = interpreted(traced)(x=x, scale=scale)
         torch.testing.assert_close(found, x)
         torch.testing.assert_close(torch.autograd.grad(found.sum(), x)[0], torch.ones(shape))
+
+
+def test_a_size_counted_from_the_end_needs_no_trace_at_high_ranks():
+    ranks = set()
+
+    def function(x):
+        ranks.add(x.traced.rank)
+        return x / x.shape[-1]
+
+    trace(function, {"x": "float32[..., D]"})
+    assert max(ranks) == 4

@@ -5,9 +5,8 @@ from collections.abc import Hashable, MutableMapping
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
-
-from aot.trace.record.arguments import leaves
 
 
 class Dataflow:
@@ -18,8 +17,8 @@ class Dataflow:
 
     def note(self, function: Any, arguments: Any, found: Any) -> None:
         """A query, which gives a number or a shape, is left out."""
-        if found is None or any(map(torch.is_tensor, leaves(found))):
-            given = leaves(arguments, found)
+        if found is None or any(map(torch.is_tensor, tree_leaves(found))):
+            given = tree_leaves((arguments, found))
             flags = (x for x in given if type(x) is bool)  # as in set_grad_enabled(False)
             self._calls.append(
                 (function, *map(self._number, filter(torch.is_tensor, given)), *flags)
