@@ -22,7 +22,12 @@ def addressed(kernel: Kernel, plan: Plan, dense: bool) -> Kernel:
 def with_offsets(root: N, dense_ranks: Mapping[Any, int]) -> N:
     """A buffer that has no entry is contiguous. The loops stay as they are."""
     root = with_flat_indices(root, dense_ranks)
-    return substitute(root, {LEADING: product(LEADING_PARTS)}) if dense_ranks else root
+    return in_leading_parts(root) if dense_ranks else root
+
+
+def in_leading_parts(root: N) -> N:
+    """With the size of a `...` as the product of its three parts."""
+    return substitute(root, {LEADING: product(LEADING_PARTS)})
 
 
 def with_flat_indices(root: N, dense_ranks: Mapping[Any, int]) -> N:

@@ -66,6 +66,32 @@ def test_they_are_sound(name):
     assert any(schedule in each for each in reached)
 
 
+def box_sums(x):
+    padded, (height, width) = F.pad(x, (1, 1, 1, 1)), x.shape[-2:]
+    return sum(padded[..., y : y + height, at : at + width] for y in range(3) for at in range(3))
+
+
+def filtered(x):
+    padded = F.pad(x, (2, 2))
+    return sum(padded[..., at : at + x.shape[-1]] for at in range(5))
+
+
+@pytest.mark.parametrize(("function", "shape"), [(box_sums, "..., H, W"), (filtered, "..., W")])
+def test_bands_take_any_leading_dimensions(function, shape):
+    x, reached = torch.randint(0, 4, (2, 5, 7)).float(), set()
+    kernel = scheduled(trace(function, {"x": f"float32[{shape}]"}), TIERS["avx2"], reached)
+    assert torch.equal(kernel(x=x), function(x)) and reached == {BANDS}
+
+
+def test_the_padding_past_an_image_fails_no_check():
+    def function(x):
+        return 1000 // box_sums(x)
+
+    x = torch.randint(1, 4, (9, 5))
+    kernel = scheduled(trace(function, {"x": "int64[H, W]"}), TIERS["avx2"], set())
+    assert torch.equal(kernel(x=x), function(x))
+
+
 @pytest.fixture(scope="module")
 def package():
     return build({name: table for name, (_, table) in CASES.items()}, cpu=(best_tier(),)).module

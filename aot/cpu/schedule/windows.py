@@ -15,13 +15,14 @@ from aot.cpu.schedule.base import Schedule
 from aot.cpu.schedule.nest import hoist
 from aot.cpu.schedule.vectors import Span, Width, vector_loop
 from aot.cpu.target import Target
-from aot.fuse.address import with_offsets
+from aot.fuse.address import in_leading_parts, with_offsets
 from aot.fuse.cost import total_cost
 from aot.ir.dtypes import DType
 from aot.ir.expr import (
     TRUE,
     Apply,
     Cast,
+    Checked,
     Const,
     Expr,
     Load,
@@ -97,7 +98,7 @@ def _as_tap(access: Load, row: Axis, column: Axis) -> tuple[_Image, int, int] | 
     if not (strides[0] and strides[1] and all(n and 0 < n <= _MOST_STRIDE for n in strides)):
         return None
     down, across = (y - row * strides[0]).constant, (x - column * strides[1]).constant
-    height, width = access.tensor.shape[-2:]
+    height, width = map(in_leading_parts, access.tensor.shape[-2:])
     bounds = links(Op.AND, within(y, 0, height) & within(x, 0, width))
     rest = all_of(*(part for part in links(Op.AND, access.mask) if part not in bounds))
     if down is None or across is None or {row, column} & {*axes_of(rest, *others)}:
@@ -148,11 +149,13 @@ class Windows(Schedule):
 
     @staticmethod
     def of(kernel: Kernel, plan: Plan, target: Target) -> "Windows":
-        return Windows(target, kernel, tuple(plan.dense_ranks.items()))
+        return Windows(target, in_leading_parts(kernel), tuple(plan.dense_ranks.items()))
 
     def is_legal(self) -> bool:
         kernel = self.kernel
         if kernel.inner or len(kernel.outer) < 2 or axes_of(*(x.extent for x in kernel.outer)):
+            return False
+        if find(Checked, kernel):  # the lanes past an image's edge would fail on its padding
             return False
         column = kernel.outer[-1]
         is_plain = all(x.index and x.index[-1].stride(column) is ONE for x in kernel.stores)
