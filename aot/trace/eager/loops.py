@@ -37,7 +37,7 @@ def loop(count: int, step: Step, state: Sequence[torch.Tensor]) -> Tensors:
 
 
 def iterate(
-    step: Step, state: Sequence[torch.Tensor], *, until: Callable[..., torch.Tensor], limit: int
+    step: Step, state: Sequence[torch.Tensor], until: Callable[..., torch.Tensor], limit: int
 ) -> Tensors:
     """Each element takes `step(*state)` until `until(*state)` holds there, at most `limit` times.
 
@@ -105,8 +105,9 @@ def while_loop(proceeds: Callable[..., Any], step: Step, carried: Sequence[Any],
 
 def cond(truth: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], given: Any) -> Any:
     """A branch may return any nest of tensors."""
-    if not torch.is_tensor(truth):
-        return (if_true if truth else if_false)(*given)
+    if isinstance(truth, torch.SymBool) and not truth.node.picks_variant():
+        truth = torch.scalar_tensor(truth, dtype=torch.bool)
+    truth = truth.reshape(()).bool() if torch.is_tensor(truth) else bool(truth)
     structures = []
 
     def flat(branch: Callable[..., Any]) -> Callable[[], Tensors]:
@@ -119,18 +120,17 @@ def cond(truth: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], 
 
         return call
 
-    return tree_unflatten(
-        branch(truth.reshape(()).bool(), flat(if_true), flat(if_false)), structures[0]
-    )
+    results = branch(truth, flat(if_true), flat(if_false))
+    return tree_unflatten(results, structures[0])
 
 
 UNLIKE_BRANCHES = "the branches must return tensors of the same number, shapes and dtypes"
 
 
-def branch(truth: torch.Tensor, *branches: Callable[[], Tensors]) -> Tensors:
-    if has_torch_function((truth,)):
+def branch(truth: torch.Tensor | bool, *branches: Callable[[], Tensors]) -> Tensors:
+    if torch.is_tensor(truth) and has_torch_function((truth,)):
         return handle_torch_function(branch, (truth,), truth, *branches)
-    for call, is_taken in zip(branches, (truth, ~truth), strict=True):
+    for call, is_taken in zip(branches, (truth, not truth), strict=True):
         with loop_steps() as begin:  # for both, so that later draws are the same either way
             begin(0)
             if is_taken:

@@ -157,7 +157,7 @@ class Number:
                 return bool(self.hint)
             raise refuse(
                 "this branches on a step's number, but a loop's body is traced once",
-                "Use torch.where or torch.cond, on a tensor such as torch.tensor(i) == 0.",
+                "Write torch.cond(i == 0, ...), or torch.where(torch.tensor(i) == 0, a, b).",
             )
         if (
             self.path.is_counted(self.value)
@@ -286,6 +286,11 @@ class Number:
 
     def _reals(self) -> list[Parameter]:
         return find(Parameter, self.value)
+
+    def picks_variant(self) -> bool:
+        """Whether a call knows this boolean before it runs any code."""
+        is_late = self.path.is_stepped(self.value) or self.path.is_counted(self.value)
+        return self._is_on_sizes() and not is_late
 
     def _is_on_sizes(self) -> bool:
         values = find(Expr, self.value)

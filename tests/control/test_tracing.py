@@ -1,4 +1,4 @@
-"""What a loop's body may not do, and the way round a Python loop."""
+"""What a loop's body may and may not do, and the way round a Python loop."""
 
 import pytest
 import torch
@@ -149,3 +149,14 @@ def test_a_sequence_of_one_item():
 
     checked(function, {"x": "float32[N, 1]"})
     assert make_plan(trace(function, {"x": "float32[N, 1]"}).variants[0].program).steps
+
+
+def test_a_branch_on_a_number_draws_as_eager_does():
+    def function(x, n, s):
+        def step(i, x):
+            return torch.cond(i % 2 == 0, lambda: (x + torch.rand_like(x),), lambda: (x * 2,))
+
+        (x,) = aot.loop(n, step, (x,))
+        return torch.cond(s > 0.2, lambda: x + torch.rand_like(x), lambda: -x) + torch.rand_like(x)
+
+    checked(function, ARGUMENTS | {"s": "float"}, samples={"n": [3, 6], "s": [0, 0.4]})
