@@ -185,7 +185,7 @@ class Expected:
         gain = self._rounds * (_OWN_COMBINER_GAIN if self.traced.has_own_combiner else 1)
         for run in range(_JITTERS):
             try:
-                with Jittered(run, gain), contextlib.nullcontext() if run % 2 else unfused():
+                with Jittered(run, gain), contextlib.nullcontext() if run % 2 else unfused(run):
                     outputs = self._run_eagerly(self.arguments)
             except Exception:  # moved out of the function's domain
                 self._failed_runs += 1

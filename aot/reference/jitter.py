@@ -11,9 +11,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from aot.ir.ops import MATH_FUNCTIONS
@@ -72,15 +75,40 @@ _DEFINED_AT_INFINITY = _names("softmax log_softmax logsumexp")
 
 
 @contextlib.contextmanager
-def unfused() -> Iterator[None]:
+def unfused(run: int) -> Iterator[None]:
     """Eager's attention and transformer layers as their steps, which round and may overflow."""
     was_fast = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with sdpa_kernel(SDPBackend.MATH):
+        with sdpa_kernel(SDPBackend.MATH), _RoundedWeights(run):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(was_fast)
+
+
+class _RoundedWeights(TorchFunctionMode):
+    """Fused attention rounds each weight to 16 bits. Moving each value as far does the like."""
+
+    def __init__(self, run: int) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(run)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        given = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | (
+            kwargs or {}
+        )
+        if function is not F.scaled_dot_product_attention or given["value"].itemsize != 2:
+            return function(*args, **kwargs or {})
+        value = given["value"]
+        given = _map_floats(torch.Tensor.float, given)
+        with _disable_current_modes():
+            noise = torch.rand(value.shape, generator=self._generator, device="cpu") - 0.5
+            factors = (1 + torch.finfo(value.dtype).eps * noise).to(value.device)
+        given["value"] = given["value"] * factors
+        first = [given.pop(name, None) for name in ("query", "key", "value", "attn_mask")]
+        return function(*first, *args[4:], **given).to(value.dtype)
 
 
 class Jittered(Untrapped):
@@ -297,7 +325,7 @@ def _tensors(args: Sequence[Any]) -> list[torch.Tensor]:
     return [x for x in tree_leaves(args) if torch.is_tensor(x)]
 
 
-def _map_floats(function: Any, args: Sequence[Any]) -> Any:
+def _map_floats(function: Any, args: Any) -> Any:
     return tree_map_only(torch.Tensor, lambda x: function(x) if x.is_floating_point() else x, args)
 
 

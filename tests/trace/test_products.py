@@ -15,6 +15,7 @@ from aot.ir.tensor import Scattered
 from aot.reference.expected import Expected
 from aot.reference.interpreted import interpreted
 from tests.fuse.planned import planned
+from tests.fuzz.judge import RIGHT, Call, Program, judge
 from tests.trace.tracing import agrees, checked, nodes, refusal, trace
 
 
@@ -161,3 +162,12 @@ def test_the_gradients_of_distances(order):
     traced = trace(function, {"a": "float64[B, M, D]", "b": "float64[N, D]"}, backward=True)
     a = wide(2, 5, 3)
     assert_right(traced, function, a=a, b=torch.cat((wide(3, 3), a[0, :1])))
+
+
+def test_the_check_allows_for_the_rounded_weights_of_unfused_attention():
+    line = "v0 = F.scaled_dot_product_attention(x0, x0, x0, x0[..., :1].mT, scale=0.5)"
+    args = {"x1": "float16[K, 4, N, M]", "x0": "float16[K, M, N]"}
+    program = Program(
+        args, {"K": 5, "M": 11, "N": 7}, ["K > 1", "N > 1"], False, [line, "return v0,"]
+    )
+    assert judge(program, "interpreter", [Call({"K": 64, "M": 6, "N": 15}, 161)]).status == RIGHT
