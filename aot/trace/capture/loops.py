@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from aot.ir.control.loop import ENDLESS, Carried, Loop, StepNumber, broadcast_load, carried
-from aot.ir.expr import Checked, Expr, Fault, Tensor, all_of, at_least, checked, const, load
+from aot.ir.expr import TRUE, Checked, Expr, Fault, Tensor, all_of, at_least, checked, const, load
 from aot.ir.index import ONE, Axis, Index, as_index, minimum
 from aot.ir.launch import TritonLaunch
 from aot.ir.node import Node, find, postorder, rewrite
@@ -120,6 +120,8 @@ def _body(tracer: Tracer, count: Index, state: Tensors, reverse: bool = False) -
 
 
 class _Body:
+    """It is asked for its condition, if it has one, then given its ends, and then has results."""
+
     def __init__(
         self, tracer: Tracer, step: StepNumber, count: Index, reverse: bool, given: Sequence[View]
     ) -> None:
@@ -129,6 +131,8 @@ class _Body:
         self._state = tuple(carried(x, step, at) for at, x in enumerate(self._initial))
         self._dtypes = [x.dtype for x in given]
         self._condition: Tensor | None = None
+        self._next: tuple[Tensor, ...] = ()
+        self._outputs: tuple[Tensor, ...] = ()
         self.number = tracer.numbers.integer(as_index(step))
 
     def state(self) -> Tensors:
@@ -177,11 +181,13 @@ class _Body:
                 if not isinstance(source, Carried) or source.step in self._tracer.path.steps:
                     new[source] = from_outside(source)
             new[tensor] = with_inputs(tensor, new)
-        blank = tuple(compute(x.shape, lambda _, x=x: const(0, x.dtype)) for x in self._next)  # type: ignore[misc]
+        blank = tuple(map(_zeros_like, self._next))
         state = tuple(carried(x, self._step, at) for at, x in enumerate(blank))
         return self._results(state, blank, tuple(new[x] for x in self._next))
 
-    def _results(self, state: Any, initial: Any, following: Any) -> Tensors:
+    def _results(
+        self, state: tuple[Carried, ...], initial: tuple[Tensor, ...], following: tuple[Tensor, ...]
+    ) -> Tensors:
         following = self._excused(following, self._condition) if self._condition else following
         count = self._count
         if not is_of_sizes(count):  # one less than the lowest int64 would be the highest
@@ -202,11 +208,8 @@ class _Body:
         _refuse_gradients(given)
         views = [tracer.adopt(x).traced for x in given]
         tracer.writes.note_reads(views)
-        checks = tracer.numbers.value_checks
-        if not checks:
-            return tuple(map(_contents, views))
-        ok, fault = all_of(*checks), Fault.VALUE_OUT_OF_DOMAIN
-        return tuple(compute(x.shape, lambda i, x=x: checked(x.load(i), ok, fault)) for x in views)  # type: ignore[misc]
+        ok = all_of(*tracer.numbers.value_checks)
+        return tuple(_checked(_contents(view), ok) for view in views)
 
     def _inside(self, roots: Sequence[Tensor]) -> dict[Tensor, None]:
         """The tensors that the body has made for these, inputs first."""
@@ -239,11 +242,7 @@ class _Body:
         new = _Unchanged()
         for tensor in (x for x in self._inside(roots) if x not in asked):
             new[tensor] = result = with_inputs(tensor, new)
-            pairs = zip(reversed(condition.shape), reversed(tensor.shape), strict=False)
-            fits = len(condition.shape) <= len(tensor.shape) and all(
-                a in (ONE, b) for a, b in pairs
-            )
-            if isinstance(result, Computed) and fits:
+            if isinstance(result, Computed) and _broadcasts(condition.shape, result.shape):
                 has_stopped = ~broadcast_load(condition, positions(result.axes))
                 new[tensor] = rewrite(result, functools.partial(_excuse, has_stopped))
         return tuple(new[x] for x in roots)
@@ -268,6 +267,23 @@ def _contents(view: View) -> Tensor:
 def _reshaped(tensor: Tensor, shape: Shape) -> Tensor:
     """To extents that are equal to its own on this path."""
     return tensor if tensor.shape == shape else compute(shape, lambda at: load(tensor, at))
+
+
+def _checked(tensor: Tensor, ok: Expr) -> Tensor:
+    if ok is TRUE:
+        return tensor
+    return compute(
+        tensor.shape, lambda at: checked(load(tensor, at), ok, Fault.VALUE_OUT_OF_DOMAIN)
+    )
+
+
+def _zeros_like(tensor: Tensor) -> Tensor:
+    return compute(tensor.shape, lambda _: const(0, tensor.dtype))
+
+
+def _broadcasts(shape: Shape, to: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(a in (ONE, b) for a, b in pairs)
 
 
 def _is_harmless(tensor: Tensor) -> bool:

@@ -106,7 +106,7 @@ def while_loop(proceeds: Callable[..., Any], step: Step, carried: Sequence[Any],
 def cond(truth: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], given: Any) -> Any:
     """A branch may return any nest of tensors."""
     if isinstance(truth, torch.SymBool) and not truth.node.picks_variant():
-        truth = torch.scalar_tensor(truth, dtype=torch.bool)
+        truth = _as_tensor(truth, torch.bool)
     truth = truth.reshape(()).bool() if torch.is_tensor(truth) else bool(truth)
     structures = []
 
@@ -184,8 +184,8 @@ def _step_where(running: torch.Tensor, step: Step, state: Tensors) -> Sequence[t
     return step(*(x.where(running, x.masked_select(running)[0]) for x in state))
 
 
-def _as_tensor(value: Any) -> torch.Tensor:
-    return value if torch.is_tensor(value) else torch.scalar_tensor(value, dtype=torch.int64)
+def _as_tensor(value: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    return value if torch.is_tensor(value) else torch.scalar_tensor(value, dtype=dtype)
 
 
 def _copies(state: Tensors) -> Tensors:

@@ -12,7 +12,6 @@ import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from fractions import Fraction
 from typing import Any
 
 import torch
@@ -20,10 +19,8 @@ import torch
 from aot.ir.control.loop import StepNumber
 from aot.ir.dtypes import DType
 from aot.ir.expr import (
-    Apply,
     Const,
     Expr,
-    IndexValue,
     Parameter,
     apply,
     at_least,
@@ -33,8 +30,7 @@ from aot.ir.expr import (
     same_index,
     select,
 )
-from aot.ir.index import Index, as_index, is_nonnegative, product, total
-from aot.ir.launch import GPU_PROPERTIES
+from aot.ir.index import Index, as_index, product, total
 from aot.ir.node import find, substitute
 from aot.ir.ops import Op
 from aot.ir.printer import index_text
@@ -43,6 +39,7 @@ from aot.trace.sizes.conditions import any_of, negated
 from aot.trace.sizes.integers import Integers, check_constants
 from aot.trace.sizes.nesting import check_nesting
 from aot.trace.sizes.path import Path
+from aot.trace.sizes.ratios import as_ratio, rounded_integers, share_of_gpu, whole_part
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # The functions of Python's `math` that leave a number symbolic.
@@ -274,9 +271,9 @@ class Number:
         return self._whole(math.trunc)
 
     def _whole(self, rounding: Callable[[float], int]) -> Number:
-        found = self.value if self.is_int() else _whole_part(self.value, rounding is math.ceil)
+        found = self.value if self.is_int() else whole_part(self.value, rounding is math.ceil)
         if found is None:
-            found = _share_of_gpu(self.path, self.value, rounding is math.ceil)
+            found = share_of_gpu(self.path, self.value, rounding is math.ceil)
         if found is None:
             return self.wrap_int(rounding(self.guard_float("", 0)))
         return self._new(found, rounding(self.hint))
@@ -302,9 +299,9 @@ class Number:
         difference = self.value - other.value
         integers = self.numbers.integers
         if not self.is_int():
-            for index in _rounded_integers(self.value, other.value):
+            for index in rounded_integers(self.value, other.value):
                 integers.check_exact_in_float(index)
-            if not (ratio := _as_ratio(difference)):
+            if not (ratio := as_ratio(difference)):
                 return self._new(on_values(self.value, other.value), hint)
             difference = ratio[0]
         constant = dict(difference.terms).get((), 0)
@@ -323,68 +320,6 @@ class Number:
 
     def str(self) -> Any:
         return repr(self)
-
-
-def scaled_down(size: Index, factor: float) -> Index | None:
-    """`floor(size * factor)`, where the product's rounding in float64 cannot change it."""
-    ratio = Fraction(factor).limit_denominator(1 << 10)
-    if not -(2.0**-52) < (ratio - Fraction(factor)) / (ratio or 1) <= 2.0**-54:
-        return None
-    return size * ratio.numerator // ratio.denominator
-
-
-def _as_ratio(value: Expr) -> tuple[Index, int] | None:
-    """A float of sizes alone, as an index over a small power of 2, which no step has rounded."""
-    match value:
-        case IndexValue(_, size):
-            return size, 1
-        case Const(_, n) if abs(n) < 2**31 and float(n * 1024).is_integer():
-            return as_index(Fraction(n).numerator), Fraction(n).denominator
-        case Apply(_, Op.DIV, (a, Const(_, n))) if math.frexp(n)[0] == 0.5:
-            return _as_ratio(a * (1 / n))
-        case Apply(_, (Op.ADD | Op.SUB | Op.MUL) as op, (a, b)):
-            if (left := _as_ratio(a)) and (right := _as_ratio(b)):
-                (p, q), (r, s) = left, right
-                return {Op.ADD: p * s + r * q, Op.SUB: p * s - r * q, Op.MUL: p * r}[op], q * s
-    return None
-
-
-def _rounded_integers(*sides: Expr) -> list[Index]:
-    """The ints whose rounding may decide a comparison: none, if one meets only small constants."""
-    values = find(Expr, *sides)
-    operands = [
-        *sides,
-        *(x for value in values if isinstance(value, Apply) for x in value.operands),
-    ]
-    indices = [x.index for x in operands if isinstance(x, IndexValue)]
-    others = (x for x in operands if not isinstance(x, IndexValue | Apply))
-    if len(indices) < 2 and all(isinstance(x, Const) and abs(x.value) < 2**53 for x in others):
-        return []
-    return [*indices, *(ratio[0] for ratio in map(_as_ratio, sides) if ratio)]
-
-
-def _whole_part(value: Expr, rounds_up: bool) -> Index | None:
-    """Of a size times, or over, a positive number."""
-    match value:
-        case Apply(_, Op.DIV, (IndexValue(_, size), Const(_, n))) if n >= 1 and n == int(n):
-            return (size + (int(n) - 1) * rounds_up) // int(n) if is_nonnegative(size) else None
-        case Apply(
-            _, Op.MUL, (IndexValue(_, size), Const(_, n)) | (Const(_, n), IndexValue(_, size))
-        ):
-            return (
-                scaled_down(size, n) if n > 0 and is_nonnegative(size) and not rounds_up else None
-            )
-    return value.index if isinstance(value, IndexValue) else None
-
-
-def _share_of_gpu(path: Path, value: Expr, rounds_up: bool) -> Index | None:
-    """Of a size over a GPU's multiprocessors, say. No size is so large that float64 would err."""
-    match value:
-        case Apply(_, Op.DIV, (IndexValue(_, size), IndexValue(_, parts))):
-            is_gpus = any(x.size in parts.free for x in GPU_PROPERTIES)
-            if is_gpus and is_nonnegative(size) and path.knows(at_least(parts, 1)):
-                return (size + (parts - 1) * int(rounds_up)) // parts
-    return None
 
 
 def _power(base: Expr, exponent: Expr) -> Expr:

@@ -18,7 +18,7 @@ def _grouped_mm(step: Step, x: View, matrices: View, ends: View | None, *rest: o
     step.path.require_equal([depth, count], [matrices.shape[1], *ends.shape])
 
     def has_ended(row: Position, group: Position) -> Expr:
-        return cast(element(ends, group, DType.int64) <= index_value(*row), DType.int64)
+        return cast(element(ends, group, DType.int64) <= index_value(row[0]), DType.int64)
 
     groups = fold_with(Op.ADD, DType.int64, [rows], [count], has_ended)
 

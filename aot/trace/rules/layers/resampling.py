@@ -34,7 +34,7 @@ from aot.trace.rules.build import fold_with, reduce_dims, require_filled
 from aot.trace.rules.pointwise.arithmetic import clamp, larger, multiply_add
 from aot.trace.rules.table import Step, rule
 from aot.trace.sizes.conditions import negated
-from aot.trace.sizes.numbers import scaled_down
+from aot.trace.sizes.ratios import scaled_down
 from aot.trace.tensors.maps import Position, spliced
 from aot.trace.tensors.view import View, generate
 
