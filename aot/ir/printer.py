@@ -70,7 +70,7 @@ def kernel_text(kernel: Kernel) -> str:
 def program_text(program: Program) -> str:
     """Each tensor, inputs first. Only one that is an expression of its indices shows its body."""
     names: dict[Node, str] = {}
-    lines = []
+    lines: list[str] = []
     for tensor in program.tensors():
         names[tensor] = tensor.name if isinstance(tensor, Buffer) else f"t{len(lines)}"
         if isinstance(tensor, Computed):

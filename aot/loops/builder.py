@@ -56,7 +56,7 @@ class Builder:
             yield ZERO
             return
         hint = (unroll,) * (unroll > 1)
-        with self.nested(lambda body: [For(body, axis, *hint)]):
+        with self.nested(lambda body: [For(body, axis, *hint)] * (axis.extent is not ZERO)):
             yield as_index(axis)
 
     def repeat_while(self, condition: Expr) -> AbstractContextManager[None]:

@@ -39,6 +39,8 @@ def accumulate(total, a, b):
     return total.neg()
 
 
+FILTERS = torch.randint(-1, 2, (64, 45, 3, 3), generator=torch.Generator().manual_seed(0)).float()
+
 MATRICES = {"a": "T[M, K]", "b": "T[K, N]"}
 LINEAR = {"x": "T[M, K]", "w": "T[N, K]"}
 CODES = {"x": "int8[M, K]", "w": "int8[N, K]"}
@@ -62,6 +64,11 @@ PRODUCTS = {
     "fixed_vector": (lambda x, w: F.linear(x, w), {"x": "T[1, 75]", "w": "T[37, 75]"}),
     "convolution": (lambda x, w: F.conv2d(x, w, padding=1), IMAGES),
     "strided": (lambda x, w: F.conv2d(x, w, stride=2, padding=2, dilation=2), IMAGES),
+    "small_images": (lambda x: F.conv2d(x, FILTERS, padding=1).relu(), {"x": "T[B, 45, 1, 7]"}),
+    "small_strided": (
+        lambda x: F.conv2d(x, FILTERS[:, :2], stride=2, padding=1),
+        {"x": "T[B, 2, 4, 5]"},
+    ),
     "transposed": (
         lambda x, w: F.conv_transpose2d(x, w, stride=2),
         {**IMAGES, "w": "T[K, N, 3, 4]"},

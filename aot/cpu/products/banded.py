@@ -87,7 +87,7 @@ def _window(value: Expr, output: Axis, taps: Sequence[Axis]) -> Window | None:
 
 
 @dataclass(frozen=True)
-class _Band(Task):
+class Band(Task):
     # The outputs along each window's axis.
     spans: Sequence[Span]
 
@@ -103,7 +103,7 @@ class Banded(Packed):
         return Depth.of(self.product.summed, self.target.depth_block)
 
     @cached_property
-    def _windows(self) -> tuple[Window, ...]:
+    def windows(self) -> tuple[Window, ...]:
         """Along the last axis of the columns, and if possible the one before."""
         found: tuple[Window, ...] = ()
         for axis in reversed(self.product.columns[-2:]):
@@ -116,7 +116,7 @@ class Banded(Packed):
     def is_legal(self) -> bool:
         if not super().is_legal() or len(self.product.column_operands) > 1:
             return False
-        return len(self.depth.major) == 1 and bool(self._windows)
+        return len(self.depth.major) == 1 and bool(self.windows)
 
     @property
     def walks_taps(self) -> bool:
@@ -133,17 +133,17 @@ class Banded(Packed):
         return Shape(-(-rows // tile.rows) * tile.rows, -(-_BAND // tile.columns) * tile.columns)
 
     @property
-    def _images(self) -> Sequence[Axis]:
+    def images(self) -> Sequence[Axis]:
         """The axes of which a task takes one point."""
-        return (*self.product.batch, *self.product.columns[: -len(self._windows)])
+        return (*self.product.batch, *self.product.columns[: -len(self.windows)])
 
     @property
     def sizes(self) -> Mapping[Size, Index]:
-        *down, across = self._windows
+        *down, across = self.windows
         width, widest = across.output.extent, _BAND // (4 if down else 1) - across.halo
         sizes = {Size("bands across"): ceil_divide(width, widest)}
         sizes[_WIDTH] = ceil_divide(width, Size("bands across"))
-        sizes[_BANDS] = points_in(self._images) * ceil_divide(width, _WIDTH)
+        sizes[_BANDS] = points_in(self.images) * ceil_divide(width, _WIDTH)
         rows, most, bands = points_in(self.product.rows), self.largest_block.rows, as_index(_BANDS)
         # Rows are divided further only where an image has too few bands for the threads.
         for window in down:
@@ -156,31 +156,31 @@ class Banded(Packed):
 
     @property
     def _band_sizes(self) -> Sequence[Size]:
-        return (_HEIGHT, _WIDTH)[-len(self._windows) :]
+        return (_HEIGHT, _WIDTH)[-len(self.windows) :]
 
     @property
     def grid(self) -> Sequence[Index]:
-        pairs = zip(self._windows, self._band_sizes, strict=True)
+        pairs = zip(self.windows, self._band_sizes, strict=True)
         bands = (ceil_divide(window.output.extent, size) for window, size in pairs)
         rows = ceil_divide(points_in(self.product.rows), ROW_BLOCK)
-        return [*(axis.extent for axis in self._images), *bands, rows]
+        return [*(axis.extent for axis in self.images), *bands, rows]
 
     def __str__(self) -> str:
-        window = " x ".join(index_text(x.tap.extent) for x in self._windows)
+        window = " x ".join(index_text(x.tap.extent) for x in self.windows)
         return f"padded bands for {window} taps, in tiles of {self.tile.rows} x {self.tile.columns}"
 
     def write_task(self, out: Builder, task: Sequence[Index]) -> None:
-        images, windows = self._images, self._windows
+        images, windows = self.images, self.windows
         one = self.product.at(
             {x: held(out, "image", at) for x, at in zip(images, task, strict=False)}
         )
         numbers = zip(task[len(images) :], self._band_sizes, windows, strict=False)
         spans = [held_block(out, n, size, window.output.extent) for n, size, window in numbers]
         rows = held_block(out, task[-1], ROW_BLOCK, points_in(one.rows))
-        lengths = self._padded_lengths(spans)
+        lengths = self.padded_lengths(spans)
         count = held(out, "count", ravel([x.length - 1 for x in spans], lengths) + 1)
         terms, sums = Span(ZERO, points_in(self.depth.major)), self.allocate_sums(out, one)
-        band = _Band(out, one, rows, Span(ZERO, count), terms, sums, spans)
+        band = Band(out, one, rows, Span(ZERO, count), terms, sums, spans)
         for done in self.sum_up(band):
             with runs(out, one.rows, done.rows) as run:
                 down, values, row = run.over("row")
@@ -193,12 +193,19 @@ class Banded(Packed):
                     done, one.kernel.stores, (*down, *across), values, row, ravel(across, lengths)
                 )
 
-    def _padded_lengths(self, spans: Sequence[Span]) -> list[Index]:
-        return [span.length + x.halo for x, span in zip(self._windows, spans, strict=True)]
+    def padded_lengths(self, spans: Sequence[Span]) -> list[Index]:
+        return [span.length + x.halo for x, span in zip(self.windows, spans, strict=True)]
+
+    def padded_area(self, spans: Sequence[Span]) -> Index:
+        return product(self.padded_lengths(spans))
+
+    @property
+    def most_area(self) -> Index:
+        return as_index(_BAND + sum(x.halo for x in self.windows[:-1]) * (_BAND // 4))
 
     def column_panel(self, task: Task, packer: Packer, block: Block) -> Panel:
-        assert isinstance(task, _Band)
-        panel = self._padded(task, packer, block)
+        assert isinstance(task, Band)
+        panel = self.padded(task, packer, block)
         if self.walks_taps:
             return panel
         (channel,), place = self.depth.major, Axis("place", task.columns.length)
@@ -208,14 +215,14 @@ class Banded(Packed):
             task, packer, Block(value, (place,), task.columns, self.depth, channels)
         )
 
-    def _padded(self, band: _Band, packer: Packer, block: Block) -> Panel:
+    def padded(self, band: Band, packer: Packer, block: Block) -> Panel:
         """Some channels of the band. Each has a plane for every phase, and every other tap."""
-        out, windows, lengths = band.out, self._windows, self._padded_lengths(band.spans)
+        out, windows, lengths = band.out, self.windows, self.padded_lengths(band.spans)
         others = [x for x in self.depth.minor if x not in (each.tap for each in windows)]
         phases = [Axis(f"phase{at}", as_index(x.stride)) for at, x in enumerate(windows)]
         places = [Axis(f"place{at}", length) for at, length in enumerate(lengths)]
         channel = Axis("channel", block.depth_span.length)
-        planes, area = (*others, *phases), held(out, "area", product(lengths))
+        planes, area = (*others, *phases), held(out, "area", self.padded_area(band.spans))
         values: dict[Axis, IndexLike] = {self.depth.major[0]: block.depth_span.begin + channel}
         inside = []
         for window, span, phase, place in zip(windows, band.spans, phases, places, strict=True):
@@ -229,9 +236,8 @@ class Banded(Packed):
         value = only_where(
             substitute(block.value, {x: as_index(at) for x, at in values.items()}), all_of(*inside)
         )
-        most_area = _BAND + sum(x.halo for x in windows[:-1]) * (_BAND // 4) + self.tile.columns
-        most = self.most_terms // self.depth.unit * points_in(planes) * most_area
-        memory = out.allocate("band", value.dtype, most)
+        most = self.most_terms // self.depth.unit * points_in(planes) * self.most_area
+        memory = out.allocate("band", value.dtype, most + self.unit.lanes)
         offset = place_in((channel, *planes)) * area + place_in(places)
         kernel = Kernel((channel, *planes, *places), (filling(memory, (), (offset,), value),))
         nest_of(kernel, self.target, False, Axes(places[-1])).write_serially(out)

@@ -75,7 +75,7 @@ class Packed(Blocked):
         return {**super().sizes, **self.depth_sizes(as_index(PART_LENGTH))}
 
     def depth_sizes(self, extent: Index) -> dict[Size, Index]:
-        return {_DEPTH_BLOCK: self._depth_block(extent)}
+        return {_DEPTH_BLOCK: self.depth_block(extent)}
 
     @property
     def nanoseconds(self) -> Index:
@@ -123,7 +123,7 @@ class Packed(Blocked):
         is_known = self.parts is ONE and extent.constant is not None
         length = as_index(_DEPTH_BLOCK)
         if is_known or self.most_columns:
-            length = held(out, "length", self._depth_block(extent))
+            length = held(out, "length", self.depth_block(extent))
         # An empty sum has one block too, which stores the identity.
         with out.repeat_while(at_least(0, first) | at_least(extent - 1, first)):
             count = (
@@ -163,7 +163,7 @@ class Packed(Blocked):
             sums = {x: replace(at, start=at.offset(top, 0)) for x, at in task.sums.items()}
             yield replace(task, rows=part.after(task.rows.begin), sums=sums)
 
-    def _depth_block(self, extent: Index) -> Index:
+    def depth_block(self, extent: Index) -> Index:
         """Equal blocks of the major axes, if possible of whole steps of the unit."""
         terms_each = self.depth.unit
         most = self.most_terms // terms_each

@@ -17,7 +17,7 @@ from aot.cpu.target import Target
 from aot.fuse.products.sides import Product, narrowed
 from aot.ir.dtypes import DType
 from aot.ir.expr import FALSE, TRUE, Expr, Parameter, cast, load, same_index
-from aot.ir.index import ONE, ZERO, Axis, Index, IndexLike, ceil_divide, minimum
+from aot.ir.index import ONE, ZERO, Axis, Index, IndexLike, as_index, ceil_divide, minimum
 from aot.ir.node import replace as replace_nodes
 from aot.ir.node import substitute
 from aot.ir.reduce import Reduce, Values
@@ -28,6 +28,8 @@ from aot.loops.tiles import Local, reinterpreted
 # The lines that one step of AMX has time to prefetch.
 _MOST_FETCHED = 8
 _MOST_UNROLLED = 8
+# Among fewer tiles, one that is short repays code of its own.
+_MANY_TILES = 16
 
 
 @dataclass(frozen=True)
@@ -121,21 +123,29 @@ class VectorUnit(Unit):
         return 4 * self.lanes * self.group
 
     def multiply(self, out: Builder, tiles: Tiles) -> None:
-        width = self._width
-        with width.block(out), out.loop("rows", ceil_divide(tiles.rows, self.rows)) as row_tile:
-            first = row_tile * self.rows
-            # The last tile repeats its last row.
-            numbers = [minimum(first + at, tiles.rows - 1) for at in range(self.rows)]
-            rows = [{x: at.row(out, n) for x, at in tiles.row_panels.items()} for n in numbers]
-            with out.loop("columns", ceil_divide(tiles.columns, self.columns)) as tile:
-                left = ceil_divide(tiles.columns - tile * self.columns, width.lanes)
-                vectors = held(out, "vectors", minimum(left, width.copies))
-                ahead = self._rows_to_prefetch(out, tiles, first, tile)
-                for copies in range(width.copies, 0, -1):
-                    with out.only_if(self._takes(tiles.columns, vectors, copies)):
-                        part = replace(width, copies=copies)
-                        totals = self._tile(out, tiles, part, rows, tile, ahead)
-                        self._keep(out, tiles, part, totals, first, tile)
+        whole, rest = divmod(tiles.rows.constant or 0, self.rows)
+        has_short_tile = rest and whole < _MANY_TILES
+        with self._width.block(out):
+            with out.loop(
+                "rows", whole if has_short_tile else ceil_divide(tiles.rows, self.rows)
+            ) as at:
+                self._row_of_tiles(out, tiles, at * self.rows, self.rows)
+            if has_short_tile:
+                self._row_of_tiles(out, tiles, as_index(whole * self.rows), rest)
+
+    def _row_of_tiles(self, out: Builder, tiles: Tiles, first: Index, count: int) -> None:
+        """Past the last row, it repeats that."""
+        width, numbers = self._width, [minimum(first + at, tiles.rows - 1) for at in range(count)]
+        rows = [{x: at.row(out, n) for x, at in tiles.row_panels.items()} for n in numbers]
+        with out.loop("columns", ceil_divide(tiles.columns, self.columns)) as tile:
+            left = ceil_divide(tiles.columns - tile * self.columns, width.lanes)
+            vectors = held(out, "vectors", minimum(left, width.copies))
+            ahead = self._rows_to_prefetch(out, tiles, first, tile)
+            for copies in range(width.copies, 0, -1):
+                with out.only_if(self._takes(tiles.columns, vectors, copies)):
+                    part = replace(width, copies=copies)
+                    totals = self._tile(out, tiles, part, rows, tile, ahead)
+                    self._keep(out, tiles, part, totals, first, tile)
 
     def _takes(self, columns: Index, vectors: Index, copies: int) -> Expr:
         """Whether a tile has so many vectors. Only the last can have fewer than all."""
@@ -186,7 +196,7 @@ class VectorUnit(Unit):
     ) -> None:
         how, sums = legal_combiner(tiles.reduce.combiner, self.target), tiles.sums
         corner = held(out, "corner", sums.offset(first, tile * self.columns))
-        offsets = [corner + sums.own_stride * at + width.slot for at in range(self.rows)]
+        offsets = [corner + sums.own_stride * at + width.slot for at in range(len(totals))]
         with out.only_if(~tiles.is_first):
             for total, offset in zip(totals, offsets, strict=True):
                 out.assign(total, how([load(sums.buffer, (offset,))], total))

@@ -10,6 +10,7 @@ from aot.cpu.products.dead_columns import skipping_dead_columns
 from aot.cpu.products.few_rows import MOST_ROWS, Dots, Streams
 from aot.cpu.products.packed import Packed
 from aot.cpu.products.panels import runs_along_depth
+from aot.cpu.products.small_images import SmallImages
 from aot.cpu.products.units import unit_for
 from aot.cpu.schedule.variants import Variant, nest_of, reachable
 from aot.cpu.target import Target
@@ -68,6 +69,8 @@ def product_variants(
         pays = isinstance(few_rows, Dots) and depth >= _SHORT_DOT and count >= _FEW_DOTS
         return list(reachable(_by_parts("one row", TRUE, few_rows))) if few_rows and pays else []
     packed = Packed(_target_for([product], target), kernel, False)
+    if (small := SmallImages(packed.target, kernel, False)).is_legal() and small.pays:
+        return [Variant("any size", TRUE, (small,))]
     if (banded := Banded(packed.target, kernel, False)).is_legal():
         return [Variant("any size", TRUE, (banded,))]
     ways: list[tuple[str, Expr, Blocked]] = [("any size", TRUE, packed)]
