@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 import sysconfig
 import traceback
@@ -22,6 +23,7 @@ _NUMBERS_OWN = (torch.__file__, f"{_TORCH}fx/experimental/sym_node.py")
 # The author's code runs inside these; whoever calls them is someone else.
 _ENTRIES = ("call_authors_function", "_gradients")
 _CALLS_MODULES = "nn/modules/module.py"
+_SYMBOLIC_TYPE = re.compile(r"\bSym(Bool|Int|Float)\b")
 _PYTHON = sysconfig.get_path("stdlib") + "/"
 _raised: ContextVar[list[AuthorError] | None] = ContextVar("raised", default=None)
 
@@ -127,4 +129,9 @@ def as_authors(error: BaseException, otherwise_at: Origin | None) -> AuthorError
     if isinstance(error, AuthorError):
         return type(error)(error.cause, error.way_out, error.origin or otherwise_at)
     cause = f"the function raises {type(error).__name__}: {error}".partition("\n")[0]
-    return EagerError(cause, "", failing_line(error) or otherwise_at)
+    origin = failing_line(error) or otherwise_at
+    if isinstance(error, TypeError) and _SYMBOLIC_TYPE.search(cause):
+        # Eager has a plain value there, so this says nothing about the sizes that it takes.
+        way_out = "Put bool() around a comparison of sizes, or make the number a constant."
+        return AuthorError(cause, f"That call needs a plain value. {way_out}", origin)
+    return EagerError(cause, "", origin)

@@ -135,3 +135,12 @@ def test_the_product_of_a_mixture_of_experts():
 
     traced = trace(experts, {"x": "float32[N, 8]", "ends": "int32[3]"})
     agrees(traced, experts, x=torch.randn(5, 8), ends=torch.tensor([2, 2, 5], dtype=torch.int32))
+
+
+def test_a_flag_that_torch_cannot_parse_is_not_taken_for_eagers_refusal():
+    def total(x, plain):
+        return x.sum(0, keepdim=plain(x.shape[0] < 4)) if x.shape[0] < 3 else x.sum(0)[None]
+
+    args = {"x": "float32[N, 4]"}
+    assert "bool()" in refusal(lambda x: total(x, lambda flag: flag), args).way_out
+    checked(lambda x: total(x, bool), args)
