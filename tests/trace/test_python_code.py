@@ -103,7 +103,7 @@ def test_a_constant_is_unknown_once_it_is_written():
     ],
 )
 def test_what_depends_on_a_run_time_number_is_no_constant(function):
-    assert "sorts" in refusal(function, {**ROWS, "s": "float"}).cause
+    checked(function, {**ROWS, "s": "float"})
 
 
 @pytest.mark.parametrize("changing", [random.random, itertools.count(2).__next__])
