@@ -6,19 +6,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from aot.cuda.arguments import Argument, Flag, Integer, Offset, is_computable
+from aot.cuda.arguments import Argument, Flag, Integer, Offset, is_computable, words_of
 from aot.cuda.emit.source import signature_type
+from aot.cuda.nodes import Descriptor
 from aot.cuda.routes import Dispatch, Launch, Route, Wanted
-from aot.cuda.toolchain.compile import Compiler, TritonInput
+from aot.cuda.toolchain.compile import Compiler, TritonInput, capability
 from aot.errors import AuthorError, Origin
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Expr, all_of, cast, index_value, within
+from aot.ir.expr import FALSE, TRUE, Expr, all_of, cast, index_value, within
 from aot.ir.index import ONE, Index, product, total
 from aot.ir.kernel import ExternalCall
-from aot.ir.launch import Candidate, Pointer, TritonLaunch
+from aot.ir.launch import Candidate, Described, Pointer, TritonLaunch
 from aot.store.cache import digest
 
 _ALIGNMENT = 16
+_FIRST_WITH_DESCRIPTORS = 90
 _POINTER_TYPES = {DType.float8_e4m3fn: "*fp8e4nv", DType.float8_e5m2: "*fp8e5", DType.bool: "*i1"}
 
 
@@ -32,6 +34,7 @@ class AuthoredSource:
     options: tuple[tuple[str, object], ...]
     # Compiled for this very GPU, so that tl.dot gets its matrix instructions.
     target: str
+    nan_padded: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -43,7 +46,8 @@ class AuthoredSource:
     def triton_input(self) -> TritonInput:
         function = _jit_function(self.kernel)
         constants, options = dict(self.constants), dict(self.options)
-        return TritonInput(function, self.parameters, constants, options, self.target, True)
+        how = options, self.target, True, self.nan_padded
+        return TritonInput(function, self.parameters, constants, *how)
 
 
 def _jit_function(reference: str) -> Any:
@@ -120,10 +124,19 @@ class AuthoredDispatch(Dispatch):
     def _launched(self, config: Candidate, target: str, is_aligned: bool) -> Launch:
         declared = {x.name: x.annotation_type for x in _jit_function(self._launch.kernel).params}
         constants = dict(config.constants)
-        parameters, arguments, limits, multiples, aligned = [], [], [], {}, {}
+        parameters, limits, multiples, aligned = [], [], {}, {}
+        arguments: list[Argument] = []
         for name, value in config.arguments:
             if value is ONE and not declared[name]:
                 constants[name] = 1
+                continue
+            if isinstance(value, Described):
+                described = self._descriptor(value)
+                array = described.buffer
+                aligned[array] = multiples[described.start * array.dtype.itemsize] = _ALIGNMENT
+                element = _POINTER_TYPES.get(array.dtype, signature_type(array)).removeprefix("*")
+                parameters.append((name, f"tensordesc<{element}{list(value.tile)}>", 0))
+                arguments += _descriptor_arguments(described, target)
                 continue
             argument = self._argument(name, value, declared[name])
             kind, hinted = declared[name] or signature_type(argument), False
@@ -146,9 +159,16 @@ class AuthoredDispatch(Dispatch):
             tuple(constants.items()),
             config.options,
             target,
+            tuple(x for x, y in config.arguments if isinstance(y, Described) and y.pads_with_nan),
         )
         needs = all_of(*limits), multiples, aligned
         return Launch(source, tuple(arguments), config.grid, *needs, target)
+
+    def _descriptor(self, given: Described) -> Descriptor:
+        buffer = (self._call.writes if given.base.is_written else self._call.reads)[
+            given.base.position
+        ]
+        return Descriptor(buffer, given.base.offset, *given.fields[1:])
 
     def _argument(self, name: str, value: Pointer | Index | Expr, declared: str) -> Argument:
         if isinstance(value, Pointer):
@@ -172,6 +192,18 @@ class AuthoredDispatch(Dispatch):
         arrays = (*self._call.reads, *self._call.writes)
         row_sizes = {size for array in arrays for last in array.shape[-1:] for size in last.free}
         return _may_be_aligned(index) and not (index.free and index.free.isdisjoint(row_sizes))
+
+
+def _descriptor_arguments(descriptor: Descriptor, target: str) -> list[Argument]:
+    """For a GPU with no copy engine, Triton takes a descriptor apart into plain parameters."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    if capability(target) >= _FIRST_WITH_DESCRIPTORS:
+        return [descriptor]
+    pointer, *layout = words_of([descriptor])
+    flags = [Flag(TRUE if descriptor.pads_with_nan else FALSE)]
+    flags += [Flag(FALSE)] * ("round_f32_to_tf32" in TensorDescriptor.__dataclass_fields__)
+    return [pointer, *layout, *flags, *layout]
 
 
 def _may_be_aligned(index: Index) -> bool:

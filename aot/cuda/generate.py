@@ -15,7 +15,7 @@ from aot.cuda.authored import AuthoredDispatch
 from aot.cuda.dispatches import dispatches_of, runs_on_gpu
 from aot.cuda.launcher import launcher
 from aot.cuda.model import GpuCode, KernelReport, Request, Spare
-from aot.cuda.routes import Dispatch, Launch, Route, Wanted
+from aot.cuda.routes import Dispatch, Launch, Route, Wanted, with_descriptor_memory
 from aot.cuda.toolchain import images
 from aot.cuda.toolchain.compile import PTX, Compiled, Compiler, capability, triton_version
 from aot.cuda.toolchain.workers import in_workers
@@ -137,6 +137,8 @@ def _build(
         tuned = [route for entry in usable for route in tuning_file.routes(entry, dispatch)]
         used += applying
         routes.append([*tuned, *dispatch.default_routes(able if is_authored else compiler, wanted)])
+        if is_authored:
+            routes[-1] = [with_descriptor_memory(route, compiler) for route in routes[-1]]
         for route in routes[-1]:
             for piece, launch in enumerate(route.launches, 1):
                 compiled = compiler.compile(launch.source, launch.target)

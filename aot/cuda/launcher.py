@@ -139,6 +139,8 @@ class _Launcher:
                 kernels = [self._symbol(route.launches[0]) for route in routes]
                 lacks = " && ".join(f"!cuda::runs_cubin_of({kernel})" for kernel in kernels)
                 out.line(f"if ({lacks}) return cuda::fail_as_unloadable({kernels[0]});")
+            if routes and not dispatch.skips and any(x.aligned for x in routes[-1].launches):
+                out.line(f"if ({self._sizes_fit(routes[-1])}) return cuda::fail_as_misaligned();")
             out.line("return 1;" if dispatch.skips else "return cuda::fail_as_too_large();")
 
     def _namer(self, route: Route) -> Callable[[Symbol], str]:

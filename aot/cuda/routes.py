@@ -2,18 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from aot.cuda.arguments import Argument
 from aot.cuda.emit.routine import emit
 from aot.cuda.nodes import Lowered
 from aot.cuda.toolchain.compile import Compilable, Compiler
 from aot.ir.control.steps import Control
+from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Apply, Expr, NonNegative
-from aot.ir.index import ONE, Index, Symbol
+from aot.ir.index import ONE, Index, Symbol, product
 from aot.ir.ops import Op
 from aot.ir.printer import index_text
-from aot.ir.tensor import Buffer, Role
+from aot.ir.tensor import Buffer, Role, temporary
 from aot.loops.statements import Routine
 
 
@@ -74,6 +75,19 @@ class Route:
         needs += [f"on {self.target}"] * bool(self.target)
         needs += ["aligned"] * any(launch.aligned for launch in self.launches)
         return ", ".join(needs) or "any size"
+
+
+def with_descriptor_memory(route: Route, compiler: Compiler) -> Route:
+    """With the memory that each block of a kernel needs, if it makes tensor descriptors itself."""
+    launches, scratch = [], list(route.scratch)
+    for launch in route.launches:
+        if size := compiler.compile(launch.source, launch.target).scratch_bytes:
+            scratch.append(
+                temporary(DType.uint8, f"maps{len(scratch)}", product(launch.grid) * size)
+            )
+            launch = replace(launch, arguments=(*launch.arguments, scratch[-1]))
+        launches.append(launch)
+    return replace(route, launches=tuple(launches), scratch=tuple(scratch))
 
 
 Wanted = Callable[[Route], bool]

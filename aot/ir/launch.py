@@ -44,12 +44,22 @@ class Pointer(Node):
     offset: Index
 
 
+class Described(Node):
+    """A tensor descriptor that the launcher makes: a strided array, and the shape of its tiles."""
+
+    base: Pointer
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    tile: tuple[int, ...]
+    pads_with_nan: bool
+
+
 class Candidate(Node):
     """One way to run the launch: there is one for each config of `@triton.autotune`."""
 
     grid: tuple[Index, Index, Index]
-    # The parameters that are not constexpr: pointers, integers, and float64 or bool values.
-    arguments: tuple[tuple[str, Pointer | Index | Expr], ...]
+    # The parameters that are not constexpr. An `Expr` is a float64 or a bool.
+    arguments: tuple[tuple[str, Pointer | Described | Index | Expr], ...]
     # The rest, with any None. A Triton dtype stands as itself.
     constants: tuple[tuple[str, object], ...]
     # Those of num_warps, num_stages and the like that the author gave.

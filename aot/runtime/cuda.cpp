@@ -250,6 +250,10 @@ Context::~Context() {
 
 bool fail_as_too_large() { return fail("the sizes are too large for one launch. Split the call."); }
 
+bool fail_as_misaligned() {
+  return fail("a tensor descriptor needs an array that starts on 16 bytes. Pass a copy of it.");
+}
+
 bool fail_as_unloadable(const Kernel& kernel) {
   return fail("%s has no code that loads on this GPU. Rebuild with its architecture in `cuda`.",
               kernel.name);

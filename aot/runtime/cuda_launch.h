@@ -81,6 +81,8 @@ int property(int device, int attribute);
 
 // Reports that no kernel takes the call's sizes, and returns false.
 bool fail_as_too_large();
+// The same, where a tensor descriptor cannot start at an array's address.
+bool fail_as_misaligned();
 // The same, where the kernel has no image that the driver takes.
 bool fail_as_unloadable(const Kernel& kernel);
 

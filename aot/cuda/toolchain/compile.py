@@ -281,8 +281,8 @@ def _run_stages(given: TritonInput, target: Any, fenced: fences.Choice | None) -
             fences.add_fences(module, context, fenced)
     if target.arch == 90 and not given.is_authored:
         module = with_doubles_paired(module)
-    if found["global_scratch_size"] or options.num_ctas > 1:
-        raise AuthorError("tensor descriptors and clusters of blocks cannot be launched")
+    if options.num_ctas > 1:
+        raise AuthorError("clusters of blocks cannot be launched")
     if (columns := found.get("tmem_size") or 0) > _TENSOR_MEMORY_COLUMNS:
         raise TooLargeError(
             f"it needs {columns} columns of tensor memory, of {_TENSOR_MEMORY_COLUMNS}"

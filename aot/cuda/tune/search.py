@@ -10,7 +10,7 @@ import torch
 from aot.cuda.authored import AuthoredDispatch
 from aot.cuda.dispatches import dispatches_of
 from aot.cuda.model import Request
-from aot.cuda.routes import Dispatch, Route
+from aot.cuda.routes import Dispatch, Route, with_descriptor_memory
 from aot.cuda.toolchain.compile import Compiler
 from aot.cuda.toolchain.workers import in_workers
 from aot.cuda.tune import tuning
@@ -127,7 +127,7 @@ class Search:
     def _prepared(self, route: Route, call: Call) -> Callable[[], None]:
         for launch in route.launches:
             self._device.load(launch.source, self._compiler.compile(launch.source, launch.target))
-        return call.prepare(route, self._device.start)
+        return call.prepare(with_descriptor_memory(route, self._compiler), self._device.start)
 
     def _is_right(self, case: Case, routes: Sequence[Route]) -> bool:
         def kernel(**arguments: Any) -> tuple[torch.Tensor, ...] | None:

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -16,7 +17,7 @@ from aot.errors import AuthorError
 from aot.ir.dtypes import DType
 from aot.ir.expr import Expr, Parameter, Tensor, at_least, const
 from aot.ir.index import ONE, Index, as_index
-from aot.ir.launch import Candidate, Pointer, TritonLaunch
+from aot.ir.launch import Candidate, Described, Pointer, TritonLaunch
 from aot.ir.node import find
 from aot.ir.printer import index_text
 from aot.ir.tensor import LEADING, Call, Returned
@@ -58,6 +59,14 @@ class Launches:
     def capturing(self) -> Iterator[None]:
         import triton
         from triton.runtime import Autotuner, JITFunction
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        def check_descriptor(descriptor: Any, check: Any = TensorDescriptor.__post_init__) -> None:
+            """All but the array's address, which only a call can check."""
+            base = descriptor.base
+            descriptor.base = SimpleNamespace(dtype=base.dtype, data_ptr=lambda: 0)
+            check(descriptor)
+            descriptor.base = base
 
         def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
             if warmup:  # which only compiles
@@ -75,6 +84,7 @@ class Launches:
             mock.patch.object(JITFunction, "run", launch),
             mock.patch.object(Autotuner, "run", launch),
             mock.patch.object(triton.next_power_of_2, "fn", rounding),
+            mock.patch.object(TensorDescriptor, "__post_init__", check_descriptor),
             self._gpu.answering(),
         ):
             yield
@@ -159,7 +169,8 @@ class _Launch:
     def record(self, decorated: Any, grid: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
         configurations = list(_configurations(decorated, args, kwargs))
         kernel, keywords = configurations[0]
-        for name, value in self._bound(kernel, args, keywords).items():
+        for name, given in self._bound(kernel, args, keywords).items():
+            value = self.tracer.adopt(given.base) if _is_descriptor(given) else given
             if isinstance(value, Traced) and name in stored_parameters(kernel):
                 self._prepare_write(value.traced)
                 if value.traced.bits:
@@ -220,7 +231,9 @@ class _Launch:
             tuple((name, _constant(kernel, name, x)) for name, x in options.items()),
         )
 
-    def _argument(self, name: str, value: Any) -> Pointer | Index | Expr:
+    def _argument(self, name: str, value: Any) -> Pointer | Described | Index | Expr:
+        if _is_descriptor(value):
+            return self._described(name, value)
         if isinstance(value, Traced):
             storage = value.traced.storage
             if value.traced.bits:  # the kernel may be given the storage in its own dtype too
@@ -242,6 +255,25 @@ class _Launch:
             f"the kernel's argument {name} is a {type(value).__name__}",
             "Pass tensors, numbers and None, or mark the parameter tl.constexpr.",
         )
+
+    def _described(self, name: str, given: Any) -> Described:
+        if getattr(given, "round_f32_to_tf32", False):
+            cause = f"the descriptor {name} rounds to TF32, which cannot be applied ahead of time"
+            raise refuse(cause, "Leave the option out.")
+        base = self._argument(name, self.tracer.adopt(given.base))
+        assert isinstance(base, Pointer)
+        shape, strides = (
+            tuple(as_index(self.tracer.numbers.lowered(x)) for x in numbers)  # type: ignore[arg-type]
+            for numbers in (given.shape, given.strides)
+        )
+        tile = tuple(int(extent) for extent in given.block_shape)
+        return Described(base, shape, strides, tile, given.padding == "nan")
+
+
+def _is_descriptor(value: object) -> bool:
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return isinstance(value, TensorDescriptor)
 
 
 def _check_options(kernel: Any, options: Mapping[str, object]) -> None:
