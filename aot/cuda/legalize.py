@@ -82,14 +82,19 @@ def _approximate(value: Apply) -> Expr:
     return value
 
 
+def expansion_beside_products(node: Node) -> Expr | None:
+    """`expansion` for a kernel that arithmetic bounds. Others are slower this way."""
+    if isinstance(node, Round) and node.precision is DType.bfloat16:
+        # The conversion of a pair is the quicker one, and leaves the result in the high half.
+        pair, plain = (node.operand, const(0, DType.float32)), Bitcast(DType.uint32, node)
+        text = "cvt.rn.bf16x2.f32 $0, $1, $2;"
+        return Bitcast(DType.float32, Assembly(DType.uint32, text, "=r,f,f", 1, pair, plain))
+    return expansion(node)
+
+
 def expansion(node: Node) -> Expr | None:
     """The value in other terms, where Triton's own operation is missing, differs or is slow."""
     match node:
-        case Round(_, operand, DType.bfloat16):
-            # The conversion of a pair is the quicker one, and leaves the result in the high half.
-            pair, plain = (operand, const(0, DType.float32)), Bitcast(DType.uint32, node)
-            text = "cvt.rn.bf16x2.f32 $0, $1, $2;"
-            return Bitcast(DType.float32, Assembly(DType.uint32, text, "=r,f,f", 1, pair, plain))
         case Round(_, operand, precision):
             return Cast(DType.float32, Cast(precision, operand))
         case Cast(DType.float8_e4m3fn | DType.float8_e5m2 as narrow, operand):

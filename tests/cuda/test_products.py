@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from aot.cuda.launcher import launcher
 from aot.cuda.products.dispatch import TiledDispatch
 from aot.cuda.products.schedule import Dot
 from aot.cuda.toolchain.compile import Compiler, assembler_for
@@ -57,6 +58,14 @@ def test_every_kind_of_route_gives_eagers_answer(name, monkeypatch):
                 if name in THROUGH_TRITON:
                     assert trial.mismatch(routes, interpreter.start) is None, (sizes, kind)
             done.add(kind)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "convolution", "causal", "nearest"])
+def test_the_host_can_choose_a_route_from_the_sizes_alone(name):
+    trial = PRODUCTS[name].at(PRODUCTS[name].sizes[0])
+    compiler = Compiler(["sm_80", "sm_90"])
+    choices = [(x, list(x.default_routes(compiler))) for x in trial.dispatches]
+    assert "cuda::launch" in launcher(trial.plan, choices, lambda _: "kernel").source
 
 
 def first_route(name, sizes, architectures=("sm_90",)):

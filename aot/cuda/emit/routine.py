@@ -3,6 +3,7 @@
 from aot.cuda.arguments import Argument
 from aot.cuda.emit.memory import Memory, anywhere
 from aot.cuda.emit.source import Source, signature_type
+from aot.cuda.legalize import expansion_beside_products
 from aot.cuda.nodes import Lowered, PipelinedFor, TileStore
 from aot.cuda.toolchain.compile import PTX
 from aot.emit.writer import Writer
@@ -10,7 +11,7 @@ from aot.ir.expr import Expr
 from aot.ir.index import Arithmetic, Index, Indirect, as_index
 from aot.ir.node import Node, find
 from aot.loops import statements as s
-from aot.loops.tiles import Cursor, Local, lanes_of
+from aot.loops.tiles import Cursor, Local, Mma, lanes_of
 from aot.store.cache import digest
 
 
@@ -34,6 +35,8 @@ def emit(lowered: Lowered, family: str) -> tuple[Source, tuple[Argument, ...]]:
 class _Statements(Memory):
     def __init__(self, routine: s.Routine, bits: int) -> None:
         super().__init__(Writer("    "), bits)
+        if any(isinstance(x, Mma) for x in routine.nodes):
+            self._expansion = expansion_beside_products
         assignments = (x for x in routine.nodes if type(x) is s.Assign)
         self._reassigned = {variable for x in assignments for variable in x.variables}
 

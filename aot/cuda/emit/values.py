@@ -86,6 +86,7 @@ class Values:
         self.arguments: dict[Argument, str] = {}
         self.names: Scope[str] = Scope()
         self._has_arguments = has_arguments
+        self._expansion = expansion
         # By their code. That names no variable, so it means the same wherever it is in scope.
         self._computed: dict[str, str] = {}
         self._count = 0
@@ -149,7 +150,7 @@ class Values:
             return ()
         if isinstance(node, Assembly):
             return node.operands
-        return [other] if (other := expansion(node)) else node.children
+        return [other] if (other := self._expansion(node)) else node.children
 
     def _is_argument(self, node: Node) -> bool:
         if not self._has_arguments or not isinstance(node, Expr) or isinstance(node, expr.Const):
@@ -159,7 +160,7 @@ class Values:
     def _text(self, value: Node) -> str:
         if isinstance(value, Expr) and self._is_argument(value):
             return self.argument(value)
-        if other := expansion(value):
+        if other := self._expansion(value):
             return self(other)
         match value:
             case expr.Parameter(_, name):

@@ -122,14 +122,15 @@ def _small(
     """Tiles that compute their operands themselves."""
     columns = 64 if _accumulators(matmul) <= 4 else 32
     dot = Dot(64, columns, 4, 3, depth=_depth(matmul), split=split, aligned=True)
-    if _is_in_parts(matmul):
+    is_in_parts = _is_in_parts(matmul)
+    if is_in_parts:
         # Splitting takes the time, and several blocks on a processor hide their loads behind it.
         dot = replace(dot, stages=1)
         if HOPPER.name in targets:
             yield Choice(replace(dot, native=True), when, HOPPER.name)
     yield Choice(dot, when)
     # An element that is loaded by itself takes a register for its address.
-    yield Choice(replace(dot, stages=1, depth=32, aligned=False), when)
+    yield Choice(replace(dot, stages=1, depth=16 if is_in_parts else 32, aligned=False), when)
 
 
 def _streamed(matmul: Matmul, targets: Sequence[str]) -> Iterator[Choice]:
@@ -146,6 +147,9 @@ def _streamed(matmul: Matmul, targets: Sequence[str]) -> Iterator[Choice]:
         dot = replace(dot, warps=2, depth=64, unroll=1 if _is_in_parts(matmul) else 2)
     if _is_in_parts(matmul):
         dot = replace(dot, rows=64, columns=FEW_ROWS // 2, warps=4, stages=4, depth=64)
+    elif has_codes:
+        fewest = few & at_least(FEW_ROWS // 2, rows)
+        yield Choice(replace(dot, columns=FEW_ROWS // 2, aligned=True), fewest)
     yield Choice(replace(dot, aligned=True), few)
     yield Choice(replace(dot, rows=32, warps=4, stages=1, unroll=1), few)
 

@@ -273,7 +273,7 @@ class _RowChoices:
             )
             if shortest <= 16384:
                 yield self._looped(form, 8), between(length, shortest, 16384)
-            yield self._looped(form, warps), at_least(length, 16385)
+            yield self._looped(form, warps, is_usual=True), at_least(length, 16385)
             return
         if shortest <= 4096:
             # A warp for each row, if that fills the GPU or takes few steps.

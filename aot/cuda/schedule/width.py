@@ -82,7 +82,8 @@ def _magnitude(index: Index) -> Index:
 def largest(atom: Atom) -> Index:
     match atom:
         case Axis():
-            return longest(atom) - 1
+            extent = longest(atom)
+            return (extent if is_fixed(extent) else _magnitude(extent)) - 1
         case Indirect(_, limit):
             return _magnitude(limit)
         case Quotient(dividend, divisor):
