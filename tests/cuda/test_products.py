@@ -14,7 +14,7 @@ from aot.cuda.tune.replay import Call
 from aot.ir.index import evaluate
 from aot.store.cache import Cache, default_cache_folder
 from tests.cuda import interpreter
-from tests.cuda.products import PRODUCTS
+from tests.cuda.products import PRODUCTS, attention, scores_of
 
 # Its interpreter is slow, and these use all that the emitter prints for products.
 THROUGH_TRITON = ("batched", "nearest", "padded")
@@ -121,6 +121,15 @@ def test_float32_keeps_every_bit_of_its_operands():
     trial = PRODUCTS["float32"].at({"M": 40, "N": 48, "K": 48})
     trial.arguments["b"] = torch.eye(48)
     assert torch.equal(trial.run(trial.default_routes(), None), trial.arguments["a"])
+
+
+def test_a_plain_sum_beside_a_softmax_is_not_rescaled_with_it():
+    def function(q, k, v):
+        scores = scores_of(q, k)
+        return scores.softmax(-1) @ v.repeat_interleave(2, 1), scores.mean(-1)
+
+    trial = attention(function, "float32").at({"B": 1, "H": 1, "M": 9, "S": 70})
+    assert trial.mismatch(trial.default_routes(), None) is None
 
 
 @pytest.mark.parametrize("name", ["causal", "windowed", "padded", "holes"])

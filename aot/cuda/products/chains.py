@@ -161,6 +161,9 @@ def _attention(
     found = [x for x in factored if x]
     if len(found) < len(factored) or {*reductions} - {*sums, softmax.peak_fold}:
         return None
+    # Every sum is rescaled as the peak grows, which is right only for one of its exponentials.
+    if softmax.logit and not all(softmax.exponential in walk(x) for x, _ in found):
+        return None
     # Without the peak, a weight that is divided only at the end could overflow float16.
     if form.dtype is DType.float16 and not softmax.logit and found[0][0] is not weight:
         return None
@@ -190,7 +193,7 @@ class _Softmax:
     def __init__(self, key: Axis, outer: Axes) -> None:
         self._key = key
         self.peak = Sum(DType.float32, PEAK, _place(*outer))
-        self._exponential = Sum(DType.float32, EXPONENTIAL, _place(*outer, key))
+        self.exponential = Sum(DType.float32, EXPONENTIAL, _place(*outer, key))
         self.logit: Expr | None = None
         self.peak_fold: Reduce | None = None
 
@@ -236,8 +239,8 @@ class _Softmax:
             return None
         self.logit, self.peak_fold = logit, fold
         if centre is centred(fold.components[0]):
-            return self._exponential, lambda total: total
-        return self._exponential, lambda total: total * apply(Op.EXP, centred(self.peak) - centre)
+            return self.exponential, lambda total: total
+        return self.exponential, lambda total: total * apply(Op.EXP, centred(self.peak) - centre)
 
 
 def centred(peak: Expr) -> Expr:
