@@ -158,13 +158,22 @@ class _Stages:
                     for position, like in enumerate(outputs)
                 ]
                 self._homes |= {each: self._new_home(each) for each in returned}
-                if isinstance(call.callee, KeySort):  # whose keys nothing else reads
-                    self._homes[tensor] = self._buffer(inputs_of(tensor)[0])
+                if isinstance(call.callee, KeySort):
+                    self._homes[tensor] = self._own_keys(inputs_of(tensor)[0])
+                    operands = (self._homes[tensor], *operands[1:])
                 writes = tuple(self._homes[each] for each in returned)
                 self.steps.append(ExternalCall(call.callee, operands, writes))
 
     def _buffer(self, tensor: Tensor) -> Buffer:
         return tensor if isinstance(tensor, Buffer) else self._homes[tensor]
+
+    def _own_keys(self, keys: Tensor) -> Buffer:
+        """Memory that a sort may overwrite. Nothing else reads the keys that a call computes."""
+        if not isinstance(keys, Buffer):
+            return self._homes[keys]
+        copy = self._temporary(keys)
+        self.steps.append(_filled(copy, _whole(keys)))
+        return copy
 
     def _scatter(self, tensor: Scattered) -> None:
         def write(home: Buffer, value: Expr) -> Kernel:

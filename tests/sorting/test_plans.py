@@ -5,6 +5,7 @@ import torch
 
 from aot.fuse.plan import make_plan
 from aot.ir.kernel import ExternalCall
+from aot.ir.tensor import Role
 from aot.reference.expected import Expected
 from tests.fuse.planned import planned
 from tests.sorting.programs import OPS, calls, hard_rows
@@ -32,6 +33,13 @@ def test_a_stable_sort_keeps_the_order_of_zeros(name):
 def _sorts(traced):
     steps = make_plan(traced.variants[0].program).steps
     return [step.writes[0] for step in steps if isinstance(step, ExternalCall)]
+
+
+def test_no_call_sorts_a_constant_that_all_calls_share():
+    weights = torch.randn(70)
+    traced = trace(lambda x: weights.topk(x.shape[0]).values + x, {"x": "float32[N]"})
+    assert [x.role for x in _sorts(traced)] == [Role.TEMPORARY]
+    assert torch.equal(planned(traced)(x=torch.zeros(5)), weights.topk(5).values)
 
 
 def test_only_what_is_used_is_sorted():

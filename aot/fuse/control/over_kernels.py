@@ -13,7 +13,6 @@ from aot.ir.kernel import ExternalCall, Kernel, Step, with_buffers
 from aot.ir.node import N, Node, find, postorder
 from aot.ir.ops import Op
 from aot.ir.reduce import Component, Reduce, elementary
-from aot.ir.sort import KeySort
 from aot.ir.tensor import (
     Buffer,
     Call,
@@ -153,11 +152,6 @@ class _Parts:
             if isinstance(node, Tensor) and self._is_operand(node):
                 name = f"operand{len(self.operands)}"
                 new[node] = self.operands[node] = _buffer(node, name, Role.ARGUMENT)
-            elif isinstance(node, Call) and isinstance(node.callee, KeySort):
-                keys, *others = (new[x] for x in node.operands)  # which the sort overwrites
-                new[node] = Call(
-                    node.callee, (_whole(keys) if isinstance(keys, Buffer) else keys, *others)
-                )
             else:
                 new[node] = node.with_fields(new)
         return new[root]  # type: ignore[no-any-return]
