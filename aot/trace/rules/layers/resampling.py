@@ -71,8 +71,10 @@ class _Axis:
 
     def read(self, x: View, index: Position, place: Expr) -> Expr:
         """At a whole-numbered place, or the nearest edge."""
-        inside = clamp(cast(place, DType.int64), 0, index_value(self.old - 1))
-        return x.load(spliced(index, self.dim, Indirect(inside, self.old)))
+        return x.load(spliced(index, self.dim, Indirect(self.nearest(place), self.old)))
+
+    def nearest(self, place: Expr) -> Expr:
+        return clamp(cast(place, DType.int64), 0, index_value(self.old - 1))
 
 
 def _axes(
@@ -243,10 +245,18 @@ def _antialiased(step: Step, x: View, axis: _Axis) -> View:
     bits = None if x.dtype.is_float else _fraction_bits(weights)
     factors = weights if bits is None else _in_fixed_point(weights, bits)
 
+    # Whole rows share these. Along a row, back ends tabulate them in the layout that suits them.
+    places = generate([axis.new, taps], lambda i: axis.nearest(tapped(*i)[0]))
+    are_read = generate([axis.new, taps], lambda i: tapped(*i)[2])
+
     def term(index: Position, inner: Position) -> Expr:
         at = index[axis.dim], *inner
         place, _, is_read = tapped(*at)
-        product = factors.load(at) * cast(axis.read(x, index, place), factors.dtype)
+        pixel = axis.read(x, index, place)
+        if axis.dim < x.rank - 1:
+            is_read = are_read.load(at)
+            pixel = x.load(spliced(index, axis.dim, Indirect(places.load(at), axis.old)))
+        product = factors.load(at) * cast(pixel, factors.dtype)
         return product if bits else select(is_read, product, 0)
 
     shape = spliced(x.shape, axis.dim, axis.new)
