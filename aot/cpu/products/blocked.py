@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -223,4 +224,5 @@ class Blocked(Schedule):
         totals = {x.components[0]: sums.at(row, column) for x, sums in task.sums.items()}
         placed = tuple(substitute(replace(store, totals), values) for store in stores)
         nest = nest_of(Kernel(axes, placed), self.target, False)
+        nest = dataclasses.replace(nest, is_block=True)
         (minor(nest) if is_minor else nest).write_serially(task.out)

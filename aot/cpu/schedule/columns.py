@@ -152,6 +152,7 @@ class DownColumns(Nest):
             self._store(task, self._with_tiles(task, trip, tile_start), stores, tile_start)
             if not (self.kernel.inner or self.axes.tile):
                 self.prefetch_streams(out, trip, stores)
+                self.prefetch_later_rows(out, trip, stores)
 
     @cached_property
     def _ends(self) -> Ends | None:

@@ -24,6 +24,8 @@ from aot.loops.placement import Placement
 from aot.loops.statements import Write
 from aot.loops.tiles import Lane, Scratch, memory_of
 
+_ROWS_AHEAD = 4
+
 
 @dataclass(frozen=True)
 class Nest(Schedule):
@@ -34,6 +36,8 @@ class Nest(Schedule):
     thorough: bool = True
     # Whether its work is so slight that the shortest code will do.
     is_minor: bool = False
+    # Whether its rows are short pieces of an array's, as those of a product's block are.
+    is_block: bool = False
 
     @cached_property
     def legal(self) -> Kernel:
@@ -99,6 +103,18 @@ class Nest(Schedule):
             start = trip.place(substitute(offset, {vector: trip.start}))
             ahead = start + self.target.prefetched_bytes // size
             out.add(Prefetch(memory_of(buffer), ahead, trip.width.span * size, True))
+
+    def prefetch_later_rows(self, out: Builder, trip: Trip, stores: Sequence[Store]) -> None:
+        """Of a block, whose stores would otherwise wait for each line."""
+        vector = self.axes.vector
+        rows = [axis for axis in self.kernel.outer if axis is not vector]
+        if not (self.is_block and vector and rows and trip.active is TRUE):
+            return
+        for store in (x for x in stores if not isinstance(memory_of(x.buffer), Scratch)):
+            (offset,), size = store.index, trip.width.span * store.buffer.dtype.itemsize
+            if offset.stride(vector) is ONE and (pitch := offset.stride(rows[-1])):
+                ahead = substitute(offset, {vector: trip.start}) + pitch * _ROWS_AHEAD
+                out.add(Prefetch(memory_of(store.buffer), trip.place(ahead), size))
 
     def writes(
         self, stores: Sequence[Store], place: Placement, lanes: tuple[Lane, ...] = ()
