@@ -8,6 +8,7 @@ from aot.fuse.components import counts_components
 from aot.fuse.cost import total_cost
 from aot.fuse.inline import Bodies
 from aot.fuse.products.codes import is_dequantized
+from aot.fuse.products.find import picks_from_product
 from aot.ir.control.recurrence import Recurred, Recurrence
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Expr, Load, Round, Tensor, load
@@ -56,7 +57,7 @@ class _Access:
         """Whether a loop visits each element many times, where hoisting would not help."""
         used = axes_of(*self.load.index)
         unused = [axis for axis in self.domain if axis not in used and axis.extent is not ONE]
-        if self._is_term and len(unused) == 1 and counts_components(unused[0]):
+        if self.is_term and len(unused) == 1 and counts_components(unused[0]):
             return False
         return bool(used and unused) and self.domain.index(unused[0]) < max(
             self.domain.index(axis) for axis in used
@@ -72,7 +73,7 @@ class _Access:
 
     @property
     def is_same_for_all_terms(self) -> bool:
-        return self._is_term and self.load.free.isdisjoint(self.domain[len(self.reader.shape) :])
+        return self.is_term and self.load.free.isdisjoint(self.domain[len(self.reader.shape) :])
 
     @property
     def is_unwieldy(self) -> bool:
@@ -83,10 +84,10 @@ class _Access:
     @property
     def is_start_of_row(self) -> bool:
         folded = self.domain[len(self.reader.shape) :]
-        return self._is_term and ZERO in self.place and self.load.free.isdisjoint(folded)
+        return self.is_term and ZERO in self.place and self.load.free.isdisjoint(folded)
 
     @property
-    def _is_term(self) -> bool:
+    def is_term(self) -> bool:
         """Whether it is read inside a fold, whose axes follow the reader's own."""
         return len(self.domain) > len(self.reader.shape)
 
@@ -165,6 +166,8 @@ def _is_worth_storing(body: Expr, cost: int, accesses: Sequence[_Access]) -> boo
         return True
     if isinstance(body, Load) and len(find(Load, body)) == 1:
         return False
+    if any(access.is_term for access in accesses) and picks_from_product(body):
+        return True  # beside the row's folds, so that a mean loss does not keep the product whole
     operands = [access for access in accesses if access.is_operand]
     if cost > _PLAIN and any(access.is_same_for_all_terms for access in operands):
         return True  # packing would compute it again for every term

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from aot.cpu.tiers import TIERS
 from tests.cpu.interpreted import scheduled
-from tests.cpu.products import BYTES, HEADS, PRODUCTS, arrays, assert_like_eager, declared
+from tests.cpu.products import BYTES, HEADS, LINEAR, PRODUCTS, arrays, assert_like_eager, declared
 from tests.trace.tracing import trace
 
 # With blocks so small that a test's arrays have several.
@@ -81,6 +82,27 @@ def test_what_another_kernel_writes_in_part_is_not_a_chains_own():
 
     args = declared({**HEADS, "v": "T[B, K+N, 5]"}, "float32")
     assert run_case("windowed", function, args, SMALL, SIZES[:1])
+
+
+def heads_inside(q, k, v):
+    weights = torch.einsum("bmhk,bnhk->bhmn", q, k).softmax(-1)
+    return torch.einsum("bhmn,bnhk->bmhk", weights, v)
+
+
+def mean_loss(x, w, target):
+    return F.cross_entropy(x @ w.T, target % w.shape[0], ignore_index=1, label_smoothing=0.25)
+
+
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [
+        (heads_inside, {"q": "T[B, M, 2, K]", "k": "T[B, N, 2, K]", "v": "T[B, N, 2, K]"}),
+        (mean_loss, {**LINEAR, "target": "int64[M]"}),
+    ],
+)
+def test_other_spellings_are_chains_too(function, args):
+    reached = run_case("loss", function, declared(args, "float32"), SMALL, SIZES[:1])
+    assert "by blocks of rows" in reached
 
 
 def test_a_chain_may_use_both_vectors_and_matrix_tiles():

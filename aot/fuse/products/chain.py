@@ -1,6 +1,6 @@
 """Finds chains: a product and the kernels that consume it row by row, as in attention."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from aot.fuse.hazards import depends
 from aot.fuse.loops import reindex
@@ -106,6 +106,7 @@ def _aligned(step: Step, rows: tuple[Axis, ...], members: Sequence[Kernel]) -> K
     """The step with the rows for its first outer axes, each of which may be a group of rows."""
     if not isinstance(step, Kernel) or recurrence_of(step):
         return None
+    step = _in_order_of_reading(step, {buffer for member in members for buffer in member.writes})
     groups: list[tuple[Axis, ...]] = []
     left = rows
     for axis in step.outer:
@@ -117,6 +118,13 @@ def _aligned(step: Step, rows: tuple[Axis, ...], members: Sequence[Kernel]) -> K
         return None
     kernel = _over_rows(step, rows, groups)
     return kernel if _is_sound([*members, kernel], rows) else None
+
+
+def _in_order_of_reading(kernel: Kernel, buffers: Set[Buffer]) -> Kernel:
+    """With its outer axes as those buffers have them, where its result has another layout."""
+    index = next((x.index for x in kernel.loads if x.tensor in buffers), ())
+    walked = (axis for at in index for axis in kernel.outer if axis in at.free)
+    return Kernel(tuple(dict.fromkeys((*walked, *kernel.outer))), kernel.stores)
 
 
 def _over_rows(kernel: Kernel, rows: Sequence[Axis], groups: Sequence[Sequence[Axis]]) -> Kernel:

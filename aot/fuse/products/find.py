@@ -8,11 +8,11 @@ from aot.fuse.inline import Bodies
 from aot.fuse.products.sides import Side, widest
 from aot.ir.dtypes import DType
 from aot.ir.expr import Expr, Load, Round, Tensor
-from aot.ir.index import Axis, Quotient, axes_of, points_in
-from aot.ir.node import Node, find, walk
+from aot.ir.index import Axis, Indirect, Quotient, axes_of, points_in
+from aot.ir.node import Node, find, postorder, walk
 from aot.ir.node import replace as replace_nodes
 from aot.ir.reduce import Component, Contract, Reduce
-from aot.ir.tensor import Computed, Program, sources_of
+from aot.ir.tensor import Computed, Program, inputs_of, sources_of
 
 # With no more terms, or no more rows or columns, loops that are written out do better.
 _FEW_TERMS, _FEW_ROWS = 8, 3
@@ -46,7 +46,9 @@ def _is_product(reduce: Node, bodies: Bodies) -> bool:
             own = (axes_of(*(a - b)) for a, b in (sides, sides[::-1]))
             return not any(_is_few([x for x in axes if x in outer], _FEW_ROWS) for axes in own)
         wide: dict[Load, Expr] = {
-            x: bodies.expand(x) for x, side in loads.items() if side in sides and _is_pointwise(x)
+            x: bodies.expand(x)
+            for x, side in loads.items()
+            if side in sides and _is_pointwise(x.tensor)
         }
         if not wide:
             break
@@ -54,8 +56,8 @@ def _is_product(reduce: Node, bodies: Bodies) -> bool:
     return False
 
 
-def _is_pointwise(access: Load) -> bool:
-    return isinstance(access.tensor, Computed) and not isinstance(access.tensor.body, Component)
+def _is_pointwise(tensor: Tensor) -> bool:
+    return isinstance(tensor, Computed) and not isinstance(tensor.body, Component)
 
 
 def _axes_read(access: Load) -> Side:
@@ -67,6 +69,15 @@ def _axes_read(access: Load) -> Side:
 def _is_few(axes: Sequence[Axis], most: int) -> bool:
     count = points_in(axes).constant
     return count is not None and count <= most
+
+
+def picks_from_product(value: Expr) -> bool:
+    """Whether it reads one column in each row of a product, or of a pointwise function of one."""
+    rank = len(axes_of(value))
+    picks = (x for x in find(Load, value) if len(x.index) > rank)
+    sources = [x.tensor for x in picks if isinstance(x.index[-1].atom, Indirect)]
+    reached = postorder(sources, lambda x: inputs_of(x) if _is_pointwise(x) else ())
+    return any(isinstance(x, Computed) and find(Contract, x.body) for x in reached)
 
 
 def rounded_products(program: Program) -> dict[Tensor, DType]:
