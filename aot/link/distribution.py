@@ -8,6 +8,7 @@ import re
 import runpy
 import sys
 import tempfile
+import tomllib
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -109,10 +110,15 @@ def _blaming(project: Project, kind: type[Exception]) -> Iterator[None]:
         raise AuthorError(cause, origin=origin) from None
 
 
-def _decoding_as_we_do() -> contextlib.AbstractContextManager[Any]:
-    """Setuptools' own reader refuses a byte order mark."""
-    reader = "setuptools.config.pyprojecttoml.load_file"
-    return mock.patch(reader, lambda file: read_toml(Path(file)).values, create=True)
+@contextlib.contextmanager
+def _decoding_as_we_do() -> Iterator[None]:
+    """Setuptools' own reader refuses a byte order mark, and so do plug-ins that read the file."""
+    reader, loads = "setuptools.config.pyprojecttoml.load_file", tomllib.loads
+    with (
+        mock.patch(reader, lambda file: read_toml(Path(file)).values, create=True),
+        mock.patch("tomllib.loads", lambda text, **rest: loads(text.lstrip("\ufeff"), **rest)),
+    ):
+        yield
 
 
 def _complete(distribution: Any, project: Project) -> None:
