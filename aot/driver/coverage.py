@@ -14,6 +14,7 @@ from aot.reference.check import Coverage
 from aot.reference.schedules import Schedule
 from aot.trace.model import TracedOp
 from aot.trace.sizes.conditions import conjuncts, follows
+from aot.trace.sizes.prover import is_impossible
 
 # With fewer, the runtime repacks a transposed array.
 _FEWEST_SWAPPED_ROWS = 8
@@ -24,7 +25,9 @@ def schedules_of(op: LoweredOp, tiers: Sequence[str]) -> list[Schedule]:
     # Tuned tiers all choose among the same variants.
     distinct = {TIERS[tier].is_tuned: tier for tier in tiers}.values()
     found = {(id(x.variant), x.label, x.condition): x for t in distinct for x in _schedules(op, t)}
-    return list(found.values())
+    required = [x.condition for x in op.traced.declaration.require]
+    possible = {x for x in {x.condition for x in found.values()} if not is_impossible(x, *required)}
+    return [schedule for schedule in found.values() if schedule.condition in possible]
 
 
 def _schedules(op: LoweredOp, tier: str) -> Iterator[Schedule]:

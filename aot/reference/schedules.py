@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from aot.ir.expr import Expr
-from aot.ir.index import Index, Size, Symbol, evaluate
+from aot.ir.index import Index, Quotient, Size, Symbol, evaluate
 from aot.ir.layout import memory_shape, stride_symbols
 from aot.ir.node import find, substitute, walk
 from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, Role
@@ -144,6 +144,8 @@ def _changed(schedule: Schedule, start: Mapping[str, int]) -> Iterator[Iterator[
     short = {name: min(size, 3) if name in free else size for name, size in start.items()}
     # A threshold may bound a product, whose other sizes are then 3.
     past = {n // 3**others + 37 for n in thresholds if n > 64 for others in range(len(free))}
+    # A divisor is the length of a part, of which it takes two.
+    past |= {2 * (x.divisor.constant or 0) + 37 for x in find(Quotient, condition)}
     values = sorted(
         {*_PLAIN_SIZES, *past, *(n + step for n in thresholds for step in (-1, 0) if 1 < n <= 64)}
     )

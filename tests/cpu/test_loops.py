@@ -123,7 +123,11 @@ SIZES = [
 ]
 
 
-@pytest.fixture(scope="module", params=RUNNABLE)
+# `portable16` stands in for AVX-512 where that cannot run, and is slow to compile.
+TIERS = [x for x in RUNNABLE if x != "portable16" or "avx512" not in RUNNABLE]
+
+
+@pytest.fixture(scope="module", params=TIERS)
 def package(request):
     return build(CASES, cpu=(request.param,)).module
 

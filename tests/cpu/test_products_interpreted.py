@@ -32,7 +32,7 @@ def run_case(name, function, args, target, every_size):
 def test_products_are_sound_and_right(name):
     function, args = PRODUCTS[name]
     reached = run_case(name, function, declared(args, "float32"), SMALL, SIZES)
-    assert reached & {"any size", "few rows", "one row, split", "by blocks of rows"}
+    assert reached & {"any size", "shallow", "few rows", "one row, split", "by blocks of rows"}
 
 
 def test_deep_linear_layers_read_their_weights_in_place():

@@ -40,3 +40,9 @@ def test_it_knows_integers_and_products():
     assert is_impossible(same_index(2 * M, 2 * N + 1))
     assert implies([at_least(M * N, 1)], at_least(M, 1) & at_least(N, 1))
     assert implies([at_least(M, 1), at_least(N, 1)], at_least(M * N, 1))
+
+
+def test_a_negated_conjunction_is_not_taken_for_itself():
+    both = at_least(M, 4) & at_least(N, 4)
+    assert not is_impossible(~both, at_least(3, M))
+    assert is_impossible(~both, at_least(M, 4), at_least(N, 5))

@@ -65,28 +65,28 @@ def product_variants(
         return []
     few_rows = _few_rows(kernel, target.without_amx)
     if not (product.rows and find(Contract, kernel)):
-        depth, count = (points_in(x).constant or 0 for x in (product.summed, product.columns))
-        pays = isinstance(few_rows, Dots) and depth >= _SHORT_DOT and count >= _FEW_DOTS
+        length, count = (points_in(x).constant or 0 for x in (product.summed, product.columns))
+        pays = isinstance(few_rows, Dots) and length >= _SHORT_DOT and count >= _FEW_DOTS
         return list(reachable(_by_parts("one row", TRUE, few_rows))) if few_rows and pays else []
     packed = Packed(_target_for([product], target), kernel, False)
     if (small := SmallImages(packed.target, kernel, False)).is_legal() and small.pays:
         return [Variant("any size", TRUE, (small,))]
     if (banded := Banded(packed.target, kernel, False)).is_legal():
         return [Variant("any size", TRUE, (banded,))]
-    ways: list[tuple[str, Expr, Blocked]] = [("any size", TRUE, packed)]
-    is_deep = at_least(points_in(product.summed), _DEEP)
-    is_linear = _has_columns_along_depth(product) and not product.batch and target.is_tuned
-    if is_linear or is_deep is FALSE:
-        # Storing the results is most of a shallow product's work, and goes best in long runs.
-        wide = replace(packed.target, depth_block=_DEEP, row_block=96)
-        ways = [("any size", TRUE, replace(packed, target=wide))]
-    if is_linear:
-        # A linear layer's weights need no packing if the lanes run along its rows instead.
-        ways.insert(0, ("weights in place", is_deep, replace(packed, transposed=True)))
+    ways: list[Variant] = []
     if few_rows and target.is_tuned:
         is_few = TRUE if has_few_rows else at_least(MOST_ROWS, points_in(product.rows))
-        ways.insert(0, ("few rows", is_few, few_rows))
-    return list(reachable(variant for way in ways for variant in _by_parts(*way)))
+        ways += _by_parts("few rows", is_few, few_rows)
+    depth = points_in(product.summed)
+    is_deep = TRUE if all(n >= _DEEP for _, n in depth.terms) else at_least(depth, _DEEP)
+    if _has_columns_along_depth(product) and not product.batch and target.is_tuned:
+        # A linear layer's weights need no packing if the lanes run along its rows instead.
+        ways += _by_parts("weights in place", is_deep, replace(packed, transposed=True))
+    elif is_deep is not FALSE:
+        ways += _by_parts("any size", TRUE, packed)
+    # Storing the results is most of a shallow product's work, and goes best in long runs.
+    wide = replace(packed.target, depth_block=_DEEP, row_block=96, few_tasks=0)
+    return list(reachable([*ways, Variant("shallow", TRUE, (replace(packed, target=wide),))]))
 
 
 def _term_cost(product: Product) -> int:

@@ -74,7 +74,7 @@ class _Cases:
         return self._split(set(), self._facts)
 
     def _split(self, rows: set[_Row], facts: Sequence[Expr]) -> Iterator[set[_Row]]:
-        parts = [part for fact in facts for part in conjuncts(fact)]
+        parts = [part for fact in facts for part in _parts(fact)]
         if FALSE in parts:
             return
         rows = rows | {_row(x.index.terms) for x in parts if isinstance(x, NonNegative)}
@@ -82,7 +82,8 @@ class _Cases:
         if self._budget >= 0 and _CONTRADICTION in _eliminate(system, bool):
             return
         self._budget -= 1
-        choices = [x for x in parts if isinstance(x, Apply) and not _is_plain_from(x, rows)]
+        either = (x for x in parts if isinstance(x, Apply) and x.op is Op.OR)
+        choices = [x for x in either if not _is_plain_from(x, rows)]
         if not choices or self._budget < 0:
             yield system
             return
@@ -99,8 +100,18 @@ class _Cases:
         return {x for x in multiples if all(len(m) < 2 or m in self._products for m, _ in x)}
 
 
+def _parts(fact: Expr) -> Iterator[Expr]:
+    """Its conjuncts, with each negation moved inward."""
+    for part in conjuncts(fact):
+        match part:
+            case Apply(_, Op.NOT, (Apply(_, Op.AND | Op.OR) as operand,)):
+                yield from _parts(negated(operand))
+            case _:
+                yield part
+
+
 def _is_plain_from(condition: Expr, rows: set[_Row]) -> bool:
-    if isinstance(condition, Apply):
+    if isinstance(condition, Apply) and condition.op is not Op.NOT:
         parts = (_is_plain_from(operand, rows) for operand in condition.operands)
         return any(parts) if condition.op is Op.OR else all(parts)
     return isinstance(condition, NonNegative) and _row(condition.index.terms) in rows
