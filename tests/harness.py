@@ -16,6 +16,8 @@ import types
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from aot import pipeline
 from aot.driver.options import Options
 from aot.driver.progress import Progress
@@ -99,6 +101,8 @@ def build(
         weights=None if weights is None else declared,
     )
     stand_ins = {} if "baseline" in cpu else {"baseline": cpu[0]}
+    if torch.cuda.is_available() and any(table.get("backward") for table in ops.values()):
+        options["jobs"] = 0  # after an earlier test's backward on a GPU, a fork has no autograd
     settings = Options(**{"verify": False, "jobs": 0, "stand_ins": stand_ins, **options})
     with pipeline.build(project, settings, Progress(quiet=True)) as result:
         folder = shutil.copytree(result.folder, root / name)

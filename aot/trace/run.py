@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import traceback
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -254,7 +255,10 @@ def _blaming_the_author(declaration: OpDeclaration) -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"), refusals_upheld():
             yield
     except (Exception, SystemExit) as error:
-        raise as_authors(error, declaration.origin) from error
+        refusal = as_authors(error, declaration.origin)
+        # A suspended generator, such as checkpoint's, keeps its hooks on until it is freed.
+        traceback.clear_frames(error.__traceback__)
+        raise refusal from error
 
 
 def _arguments(case: Case, tracer: Tracer) -> dict[str, object]:

@@ -56,7 +56,8 @@ def _run(plan, steps, program, arguments, sizes, reached):
             arguments[array.name] if is_given else torch.empty(shape, dtype=to_torch(array.dtype))
         )
         arrays[array] = tensor = tensor.detach().expand(shape)
-        if array in program.outputs or plan.dense_ranks[array] > 1:
+        needs_rows = plan.dense_ranks[array] == 1 and tensor.stride(-1) != 1
+        if array in program.outputs or plan.dense_ranks[array] > 1 or needs_rows:
             arrays[array] = tensor = tensor.clone(memory_format=torch.contiguous_format)
         tensor = tensor.view([evaluate(extent, symbols) for extent in memory_shape(array)])
         symbols |= dict(zip((x.name for x in stride_symbols(array)), _strides(tensor), strict=True))

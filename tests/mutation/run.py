@@ -97,16 +97,17 @@ def _compiled(table, faults, tier):
     """A package with an op for each fault."""
     by_name = {f"op{at}": fault for at, fault in enumerate(faults)}
 
-    def lower_with_fault(project, traced, tiers, cache):
+    def lower_with_fault(project, traced, tiers, cache, jobs):
         fault = by_name[traced.declaration.name]
         if fault is None or isinstance(fault, Fault):
-            return lower(project, fault.planted_in(traced) if fault else traced, tiers, cache)
+            planted = fault.planted_in(traced) if fault else traced
+            return lower(project, planted, tiers, cache, jobs)
         # The program is the sound one, so its code must stay out of the real cache.
         with (
             tempfile.TemporaryDirectory() as scratch,
             mock.patch("aot.cpu.scheduled.variants_of", fault.variants_of),
         ):
-            return lower(project, traced, tiers, Cache(Path(scratch)))
+            return lower(project, traced, tiers, Cache(Path(scratch)), jobs)
 
     with mock.patch("aot.pipeline.lower", lower_with_fault):
         return build(dict.fromkeys(by_name, table), cpu=(tier,))

@@ -71,7 +71,7 @@ def _by_offsets(
     torch._assert_async(is_in_order & (offsets[-1] == length) if has_end else is_in_order)
     starts = offsets.new_zeros(length + 1).index_add(0, offsets, torch.ones_like(offsets))
     bags = starts[:length].cumsum(0) - 1
-    shape = bag_count - has_end, rows.shape[1]
+    shape = bag_count - int(has_end), rows.shape[1]
     if takes_max:
         places = bags.unsqueeze(-1).expand_as(rows)
         total = rows.new_full(shape, -torch.inf).scatter_reduce(0, places, rows, "amax")
