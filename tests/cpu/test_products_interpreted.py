@@ -17,6 +17,7 @@ SMALL = replace(
 )
 AMX = replace(TIERS["portable_amx"], depth_block=16, row_block=32, panel_bytes=2048)
 SIZES = [{"B": 1, "M": 9, "N": 11, "K": 2}, {"B": 2, "M": 3, "N": 5, "K": 1}]
+SQUARE = [{"B": 1, "M": 9, "N": 9, "K": 2}]
 
 
 def run_case(name, function, args, target, every_size):
@@ -74,6 +75,15 @@ def test_padding_rows_stay_inside_a_chains_scratch():
 
     args = dict.fromkeys("xw", "float32[M, K]")
     assert "by blocks of rows" in run_case("", function, args, SMALL, SIZES[:1])
+
+
+def test_padding_rows_fail_no_check():
+    def function(q, k, v):
+        scores = (q @ k.mT).abs() + 1
+        totals = scores.triu().sum(-1, keepdim=True)
+        return (((scores + totals) @ v // totals).sum(-1, keepdim=True) * scores).amax(-1)
+
+    assert "by blocks of rows" in run_case("", function, declared(HEADS, "int64"), SMALL, SQUARE)
 
 
 def test_what_another_kernel_writes_in_part_is_not_a_chains_own():

@@ -22,7 +22,7 @@ from aot.fuse.address import with_offsets
 from aot.fuse.loops import merge_axes, reindex, split_axes
 from aot.fuse.products.chain import offset_in_row
 from aot.fuse.products.sides import product_of
-from aot.ir.expr import Load, Tensor, all_of, at_least, load
+from aot.ir.expr import Checked, Load, Tensor, all_of, at_least, load
 from aot.ir.index import (
     ONE,
     ZERO,
@@ -212,7 +212,9 @@ class ByRows(Schedule):
         padded = held(out, "padded", ceil_divide(block.rows.length, span) * span)
         for at, given in enumerate(self.kernels):
             if given.outer == self.rows:
-                lanes = RowsInLanes(out, self.target, self._width, self._in_block(block, at))
+                kernel = self._in_block(block, at)
+                feeds_checks = bool(find(Checked, *self.kernels[at + 1 :]))
+                lanes = RowsInLanes(out, self.target, self._width, kernel, feeds_checks)
                 lanes.write(given.most_inner_points)
                 continue
             is_private = given.writes[0] in self.private

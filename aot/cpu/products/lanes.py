@@ -9,7 +9,7 @@ from aot.cpu.schedule.kept_rows import values_worth_keeping
 from aot.cpu.schedule.nest import hoist
 from aot.cpu.schedule.vectors import Span, Width
 from aot.cpu.target import Target
-from aot.ir.expr import TRUE, Expr, Load, at_least, load
+from aot.ir.expr import TRUE, Expr, IndexValue, Load, NonNegative, at_least, load
 from aot.ir.index import Axis, Index, IndexLike, ceil_divide, minimum, place_in
 from aot.ir.kernel import Kernel, Pass, Store
 from aot.ir.node import Node, find, rewrite, substitute
@@ -27,9 +27,13 @@ class RowsInLanes:
     """Lowers a kernel whose one outer axis counts a block's rows.
 
     Scratch has whole tiles of rows, and gets them. Past the last row, that row is read again.
+    If later checks see those lanes, they take its number too, and so fail only where it does.
     """
 
-    def __init__(self, out: Builder, target: Target, width: Width, kernel: Kernel) -> None:
+    def __init__(
+        self, out: Builder, target: Target, width: Width, kernel: Kernel, feeds_checks: bool
+    ) -> None:
+        self._feeds_checks = feeds_checks
         self._out, self._target, self._width = out, target, width
         (self._row,) = kernel.outer
         self._clamped = Axis("clamped", self._row.extent)
@@ -38,6 +42,8 @@ class RowsInLanes:
 
     def _with_own_row(self, node: Node) -> Node:
         """A load's row needs no guard, so that it needs no mask."""
+        if self._feeds_checks and isinstance(node, IndexValue | NonNegative):
+            return substitute(node, {self._row: self._clamped + 0})
         if not isinstance(node, Load):
             return node
         clamped = substitute(node, {self._row: self._clamped + 0})
