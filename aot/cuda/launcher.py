@@ -53,22 +53,20 @@ def launcher(plan: Plan, choices: Choices, symbol: Callable[[Launch], str]) -> U
     with out.block("namespace planned"):
         code.layout.write_workspace(out)
     out.line("using planned::Slots;")
-    for at, (dispatch, routes) in enumerate(choices):
-        if not isinstance(dispatch, ControlDispatch):
-            code.write_scratch_bytes(f"scratch{at}", routes)
-            code.write_dispatch(f"dispatch{at}", dispatch, routes)
+    needs = dict.fromkeys(code.scratch_bytes(routes) for _, routes in choices)
+    steps = [
+        x.step if isinstance(x, ControlDispatch) else code.dispatch(x, routes)
+        for x, routes in choices
+    ]
     with out.block("size_t workspace_bytes(const Frame& frame)"):
         out.line("int64_t scratch = 0;")
-        for at in (at for at, (_, routes) in enumerate(choices) if any(x.scratch for x in routes)):
-            out.line(f"scratch = maximum(scratch, scratch{at}(frame));")
+        for need in filter(None, needs):
+            out.line(f"scratch = maximum(scratch, {need});")
         out.line("return planned::workspace_bytes(frame) + scratch;")
     with out.block("uint32_t run([[maybe_unused]] const Frame& frame)"):
         out.line("[[maybe_unused]] int ahead = 1;")
-        steps = [
-            x.step if isinstance(x, ControlDispatch) else at for at, (x, _) in enumerate(choices)
-        ]
-        for at in within_loops(out, steps, code.layout, _fetch):
-            out.line(f"if (!--ahead && !(ahead = dispatch{at}(frame))) return kReported;")
+        for call in within_loops(out, steps, code.layout, _fetch):
+            out.line(f"if (!--ahead && !(ahead = {call})) return kReported;")
         out.line("return 0;")
     names = dict.fromkeys(symbol(y) for _, routes in choices for x in routes for y in x.launches)
     declarations = "".join(f"extern const aot::cuda::Kernel {name};\n" for name in names)
@@ -108,40 +106,62 @@ class _Launcher:
     ) -> None:
         self.layout = layout
         self._reals = plan.interface.reals
-        self._out = out
+        self._unit = out
         self._symbol = symbol
+        # By their bodies, since a model's equal layers differ only in their arrays.
+        self._functions: dict[str, str] = {}
+        # Of the function that is being written.
+        self._out = Writer()
+        self._arrays: dict[Buffer, int] = {}
 
-    def write_scratch_bytes(self, name: str, routes: Sequence[Route]) -> None:
+    def scratch_bytes(self, routes: Sequence[Route]) -> str | None:
         """The most that a route which the call could take needs, whatever its pointers are."""
-        out = self._out
         if not any(route.scratch for route in routes):
-            return
+            return None
         last = max(at for at, route in enumerate(routes) if route.scratch)
-        with out.block(f"int64_t {name}([[maybe_unused]] const Frame& frame)"):
-            out.line("int64_t most = 0;")
-            for route in routes[: last + 1]:
-                if route.scratch or route.depends_on_sizes_alone:
-                    with out.block(f"if ({self._sizes_fit(route)})"):
-                        out.line(f"most = maximum(most, {self._bytes(route, route.scratch)});")
-                        if route.depends_on_sizes_alone:
-                            out.line("return most;")
-            out.line("return most;")
+        out = self._out = Writer()
+        out.line("int64_t most = 0;")
+        for route in routes[: last + 1]:
+            if route.scratch or route.depends_on_sizes_alone:
+                with out.block(f"if ({self._sizes_fit(route)})"):
+                    out.line(f"most = maximum(most, {self._bytes(route, route.scratch)});")
+                    if route.depends_on_sizes_alone:
+                        out.line("return most;")
+        out.line("return most;")
+        return f"{self._function('int64_t', 'scratch', '')}(frame)"
 
-    def write_dispatch(self, name: str, dispatch: Dispatch, routes: Sequence[Route]) -> None:
-        """A function that returns how many dispatches to move on by, or 0 if it failed."""
-        out = self._out
-        with out.block(f"int {name}([[maybe_unused]] const Frame& frame)"):
-            for route in routes:
-                with out.block(f"if ({self._fits(route)})"):
-                    self._write_launches(route)
-                    out.line(f"return {1 + dispatch.skips};")
-            if routes and all(route.target not in (None, PTX) for route in routes):
-                kernels = [self._symbol(route.launches[0]) for route in routes]
-                lacks = " && ".join(f"!cuda::runs_cubin_of({kernel})" for kernel in kernels)
-                out.line(f"if ({lacks}) return cuda::fail_as_unloadable({kernels[0]});")
-            if routes and not dispatch.skips and any(x.aligned for x in routes[-1].launches):
-                out.line(f"if ({self._sizes_fit(routes[-1])}) return cuda::fail_as_misaligned();")
-            out.line("return 1;" if dispatch.skips else "return cuda::fail_as_too_large();")
+    def dispatch(self, dispatch: Dispatch, routes: Sequence[Route]) -> str:
+        """A call that returns how many dispatches to move on by, or 0 if it failed."""
+        out = self._out = Writer()
+        self._arrays = {}
+        for route in routes:
+            with out.block(f"if ({self._fits(route)})"):
+                self._write_launches(route)
+                out.line(f"return {1 + dispatch.skips};")
+        if routes and all(route.target not in (None, PTX) for route in routes):
+            kernels = [self._symbol(route.launches[0]) for route in routes]
+            lacks = " && ".join(f"!cuda::runs_cubin_of({kernel})" for kernel in kernels)
+            out.line(f"if ({lacks}) return cuda::fail_as_unloadable({kernels[0]});")
+        if routes and not dispatch.skips and any(x.aligned for x in routes[-1].launches):
+            out.line(f"if ({self._sizes_fit(routes[-1])}) return cuda::fail_as_misaligned();")
+        out.line("return 1;" if dispatch.skips else "return cuda::fail_as_too_large();")
+        parameters = "".join(f", uint64_t array{at}" for at in self._arrays.values())
+        arrays = "".join(f", cuda::word({self.layout.pointer(x)})" for x in self._arrays)
+        return f"{self._function('int', 'dispatch', parameters)}(frame{arrays})"
+
+    def _function(self, result: str, family: str, parameters: str) -> str:
+        """The name of a function with the body that was just written."""
+        body = self._out.text()
+        if body not in self._functions:
+            name = self._functions[body] = f"{family}{len(self._functions)}"
+            head = f"{name}([[maybe_unused]] const Frame& frame{parameters})"
+            with self._unit.block(f"[[gnu::noinline]] {result} {head}"):
+                for line in body.splitlines():
+                    self._unit.line(line)
+        return self._functions[body]
+
+    def _array(self, buffer: Buffer) -> str:
+        return f"array{self._arrays.setdefault(buffer, len(self._arrays))}"
 
     def _namer(self, route: Route) -> Callable[[Symbol], str]:
         def name(symbol: Symbol) -> str:
@@ -175,8 +195,8 @@ class _Launcher:
         tests = self._size_tests(route)
         for launch in route.launches:
             for buffer, alignment in launch.aligned.items():
-                tests.append(f"cuda::word({self.layout.pointer(buffer)}) % {alignment} == 0")
-        tests += [" != ".join(map(self.layout.pointer, pair)) for pair in route.distinct]
+                tests.append(f"{self._array(buffer)} % {alignment} == 0")
+        tests += [" != ".join(map(self._array, pair)) for pair in route.distinct]
         specific = (x for x in route.launches if x.target not in (None, PTX))
         tests += [f"cuda::runs_cubin_of({self._symbol(launch)})" for launch in specific]
         return " && ".join(dict.fromkeys(tests)) or "true"
@@ -221,7 +241,7 @@ class _Launcher:
                 before = self._bytes(route, route.scratch[: route.scratch.index(argument)])
                 return f"cuda::word(frame.workspace + planned::workspace_bytes(frame) + {before})"
             case Buffer():
-                return f"cuda::word({self.layout.pointer(argument)})"
+                return self._array(argument)
         assert isinstance(argument, expr.Expr)
         return f"cuda::word({self._real(route, argument)})"
 
