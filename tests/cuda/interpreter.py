@@ -113,6 +113,11 @@ def _splat(builder, kind, scalar):
     return TensorHandle(np.full(kind.shape, scalar.data.ravel()[0]), scalar.dtype.scalar)
 
 
+def _all_ones(builder, dtype):
+    """Triton 3.6 makes these from -1, which NumPy refuses for an unsigned dtype."""
+    return TensorHandle(~np.zeros(1, interpreter._get_np_dtype(dtype)), dtype.scalar)
+
+
 def _fma(*operands):
     a, b, c = (_data(x).astype(np.longdouble) for x in operands)
     return _like(operands[0], a * b + c)
@@ -222,9 +227,10 @@ def run(source, blocks, values):
     kernel = namespace[source.name].fn
     builder = interpreter.interpreter_builder
     casts = dict.fromkeys(["create_fp_ext", "create_fp_trunc", "create_fp_to_fp"], _cast)
+    mended = {"create_splat": _splat, "get_all_ones_value": _all_ones}
     with contextlib.ExitStack() as stack:
         stack.callback(interpreter._patch_lang(kernel).restore)
-        stack.enter_context(mock.patch.multiple(type(builder), create_splat=_splat, **casts))
+        stack.enter_context(mock.patch.multiple(type(builder), **casts, **mended))
         stack.enter_context(np.errstate(all="ignore"))
         arrays = [value for value in values if isinstance(value, torch.Tensor)]
         language = _Language(arrays)

@@ -25,15 +25,8 @@ def linear(function, dtype="bfloat16", samples=None, **others):
 
 
 def infinities(a, b):
-    a[0, 1], a[1, 2], a[2, 3], b[1, 0], b[1, 1], b[4, 2] = (
-        math.inf,
-        -math.inf,
-        math.nan,
-        1,
-        0,
-        math.inf,
-    )
-    b[2, 3], a[5, 4] = -math.inf, 2
+    a[0, 1], a[1, 2], a[2, 3], a[-1, 4] = math.inf, -math.inf, math.nan, 2
+    b[1, 0], b[1, 1], b[4, 2], b[2, 3] = 1, 0, math.inf, -math.inf
 
 
 def int4_linear(x, packed, scales):

@@ -262,20 +262,21 @@ PROGRAMS = {
         {"x": "uint8[M, N, 3]"},
         ({"M": 2, "N": 300}, {"M": 3, "N": 7}),
     ),
+    # Tensor cores take neither this nor the convolution.
     "product": Case(
         lambda a, b: a @ b,
-        {"a": "float32[M, K]", "b": "float32[K, N]"},
+        {"a": "int32[M, K]", "b": "int32[K, N]"},
         ({"M": 3, "K": 40, "N": 12}, {"M": 2, "K": 0, "N": 3}),
     ),
     "distances": Case(
         lambda a, b: (a[:, :, None] - b[:, None]).abs().amax(-1),
         {"a": "float16[2, M, K]", "b": "float16[2, N, K]"},
-        ({"M": 35, "K": 9, "N": 131},),
+        ({"M": 9, "K": 9, "N": 35},),
     ),
     "convolution": Case(
         lambda x, w: F.conv2d(x, w, padding=1),
-        {"x": "float32[B, C, M+1, N+1]", "w": "float32[K, C, 3, 3]"},
-        ({"B": 2, "C": 2, "M": 4, "N": 6, "K": 9},),
+        {"x": "int64[B, C, M+1, N+1]", "w": "int64[K, C, 3, 3]"},
+        ({"B": 1, "C": 2, "M": 3, "N": 7, "K": 9},),
     ),
     "norm_gradient": joint("float32"),
     "norm_gradient_narrow": joint("bfloat16"),

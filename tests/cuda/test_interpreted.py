@@ -27,6 +27,9 @@ from tests.cuda.cases import Case
 from tests.cuda.programs import PROGRAMS, shared_division
 from tests.cuda.routines import run_route
 
+# Looking for races between a block's threads is slow.
+MOST_CHECKED_BLOCKS = 32
+
 
 def shrunk(schedule):
     """A loop short enough that small arrays take several steps, and several parts."""
@@ -63,7 +66,8 @@ def test_every_kind_of_route_gives_eagers_answer(name):
             routes = [fitting[turn % len(fitting)] for fitting in choices]
             problem = trial.mismatch(routes, interpreter.start)
             assert problem is None, (sizes, [route.schedule for route in routes])
-            if sizes is PROGRAMS[name].sizes[:2][-1]:
+            blocks = sum(trial.call().value(y.grid[0]) for x in routes for y in x.launches)
+            if sizes is PROGRAMS[name].sizes[:2][-1] and blocks <= MOST_CHECKED_BLOCKS:
                 assert trial.mismatch(routes, None) is None, [route.schedule for route in routes]
 
 

@@ -42,7 +42,7 @@ def test_a_library_with_a_stream_allocates_and_is_not_waited_for(run):
     code = """
         install_driver()
         print(type(pkg.twice(ndarray(x))).__name__, flush=True)
-        pkg.twice(ndarray(x.T), out=ndarray(out.T))
+        pkg.twice(ndarray(x[:, ::2]), out=ndarray(out[:, ::2]))
         print(pkg.runtime.info()["cuda"])
     """
     direct = ["allocate float32", "launch 77", "ndarray"]
