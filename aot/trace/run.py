@@ -254,10 +254,13 @@ def _blaming_the_author(declaration: OpDeclaration) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"), refusals_upheld():
             yield
-    except (Exception, SystemExit) as error:
-        refusal = as_authors(error, declaration.origin)
+    except BaseException as error:
+        is_authors = isinstance(error, Exception | SystemExit)
+        refusal = as_authors(error, declaration.origin) if is_authors else None
         # A suspended generator, such as checkpoint's, keeps its hooks on until it is freed.
         traceback.clear_frames(error.__traceback__)
+        if refusal is None:
+            raise
         raise refusal from error
 
 

@@ -111,7 +111,10 @@ INTS = [0, 1, -1, 127, 128, -128, -129, 255, 256, -255, -256, 70000, 2**31, 2**6
         (lambda x, s: F.pad(x, (1, 1), value=s), "int8", "int"),
         (lambda x, s: x.masked_fill(x > 0, s), "int64", "float"),
         (lambda x, s: x.masked_fill(x > 0, s), "float16", "int"),
-        (lambda x, s: x.clamp(max=s), "float32", "float"),
+        pytest.param(
+            *(lambda x, s: x.clamp(max=s), "float32", "float"),
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="it ignores a NaN bound"),
+        ),
         (lambda x, s: x * torch.tensor(s), "float32", "float"),
         (lambda x, s: torch.sub(x, x, alpha=s), "int8", "int"),
         (lambda x, s: torch.sub(x, x, alpha=s), "uint8", "int"),

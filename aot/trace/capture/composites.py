@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import _disable_current_modes
 
 
@@ -226,6 +227,18 @@ def _with_rows_merged(product: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _with_symbolic_batches(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An older torch's matmul wants plain sizes in C++, but not in its Python version."""
+    if torch.__version__ >= "2.13":
+        return function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with enable_python_dispatcher():
+            return function(*args, **kwargs)
+
+    return call
+
+
 _Tensor = torch.Tensor
 
 ADAPTIVE_MAX_POOLS = {
@@ -238,7 +251,7 @@ DIFFERENTIABLE_FORMS: dict[object, Callable[..., Any]] = {
     F.max_pool1d: _max_pool1d,
     torch.max_pool1d: _max_pool1d,
     F.interpolate: _interpolate,
-    F.scaled_dot_product_attention: _attention,
+    F.scaled_dot_product_attention: _with_symbolic_batches(_attention),
     torch.cdist: _cdist,
     F.rms_norm: _rms_norm,
     torch.rms_norm: _rms_norm,
@@ -249,9 +262,10 @@ DIFFERENTIABLE_FORMS: dict[object, Callable[..., Any]] = {
     _Tensor.__rpow__: lambda exponent, base: _pow(base, exponent),
     **dict.fromkeys((torch.pow, _Tensor.pow, _Tensor.__pow__), _pow),
     **{f: _with_others_masked(f) for f in (torch.max, _Tensor.max, torch.min, _Tensor.min)},
+    F.linear: _with_rows_merged(F.linear),
     **{
-        f: _with_rows_merged(f)
-        for f in (F.linear, torch.matmul, _Tensor.matmul, _Tensor.__matmul__)
+        f: _with_rows_merged(_with_symbolic_batches(f))
+        for f in (torch.matmul, _Tensor.matmul, _Tensor.__matmul__)
     },
     **{f: _with_tensors(f) for f in (torch.lerp, _Tensor.lerp)},
     **{f: _with_run_time_alpha(f, 1) for f in (torch.add, _Tensor.add)},
