@@ -34,3 +34,25 @@ def logsumexp(x: Tensor) -> Tensor:
 def cosine_similarity(a: Tensor, b: Tensor) -> Tensor:
     """The cosine of the angle between each row of `a` and that of `b`, which may have just one."""
     return torch.cosine_similarity(a, b, -1)
+
+
+def rolling_statistics(x: Tensor, window: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The mean, population standard deviation, least and greatest of each window along a row."""
+    windows = x.unfold(-1, window, 1)
+    deviation, mean = torch.std_mean(windows, -1, correction=0)
+    return mean, deviation, windows.amin(-1), windows.amax(-1)
+
+
+def csr_product(offsets: Tensor, columns: Tensor, values: Tensor, x: Tensor) -> Tensor:
+    """A sparse matrix times `x`. The arguments are SciPy's `indptr`, `indices` and `data`."""
+    return torch.segment_reduce(values * x[columns], "sum", offsets=offsets)
+
+
+def csr_samples(sizes: dict[str, int], dtypes: dict[str, torch.dtype]) -> dict[str, Tensor]:
+    rows, width, count = sizes["M"], sizes["N"], sizes["K"]
+    return {
+        "offsets": torch.randint(count + 1, (rows + 1,)).sort().values.to(dtypes["I"]),
+        "columns": torch.randint(width, (count,)).to(dtypes["I"]),
+        "values": torch.randn(count).to(dtypes["T"]),
+        "x": torch.randn(width).to(dtypes["T"]),
+    }

@@ -92,3 +92,11 @@ def step(tokens, cache):
 def step_4bit(tokens, cache):
     """As `step`, with 4-bit matrices."""
     return _step(small_decoder, tokens, cache)
+
+
+def sample(logits, temperature, top_p):
+    """A token from the 50 likeliest, cut to the fewest that hold `top_p`."""
+    best, tokens = logits.topk(50)
+    chances = (best / temperature).softmax(-1)
+    likelier = nn.functional.pad(chances, (1, -1)).cumsum(-1)
+    return tokens[torch.multinomial(chances * (likelier <= top_p), 1)]
