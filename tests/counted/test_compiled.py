@@ -39,8 +39,13 @@ int main(void) {
 
 @pytest.fixture(scope="module")
 def built():
-    """The build's check compares each op with eager, on every schedule."""
-    return build(OPS, cpu=[best_tier()], name="sized", verify=True)
+    names = ["picked", "places", "rows", "largest", "counts", "repeated"]
+    return build({name: OPS[name] for name in names}, cpu=[best_tier()], name="sized")
+
+
+@pytest.mark.slow
+def test_the_build_s_check_passes_every_op_on_every_schedule():
+    assert build(OPS, cpu=[best_tier()], verify=True).ops.keys() == OPS.keys()
 
 
 def test_arrays_of_each_kind_come_back_contiguous_and_hold_little_else(built):

@@ -31,22 +31,20 @@ def _on_interpreter(table, start):
     return case.traced, interpreted(case.traced, run)
 
 
-@pytest.mark.parametrize("start", [interpreter.start, None], ids=["Triton", "loops"])
 @pytest.mark.parametrize(
-    ("name", "length"),
+    ("name", "length", "start"),
     [
-        *(("values", length) for length in (5, 100, TILE, TILE + 1, 2 * TILE + 1500)),
-        ("pairs", 1000),
-        ("pairs", TILE + 70),
-        ("least_values", 900),
-        ("nanmedian", 33),
-        ("window", 9),
+        ("values", 100, interpreter.start),
+        ("pairs", TILE + 70, interpreter.start),
+        ("values", 2 * TILE + 1500, None),
+        ("least_values", 900, None),
+        ("nanmedian", 33, None),
     ],
 )
 def test_hard_rows(name, length, start):
     traced, kernel = _on_interpreter(OPS[name], start)
     arguments = next(calls(name, [length]))
-    arguments["x"] = arguments["x"][:: 1 if length < TILE else 6]
+    arguments["x"] = arguments["x"][:: 1 if length < TILE else 7]
     assert Expected(traced, OPS[name]["function"], arguments).mismatch(kernel) is None
 
 

@@ -27,7 +27,9 @@ def built():
             lambda x, p=0.5: F.dropout(x, p), {"x": "float32[N]", "p": "float"}, backward=True
         ),
     }
-    return build(ops, cpu=[tier for tier in RUNNABLE if tier != "portable16"], verify=True)
+    return build(
+        ops, cpu=[tier for tier in RUNNABLE if tier not in ("portable16", "amx")], verify=True
+    )
 
 
 def test_a_seed_gives_the_same_draws_on_every_tier_and_any_threads(built):

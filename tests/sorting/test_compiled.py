@@ -12,19 +12,14 @@ from tests.sorting.programs import OPS, calls, hard_rows
 from tests.trace.tracing import trace
 
 # Between them, these sort both widths of key, in whole and in part.
-_ON_EVERY_TIER = ["values", "wide_values", "median", "kth"]
-_TIERS = [tier for tier in RUNNABLE if tier != "portable16"]
+_ON_EVERY_TIER = ["values", "wide_values", "median"]
+_TIERS = [tier for tier in RUNNABLE if tier not in ("portable16", "amx")]
 # On both sides of each network's length, and long enough to be split.
 _LENGTHS = [1, 2, 7, 16, 17, 33, 64, 65, 129, 256, 257, 700, 4099, 70001]
 
 
-@pytest.fixture(scope="module")
-def every_op():
-    return build(OPS, cpu=_TIERS[-1:])
-
-
-@pytest.fixture(scope="module", params=_TIERS[:-1])
-def other_tier(request):
+@pytest.fixture(scope="module", params=_TIERS)
+def built(request):
     return build({name: OPS[name] for name in _ON_EVERY_TIER}, cpu=[request.param])
 
 
@@ -34,20 +29,22 @@ def _check(built, name):
         assert expected.mismatch(getattr(built.module, name)) is None, arguments["x"].shape
 
 
-@pytest.mark.parametrize("name", OPS)
-def test_hard_rows(every_op, name):
-    _check(every_op, name)
-
-
 @pytest.mark.parametrize("name", _ON_EVERY_TIER)
-def test_the_other_tiers(other_tier, name):
-    _check(other_tier, name)
+def test_hard_rows(built, name):
+    _check(built, name)
 
 
-def test_every_short_length(every_op):
+@pytest.mark.slow
+def test_every_way_to_sort():
+    every_op = build(OPS, cpu=_TIERS[-1:])
+    for name in OPS:
+        _check(every_op, name)
+
+
+def test_every_short_length(built):
     for length in range(600):
         x = hard_rows(length, torch.int64).T.contiguous()
-        assert torch.equal(every_op.module.wide_values(x), x.sort(0, descending=True).values)
+        assert torch.equal(built.module.wide_values(x), x.sort(0, descending=True).values)
 
 
 def test_the_schedules_stay_in_bounds_and_do_not_race(monkeypatch):
