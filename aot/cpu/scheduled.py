@@ -8,6 +8,8 @@ from aot.cpu.emit.externs import with_scalars_computed
 from aot.cpu.products.variants import chain_variant, is_batched, product_variants
 from aot.cpu.schedule.sorting import sort_variants
 from aot.cpu.schedule.variants import Variant, nest_of, reachable, variants_of
+from aot.cpu.segments import segments_variant, term_kernels
+from aot.cpu.sliding import Sliding, sliding_windows
 from aot.cpu.target import Target
 from aot.cpu.transposed import transposable_arrays, transposed_variants
 from aot.fuse.address import addressed
@@ -16,8 +18,9 @@ from aot.ir.control.steps import Control
 from aot.ir.derived import rebound
 from aot.ir.expr import FALSE, TRUE, Expr
 from aot.ir.index import Size
-from aot.ir.kernel import Chain, ExternalCall, Kernel, Plan, Step
+from aot.ir.kernel import Chain, ExternalCall, Kernel, Plan, Step, with_buffers
 from aot.ir.layout import rotated
+from aot.ir.reduce import SegmentSums
 from aot.ir.sort import KeySort
 from aot.ir.tensor import Buffer, Role
 
@@ -52,12 +55,16 @@ def scheduled_steps(
 ) -> Iterator[ScheduledKernel | ExternalCall | Control]:
     scheduler, chains = _Scheduler(plan, target), {x.start: x for x in plan.chains}
     chained: dict[int, _Chained] = {}
+    slid = {at: x for x in sliding_windows(plan) for at in x.positions}
+    sources = term_kernels(plan)
     for at, given in enumerate(plan.steps):
-        if isinstance(given, ExternalCall) and isinstance(given.callee, KeySort):
-            stand_ins = stand_in_buffers([given])
-            buffers = [stand_ins[x] for x in given.reads]
-            variants = sort_variants(given.callee, buffers, target.without_amx)
-            yield ScheduledKernel(at, variants, {new: x for x, new in stand_ins.items()})
+        if at in sources.values():
+            continue
+        if at in slid:
+            yield from scheduler.sliding(at, slid[at])
+            continue
+        if isinstance(given, ExternalCall) and isinstance(given.callee, KeySort | SegmentSums):
+            yield scheduler.built_in(at, given, sources.get(at))
             continue
         if at in chains and (whole := scheduler.chain(chains[at])):
             taken = _Chained(whole.variants[0].condition, is_batched(chains[at]))
@@ -95,6 +102,29 @@ class _Scheduler:
         private = frozenset(stand_ins.buffers[buffer] for buffer in chain.private)
         variant = self._chain_variant(Chain(0, chain.rows, stand_ins.kernels, private))
         return _scheduled(chain.start, [variant], stand_ins, {}) if variant else None
+
+    def built_in(self, position: int, call: ExternalCall, source_at: int | None) -> ScheduledKernel:
+        sources = [x for at, x in enumerate(self._plan.steps) if at == source_at]
+        stand_ins, target = stand_in_buffers([*sources, call]), self._target.without_amx
+        if isinstance(call.callee, KeySort):
+            variants = sort_variants(call.callee, [stand_ins[x] for x in call.reads], target)
+        else:
+            kernels = (with_buffers(x, stand_ins) for x in sources if isinstance(x, Kernel))
+            variants = [segments_variant(call, next(kernels, None), stand_ins, self._plan, target)]
+        return ScheduledKernel(position, variants, {new: x for x, new in stand_ins.items()})
+
+    def sliding(self, position: int, window: Sliding) -> Iterator[ScheduledKernel]:
+        """One of its steps, for the calls that do not go by blocks, and last the blocks."""
+        kernel = self._plan.steps[position]
+        assert isinstance(kernel, Kernel)
+        if window.condition is not TRUE:
+            alone = self.kernel(position, kernel, _Chained())
+            skipped = Variant("in its blocks", window.condition, ())
+            yield replace(alone, variants=[skipped, *alone.variants])
+        if position == window.positions[-1]:
+            stand_ins = stand_in_buffers([window.scans, window.joining])
+            variant = window.variant(stand_ins, self._plan, self._target.without_amx)
+            yield ScheduledKernel(position, [variant], {new: x for x, new in stand_ins.items()})
 
     def _find_variants(self, kernel: Kernel, chained: _Chained, is_table: bool) -> list[Variant]:
         plan, target, has_few_rows = self._plan, self._target, chained.leaves_few_rows

@@ -18,7 +18,7 @@ from aot.ir.index import ONE, ZERO, Axis, Index, axes_of, points_in
 from aot.ir.launch import TritonLaunch
 from aot.ir.node import Node, find, substitute, walk
 from aot.ir.ops import Op
-from aot.ir.reduce import Fold, Reduce, renamed_axes
+from aot.ir.reduce import Fold, Reduce, SegmentSums, renamed_axes
 from aot.ir.sort import Sorting
 from aot.ir.tensor import Buffer, Interface, Role
 
@@ -157,7 +157,7 @@ def with_buffers(kernel: Kernel, new: Mapping[Buffer, Buffer]) -> Kernel:
 
 @dataclass(frozen=True)
 class ExternalCall:
-    callee: str | TritonLaunch | Sorting | Repetition
+    callee: str | TritonLaunch | Sorting | SegmentSums | Repetition
     operands: tuple[Buffer | Expr, ...]
     writes: tuple[Buffer, ...]
 

@@ -83,6 +83,15 @@ class SerialProduct(Scan):
     """A running product taken strictly from the left, as a group of its floats could overflow."""
 
 
+class SegmentSums(Node):
+    """A callee of a `Call`, on rows of terms and rows of int64 bounds, which lie within the terms.
+
+    It sums the terms between each two neighbouring bounds. A row whose bounds fall is unspecified.
+    """
+
+    closed: ClassVar[bool] = True
+
+
 class Component(Expr):
     fold: Fold
     position: int

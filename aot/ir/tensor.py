@@ -14,6 +14,7 @@ from aot.ir.index import ONE, ZERO, Axis, Index, IndexLike, Size, Symbol, as_ind
 from aot.ir.launch import TritonLaunch
 from aot.ir.node import Node, find, postorder
 from aot.ir.ops import Op
+from aot.ir.reduce import SegmentSums
 from aot.ir.sort import Sorting
 from aot.ir.weights import Weight
 
@@ -78,7 +79,7 @@ class Call(Node):
     """The author's own code, a sort or a loop. From tensors and scalars, it fills outputs."""
 
     closed: ClassVar[bool] = True
-    callee: str | TritonLaunch | Sorting | Repetition
+    callee: str | TritonLaunch | Sorting | SegmentSums | Repetition
     operands: tuple[Tensor | Expr, ...]
 
 
@@ -96,7 +97,9 @@ def is_sorted(tensor: Tensor) -> bool:
 
 def is_external(tensor: Tensor) -> bool:
     """Whether the author's own code makes it."""
-    return isinstance(tensor, Returned) and not is_sorted(tensor)
+    return isinstance(tensor, Returned) and not isinstance(
+        tensor.call.callee, Sorting | SegmentSums
+    )
 
 
 class Region(Node):

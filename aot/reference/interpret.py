@@ -15,11 +15,11 @@ from aot.ir.expr import Fault, Tensor
 from aot.ir.index import Axis, Index, Indirect, Minimum, Quotient, Variable, evaluate
 from aot.ir.node import Node, postorder
 from aot.ir.ops import Op
-from aot.ir.reduce import Combiner, Component, Fold, Scan, SerialProduct
+from aot.ir.reduce import Combiner, Component, Fold, Scan, SegmentSums, SerialProduct
 from aot.ir.sort import KeySort, Ranking
 from aot.ir.tensor import Buffer, Computed, Program, Returned, Role, Scattered
 from aot.ir.weights import Weight
-from aot.reference.sorting import ranked, sorted_keys
+from aot.reference.sorting import ranked, segment_sums, sorted_keys
 from aot.trace.dtypes import to_torch
 
 # Narrow floats are held as float32.
@@ -180,6 +180,9 @@ class _Machine:
             if isinstance(order, KeySort):
                 return sorted_keys(evaluate(order.count, self.sizes), *operands)
             return ranked(order, self.shape(tensor)[-1], *operands)[tensor.position]
+        if isinstance(tensor, Returned) and isinstance(tensor.call.callee, SegmentSums):
+            operands = [self.tensors[x] for x in tensor.call.operands if isinstance(x, Tensor)]
+            return segment_sums(*operands)
         if not isinstance(tensor, Computed):
             raise TypeError("external calls cannot be interpreted")
         if not isinstance(tensor.body, Component):

@@ -1,4 +1,4 @@
-"""What the callees of `ir/sort.py` give, on NumPy."""
+"""What the callees of `ir/sort.py` and `SegmentSums` give, on NumPy."""
 
 from typing import Any
 
@@ -22,6 +22,14 @@ def sorted_keys(count: int, keys: Any, first: Any = 0) -> Any:
     result = ~ordered
     np.put_along_axis(result, ranks, np.take_along_axis(ordered, ranks, -1), -1)
     return result
+
+
+def segment_sums(terms: Any, bounds: Any) -> Any:
+    assert ((bounds >= 0) & (bounds <= terms.shape[-1])).all(), "a bound is outside its row"
+    sums = np.zeros(bounds[..., 1:].shape, terms.dtype)
+    for *row, at in np.ndindex(sums.shape):
+        sums[*row, at] = terms[*row, bounds[*row, at] : bounds[*row, at + 1]].sum()
+    return sums
 
 
 def _ranks(count: int, rows: Any, first: Any) -> Any:

@@ -34,6 +34,11 @@ ranked = _define(
         rows.new_zeros((*rows.shape[:-1], count), dtype=x) for x in (rows.dtype, torch.int64)
     ),
 )
+# As `SegmentSums` in the IR.
+segment_sums = _define(
+    "segment_sums(Tensor terms, Tensor bounds) -> Tensor",
+    lambda terms, bounds: terms.new_zeros(bounds[..., 1:].shape),
+)
 # The values where a mask of their shape holds, in one dimension. No example has just one, for
 # which torch would take shortcuts.
 compacted = _define(

@@ -20,6 +20,11 @@ def _grouped(keys, x):
     return labels, x.new_zeros(labels.shape[0]).index_add(0, group, x)
 
 
+def _run_sums(keys, x):
+    lengths = keys.unique_consecutive(return_counts=True)[1]
+    return torch.segment_reduce(x.float(), "mean", lengths=lengths, unsafe=True)
+
+
 def _lengths(sizes, _):
     cuts = torch.randint(sizes["N"] + 1, [sizes["S"]]).sort().values
     cuts[-1:] = sizes["N"]
@@ -55,6 +60,7 @@ OPS = {
         backward=True,
     ),
     "histogram": op(lambda x: (x.histc(7), x.histc(5, -1, 2)), LINE),
+    "run_sums": op(_run_sums, {"keys": "int32[N]", "x": "bfloat16[N]"}, samples={"keys": [0, 3]}),
     "segments": op(
         lambda x, lengths: torch.segment_reduce(x, "max", lengths=lengths),
         {"x": "float32[N, 2]", "lengths": "int64[S]"},

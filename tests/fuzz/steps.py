@@ -233,7 +233,9 @@ WINDOWS = _steps("""
 {a}.unfold({d}, {big}, 1).sum(-1) ; {a}.unfold({d}, {big}, {n} + 1).amax(-1)
 {a}.unfold({d}, {big}, 2).mean(-1) ; {a}.unfold(-1, {size} // 2, 1).amin(-1)
 F.avg_pool1d({a}, {big}, 1, {big} // 2) ; F.max_pool1d({a}, {big}, 1, {n})
-({a} > 2).unfold({d}, {big}, 1).any(-1)
+({a} > 2).unfold({d}, {big}, 1).any(-1) ; {a}.unfold(-1, {big}, 1).argmax(-1)
+{a}.float().unfold(-1, {size} // 2, 1).var(-1) ; {a}.unfold(-1, {big}, 1).abs().sum(-1)
+torch.segment_reduce({a}.float().flatten(), "sum", offsets=torch.arange(4) * {a}.numel() // 3)
 """)
 LOOPS = _steps("""
 repeated({k}, lambda i, x: (x + i,), {a}) ; repeated({size}, lambda i, x, y: (y, x), {a}, -{a})

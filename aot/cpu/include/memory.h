@@ -232,6 +232,8 @@ AOT_INLINE V gather_run(const Lane<V>* from, Offset offset) {
 
 template <class V, class M, class Offset>
 AOT_INLINE V gather_where(const Lane<V>* from, M mask, Offset offset) {
+  // As for checked indices. Lanes that go through memory stall the load that joins them.
+  if (!any(~mask)) return gather<V>(from, offset);
   Lane<V> lanes[kLanes<V>] = {};
   for (int lane = 0; lane < kLanes<V>; ++lane) {
     if (mask[lane]) lanes[lane] = from[offset(lane)];

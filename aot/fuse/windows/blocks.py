@@ -28,6 +28,7 @@ class Window:
     count: Index
     length: Index
     stride: int
+    long_from: int = _LONG_WINDOW
 
     @property
     def span(self) -> Index:
@@ -38,7 +39,7 @@ class Window:
     @property
     def is_long(self) -> Index:
         """0 or 1 at each call. The tensors of the way that it does not take are empty."""
-        return minimum(self.length // (_LONG_WINDOW * self.stride), 1)
+        return minimum(self.length // (self.long_from * self.stride), 1)
 
 
 def tensors_of(shape: Sequence[Index], at: Callable[[Position], Values]) -> Tensors:

@@ -1,32 +1,115 @@
 """Finds sliding windows by the structure of a reduction, however the author spelled it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from aot.fuse.windows.blocks import Position, Window, reduced, tensors_of
-from aot.ir.expr import Checked, Expr
-from aot.ir.index import ONE, ZERO, Axis, Index, as_index
-from aot.ir.node import Node, find, substitute
-from aot.ir.reduce import Component, Reduce
-from aot.ir.tensor import Computed, Program
+from aot.fuse.inline import Bodies
+from aot.fuse.windows import moments
+from aot.fuse.windows.blocks import Position, Tensors, Window, reduced, tensors_of
+from aot.ir.expr import Checked, Expr, Load, Tensor, at_least, index_value, load, select
+from aot.ir.index import ONE, ZERO, Axis, Index, as_index, is_nonnegative, points_in
+from aot.ir.node import Node, find, substitute, walk
+from aot.ir.ops import Op
+from aot.ir.reduce import Component, Reduce, Values, arg_extremum, is_elementary
+from aot.ir.tensor import Computed, Program, inputs_of, positions
 
 
 def with_windows_scanned(program: Program) -> Program:
+    finder = _Finder()
+    program = _rewritten(program, finder.scanned)
+    return _rewritten(program, finder.without_idle_fold) if finder.domains else program
+
+
+def _rewritten(program: Program, rule: Callable[[Computed], Computed]) -> Program:
     new: dict[Node, Any] = {}
     for node in program.nodes():
         new[node] = node.with_fields(new)
         if isinstance(node, Computed):
-            new[node] = _scanned(new[node])
+            new[node] = rule(new[node])
     return replace(program, outputs={out: new[x] for out, x in program.outputs.items()})
 
 
-def _scanned(tensor: Computed) -> Computed:
-    if not (isinstance(body := tensor.body, Component) and type(fold := body.fold) is Reduce):
+class _Finder:
+    """Takes tensors in order, inputs first."""
+
+    def __init__(self) -> None:
+        # Pointwise tensors that have an element for each place in each window.
+        self._unfolded: set[Tensor] = set()
+        self._bodies = Bodies()
+        # The axes of the reductions that it has replaced.
+        self.domains: set[tuple[Axis, ...]] = set()
+
+    def scanned(self, tensor: Computed) -> Computed:
+        body = tensor.body
+        if isinstance(body, Component) and type(fold := body.fold) is Reduce:
+            while unfolded := [x for x in find(Load, fold) if x.tensor in self._unfolded]:
+                new: dict[Node, Any] = {x: self._bodies.expand(x) for x in unfolded}
+                for node in walk(fold):
+                    new.setdefault(node, node.with_children(new))
+                fold = new[fold]
+            if not find(Checked, fold) and (found := _scanned(tensor, fold, body.position)):
+                self.domains.add((*tensor.axes, *fold.axes))
+                return found
+        elif not find(Component, body) and (
+            self._unfolded & {*inputs_of(tensor)} or _overlaps(tensor)
+        ):
+            self._unfolded.add(tensor)
         return tensor
-    windows = {axis: found for axis in fold.axes if (found := _window(tensor, fold, axis))}
+
+    def without_idle_fold(self, tensor: Computed) -> Computed:
+        """A variance carries each window's first element through a fold of that one value."""
+        match tensor.body:
+            case Component(_, Reduce(axes, (term,)) as fold) if term.free.isdisjoint(axes):
+                if is_elementary(fold, Op.OR) and (*tensor.axes, *axes) in self.domains:
+                    body = select(at_least(points_in(axes), 1), term, 0)
+                    return Computed(tensor.dtype, tensor.shape, tensor.axes, body)
+        return tensor
+
+
+def _overlaps(tensor: Computed) -> bool:
+    """Whether two of its axes run along one index as those of long windows would."""
+    return any(
+        window.is_long is not ZERO and not is_nonnegative(window.stride - window.length)
+        for inner in tensor.axes
+        for index in find(Index, tensor.body)
+        for window in _candidates(tensor, index, inner)
+    )
+
+
+def _scanned(tensor: Computed, fold: Reduce, position: int) -> Computed | None:
+    def computed(body: Expr) -> Computed:
+        return Computed(tensor.dtype, tensor.shape, tensor.axes, body)
+
+    here, term = positions(tensor.axes), fold.operands[0]
+    if parts := _by_windows(tensor, fold):
+        return parts[position]
+    if distances := moments.distances_in(fold):
+        element, centre, power = distances
+        if parts := _by_windows(
+            tensor, Reduce(fold.axes, moments.run_of(element), moments.JOINING)
+        ):
+            return computed(moments.sum_about(tuple(load(x, here) for x in parts), centre, power))
+    inner, *others = fold.axes
+    is_search = any(fold.combiner is arg_extremum(op, term.dtype) for op in (Op.MIN, Op.MAX))
+    if is_search and not others and fold.operands[1] is index_value(inner):
+        if not (window := _window(tensor, (term,), inner)):
+            return None
+        start = here[window.dim] * window.stride
+        in_sequence = Reduce(fold.axes, (term, index_value(start + inner)), fold.combiner)
+        if parts := _by_windows(tensor, in_sequence):
+            return computed(load(parts[1], here) - index_value(start)) if position else parts[0]
+    return None
+
+
+def _by_windows(tensor: Computed, fold: Reduce) -> Tensors | None:
+    windows = {x: found for x in fold.axes if (found := _window(tensor, fold.operands, x))}
+    if fold.combiner is moments.JOINING and points_in(fold.axes).constant is None:
+        # Its short windows would be joined element by element, which soon costs more than scans.
+        windows = {axis: replace(x, long_from=8) for axis, x in windows.items()}
     is_separable = len({x.dim for x in windows.values()}) == len(fold.axes)
-    if not is_separable or all(x.is_long is ZERO for x in windows.values()) or find(Checked, fold):
-        return tensor
+    if not is_separable or all(x.is_long is ZERO for x in windows.values()):
+        return None
     shape = list(tensor.shape)
     for window in windows.values():
         shape[window.dim] = window.span
@@ -40,19 +123,26 @@ def _scanned(tensor: Computed) -> Computed:
     parts = tensors_of(shape, lambda index: tuple(element(x, index) for x in fold.operands))
     for window in windows.values():
         parts = reduced(parts, window, fold.combiner)
-    return parts[body.position]
+    return parts
 
 
-def _window(tensor: Computed, fold: Reduce, inner: Axis) -> Window | None:
+def _candidates(tensor: Computed, index: Index, inner: Axis) -> Sequence[Window]:
+    if index.stride(inner) is not ONE:
+        return ()
+    slopes = ((dim, x, index.stride(x)) for dim, x in enumerate(tensor.axes) if x is not inner)
+    return [
+        Window(dim, outer.extent, inner.extent, stride)
+        for dim, outer, slope in slopes
+        if slope is not None and (stride := slope.constant or 0) >= 1
+    ]
+
+
+def _window(tensor: Computed, terms: Values, inner: Axis) -> Window | None:
     """If the terms depend on this axis and an outer one only through `outer * stride + inner`."""
-    for index in find(Index, *fold.operands):
-        for dim, outer in enumerate(tensor.axes):
-            slope = index.stride(outer) if index.stride(inner) is ONE else None
-            if slope is None or (stride := slope.constant or 0) < 1:
-                continue
-            window = Window(dim, outer.extent, inner.extent, stride)
-            place = Axis("place", window.span)
-            there, back = {outer: ZERO, inner: as_index(place)}, {place: outer * stride + inner}
-            if all(substitute(substitute(x, there), back) is x for x in fold.operands):
-                return window
+    for window in (x for index in find(Index, *terms) for x in _candidates(tensor, index, inner)):
+        outer, place = tensor.axes[window.dim], Axis("place", window.span)
+        there = {outer: ZERO, inner: as_index(place)}
+        back = {place: outer * window.stride + inner}
+        if all(substitute(substitute(x, there), back) is x for x in terms):
+            return window
     return None

@@ -14,7 +14,7 @@ from aot.ir.expr import FALSE, TRUE, Checked, Const, Expr, Load, Tensor, all_of,
 from aot.ir.index import Axis, Index, Indirect, Quotient, Size, as_index, maximum
 from aot.ir.node import Node, postorder, walk
 from aot.ir.ops import Op
-from aot.ir.reduce import Component, Reduce
+from aot.ir.reduce import Component, Reduce, SegmentSums
 from aot.ir.sort import Ranking
 from aot.ir.tensor import Buffer, Call, Computed, Returned, Role, Scattered, compute, inputs_of
 from aot.manifest.model import CAPACITY
@@ -101,6 +101,8 @@ class Padding:
                 return Scattered(dtype, shape, self.tensors[base], *write, _renamed(parallel, new))
             case Returned(_, _, Call(Ranking() as order, _)):
                 return self._ranking(old, order)
+            case Returned(_, _, Call(SegmentSums(), _)):
+                return self._segment_sums(old)
         if sizes := self._sizes_in(old):
             raise AuthorError(
                 "a size that depends on data reaches a loop, an extern or a kernel of your own",
@@ -145,6 +147,21 @@ class Padding:
             return new[root]
 
         return rewritten
+
+    def _segment_sums(self, old: Returned) -> Tensor:
+        """Each row of bounds is filled up with the end of the terms' room."""
+        given_terms, given = inputs_of(old)
+        terms, bounds = self.tensors[given_terms], self.tensors[given]
+        end = expr.index_value(terms.shape[-1])
+
+        def bound(index: Position) -> Expr:
+            pairs = zip(given.shape, index, strict=True)
+            is_inside = all_of(*(at_least(self.true_value(size) - 1, at) for size, at in pairs))
+            return expr.select(is_inside, load(bounds, index, is_inside), end)
+
+        sums = Tensor(old.dtype, self._shape(old))
+        call = Call(SegmentSums(), (terms, compute((*sums.shape[:-1], sums.shape[-1] + 1), bound)))
+        return Returned(old.dtype, sums.shape, call, (sums,), 0)
 
     def _ranking(self, old: Returned, order: Ranking) -> Tensor:
         """Each row is filled up with what comes last."""

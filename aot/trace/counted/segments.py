@@ -49,14 +49,17 @@ def segment_reduce(
         bounds = given.long()
         is_whole = (bounds[..., :1] >= 0) & (bounds[..., -1:] <= size)
     counts = bounds[..., 1:] - bounds[..., :-1]
-    # The first and the last segment are for the elements outside all the others.
-    shape = (*data.shape[:axis], bounds.shape[-1] + 1, *data.shape[axis + 1 :])
-    totals = data.new_full(shape, empty if initial is None else initial)
     across = (..., *[None] * (data.ndim - 1 - axis))
-    totals = totals.scatter_reduce(
-        axis, segment_numbers(bounds, size)[across].expand_as(data), data, how
-    )
-    totals = totals.narrow(axis, 1, counts.shape[-1])
+    if how == "sum" and axis == data.ndim - 1 and not data.requires_grad:
+        rows = bounds.clamp(0, size).expand(*data.shape[:-1], -1)
+        totals = primitives.segment_sums(data, rows)
+        totals = totals if initial is None else totals + initial
+    else:
+        # The first and the last segment are for the elements outside all the others.
+        shape = (*data.shape[:axis], bounds.shape[-1] + 1, *data.shape[axis + 1 :])
+        totals = data.new_full(shape, empty if initial is None else initial)
+        numbers = segment_numbers(bounds, size)[across].expand_as(data)
+        totals = totals.scatter_reduce(axis, numbers, data, how).narrow(axis, 1, counts.shape[-1])
     if reduce == "mean":
         totals = totals / (counts if initial is None else counts.clamp(min=1))[across]
     ok = primitives.checked(torch.ones_like(counts, dtype=torch.bool), is_whole & (counts >= 0))

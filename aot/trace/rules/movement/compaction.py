@@ -1,11 +1,11 @@
-"""The two primitives whose results have sizes that depend on data."""
+"""The primitives whose results, or loops, have sizes that depend on data."""
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import Unspecified, at_least, cast, const, index_value
+from aot.ir.expr import Tensor, Unspecified, at_least, cast, const, index_value
 from aot.ir.index import Indirect, as_index, product, ravel
 from aot.ir.ops import Op
-from aot.ir.reduce import Values, elementary
-from aot.ir.tensor import Scattered, compute, make_axes, positions
+from aot.ir.reduce import SegmentSums, Values, elementary
+from aot.ir.tensor import Call, Returned, Scattered, compute, make_axes, positions
 from aot.trace.primitives import NAMESPACE, UNBOUNDED_EXAMPLE
 from aot.trace.refusal import current_line
 from aot.trace.rules.build import at_least_1d, fold, scan
@@ -22,6 +22,15 @@ def _range_of(step: Step, count: View) -> View:
         Count(compute((), count.load), None, current_line()), UNBOUNDED_EXAMPLE
     )
     return generate([size], lambda index: index_value(index[0]))
+
+
+@rule(f"{NAMESPACE}::segment_sums")
+def _segment_sums(step: Step, terms: View, bounds: View) -> View:
+    sums = Tensor(terms.dtype.widened, (*bounds.shape[:-1], bounds.shape[-1] - 1))
+    wide = terms.as_tensor() if terms.dtype is sums.dtype else compute(terms.shape, terms.load)
+    operands = wide, compute(bounds.shape, bounds.load)
+    returned = Returned(sums.dtype, sums.shape, Call(SegmentSums(), operands), (sums,), 0)
+    return View.of(returned).typed(terms.dtype)
 
 
 @rule(f"{NAMESPACE}::compacted")
