@@ -22,6 +22,7 @@ from aot.emit.cxx import Unit
 from aot.errors import AuthorError
 from aot.fuse.plan import make_plan
 from aot.fuse.regroup import regrouped
+from aot.fuse.windows.moments import scans_moments
 from aot.ir.kernel import Plan
 from aot.ir.tensor import Program, Returned
 from aot.manifest.model import OpDeclaration, Project
@@ -155,7 +156,8 @@ def _lower_variant(
     plan = make_plan(variant.program, serial=True)
     units = generate(plan, [TIERS[tier] for tier in tiers], project.externs)
     for_gpu = regrouped(variant.program)
-    cuda_plan = None if for_gpu is variant.program else make_plan(for_gpu)
+    is_shared = for_gpu is variant.program and not scans_moments(plan)
+    cuda_plan = None if is_shared else make_plan(for_gpu)
     lowered = LoweredVariant(plan, cuda_plan, units)
     cache.put(key, dump_graph(lowered))
     return lowered

@@ -36,7 +36,7 @@ _SHORT_ROW = 8
 def make_plan(program: Program, serial: bool = False) -> Plan:
     """Only a `serial` plan, for a target that runs a row in order, is not `regrouped`."""
     program = with_rankings_lowered(program)
-    program = with_windows_scanned(relaxed(program if serial else regrouped(program)))
+    program = with_windows_scanned(relaxed(program if serial else regrouped(program)), serial)
     return plan_of_relaxed(with_weights_folded(program))
 
 

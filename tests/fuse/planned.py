@@ -20,12 +20,12 @@ from tests.cpu.interpreted import run_plan
 _GARBAGE = 77
 
 
-def planned(traced):
+def planned(traced, serial=False):
     plans = {}
 
     def run(program, arguments, sizes):
         if id(program) not in plans:
-            plans[id(program)] = make_plan(program)
+            plans[id(program)] = make_plan(program, serial)
         if has_loops(plans[id(program)]):  # which only the loop IR's interpreter can run
             return run_plan(plans[id(program)], TIERS["baseline"], program, arguments, sizes)
         return _run(plans[id(program)], program, arguments, sizes)

@@ -32,8 +32,11 @@ ARGS = {"x": "float32[M, N]", "w": "int=W"}
 )
 def test_agrees_with_eager_on_both_sides_of_the_switch(function):
     traced = trace(function, ARGS, sizes=[{"M": 60, "N": 60, "W": 9}])
-    assert find(Scan, *make_plan(traced.variants[0].program).steps)
-    x, kernel = torch.randn(51, 50, generator=torch.Generator().manual_seed(0)), planned(traced)
+    assert find(Scan, *make_plan(traced.variants[0].program, serial=True).steps)
+    x, kernel = (
+        torch.randn(51, 50, generator=torch.Generator().manual_seed(0)),
+        planned(traced, serial=True),
+    )
     x[3, 5], x[45, 35], x[20, 49] = math.nan, math.inf, -math.inf
     for w in (1, 23, 24, 25, 48, 50):
         assert Expected(traced, function, {"x": x, "w": w}).mismatch(kernel) is None
@@ -53,5 +56,5 @@ def test_a_fixed_window_is_built_one_way(length, kinds):
         return windows.sum(-1), windows.std(-1), windows.argmax(-1), windows.abs().mean(-1)
 
     traced = trace(statistics, {"x": "float64[N+1000]"})
-    steps = make_plan(traced.variants[0].program).steps
+    steps = make_plan(traced.variants[0].program, serial=True).steps
     assert {kind for kind in (Reduce, Scan) if find(kind, *steps)} == kinds

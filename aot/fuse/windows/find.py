@@ -15,8 +15,9 @@ from aot.ir.reduce import Component, Reduce, Values, arg_extremum, is_elementary
 from aot.ir.tensor import Computed, Program, inputs_of, positions
 
 
-def with_windows_scanned(program: Program) -> Program:
-    finder = _Finder()
+def with_windows_scanned(program: Program, takes_moments: bool) -> Program:
+    """The scans of moments are too wide for a GPU's registers."""
+    finder = _Finder(takes_moments)
     program = _rewritten(program, finder.scanned)
     return _rewritten(program, finder.without_idle_fold) if finder.domains else program
 
@@ -33,7 +34,8 @@ def _rewritten(program: Program, rule: Callable[[Computed], Computed]) -> Progra
 class _Finder:
     """Takes tensors in order, inputs first."""
 
-    def __init__(self) -> None:
+    def __init__(self, takes_moments: bool) -> None:
+        self._takes_moments = takes_moments
         # Pointwise tensors that have an element for each place in each window.
         self._unfolded: set[Tensor] = set()
         self._bodies = Bodies()
@@ -48,7 +50,8 @@ class _Finder:
                 for node in walk(fold):
                     new.setdefault(node, node.with_children(new))
                 fold = new[fold]
-            if not find(Checked, fold) and (found := _scanned(tensor, fold, body.position)):
+            found = None if find(Checked, fold) else self._scanned(tensor, fold, body.position)
+            if found:
                 self.domains.add((*tensor.axes, *fold.axes))
                 return found
         elif not find(Component, body) and (
@@ -57,13 +60,16 @@ class _Finder:
             self._unfolded.add(tensor)
         return tensor
 
+    def _scanned(self, tensor: Computed, fold: Reduce, position: int) -> Computed | None:
+        found = _plain(tensor, fold, position)
+        return found or (_moments(tensor, fold) if self._takes_moments else None)
+
     def without_idle_fold(self, tensor: Computed) -> Computed:
         """A variance carries each window's first element through a fold of that one value."""
         match tensor.body:
             case Component(_, Reduce(axes, (term,)) as fold) if term.free.isdisjoint(axes):
                 if is_elementary(fold, Op.OR) and (*tensor.axes, *axes) in self.domains:
-                    body = select(at_least(points_in(axes), 1), term, 0)
-                    return Computed(tensor.dtype, tensor.shape, tensor.axes, body)
+                    return _with_body(tensor, select(at_least(points_in(axes), 1), term, 0))
         return tensor
 
 
@@ -77,19 +83,23 @@ def _overlaps(tensor: Computed) -> bool:
     )
 
 
-def _scanned(tensor: Computed, fold: Reduce, position: int) -> Computed | None:
-    def computed(body: Expr) -> Computed:
-        return Computed(tensor.dtype, tensor.shape, tensor.axes, body)
+def _with_body(tensor: Computed, body: Expr) -> Computed:
+    return Computed(tensor.dtype, tensor.shape, tensor.axes, body)
 
+
+def _moments(tensor: Computed, fold: Reduce) -> Computed | None:
+    if not (distances := moments.distances_in(fold)):
+        return None
+    element, centre, power = distances
+    parts = _by_windows(tensor, Reduce(fold.axes, moments.run_of(element), moments.JOINING))
+    run = tuple(load(x, positions(tensor.axes)) for x in parts or ())
+    return _with_body(tensor, moments.sum_about(run, centre, power)) if run else None
+
+
+def _plain(tensor: Computed, fold: Reduce, position: int) -> Computed | None:
     here, term = positions(tensor.axes), fold.operands[0]
     if parts := _by_windows(tensor, fold):
         return parts[position]
-    if distances := moments.distances_in(fold):
-        element, centre, power = distances
-        if parts := _by_windows(
-            tensor, Reduce(fold.axes, moments.run_of(element), moments.JOINING)
-        ):
-            return computed(moments.sum_about(tuple(load(x, here) for x in parts), centre, power))
     inner, *others = fold.axes
     is_search = any(fold.combiner is arg_extremum(op, term.dtype) for op in (Op.MIN, Op.MAX))
     if is_search and not others and fold.operands[1] is index_value(inner):
@@ -98,7 +108,8 @@ def _scanned(tensor: Computed, fold: Reduce, position: int) -> Computed | None:
         start = here[window.dim] * window.stride
         in_sequence = Reduce(fold.axes, (term, index_value(start + inner)), fold.combiner)
         if parts := _by_windows(tensor, in_sequence):
-            return computed(load(parts[1], here) - index_value(start)) if position else parts[0]
+            in_window = load(parts[1], here) - index_value(start)
+            return _with_body(tensor, in_window) if position else parts[0]
     return None
 
 

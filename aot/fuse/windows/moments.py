@@ -8,8 +8,10 @@ import math
 
 from aot.ir.dtypes import DType
 from aot.ir.expr import Apply, Expr, cast, const, select
+from aot.ir.kernel import Kernel, Plan
+from aot.ir.node import find
 from aot.ir.ops import Op
-from aot.ir.reduce import Reduce, Values, combiner, is_elementary
+from aot.ir.reduce import Reduce, Scan, Values, combiner, is_elementary
 
 
 def _is_finite(value: Expr) -> Expr:
@@ -34,6 +36,11 @@ def _join(left: Values, right: Values) -> Values:
 
 
 JOINING = combiner([const(0, DType.float64)] * 4, _join)
+
+
+def scans_moments(plan: Plan) -> bool:
+    kernels = (step for step in plan.steps if isinstance(step, Kernel))
+    return any(scan.combiner is JOINING for scan in find(Scan, *kernels))
 
 
 def distances_in(fold: Reduce) -> tuple[Expr, Expr, int] | None:
