@@ -51,8 +51,8 @@ def csr_product(offsets: Tensor, columns: Tensor, values: Tensor, x: Tensor) -> 
 def csr_samples(sizes: dict[str, int], dtypes: dict[str, torch.dtype]) -> dict[str, Tensor]:
     rows, width, count = sizes["M"], sizes["N"], sizes["K"]
     return {
-        "offsets": torch.randint(count + 1, (rows + 1,)).sort().values.to(dtypes["I"]),
-        "columns": torch.randint(width, (count,)).to(dtypes["I"]),
+        "offsets": torch.randint(count + 1, (rows + 1,)).sort().values.int(),
+        "columns": torch.randint(width, (count,)).int(),
         "values": torch.randn(count).to(dtypes["T"]),
         "x": torch.randn(width).to(dtypes["T"]),
     }
