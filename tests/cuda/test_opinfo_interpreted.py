@@ -1,26 +1,29 @@
 """OpInfo samples through the GPU back end, in Triton's interpreter."""
 
+import torch
+
 from aot.cuda.dispatches import dispatches_of
 from aot.cuda.toolchain.compile import Compiler
 from aot.cuda.tune.replay import Call
 from aot.errors import AuthorError
 from aot.fuse.plan import make_plan
-from aot.ir.index import Size
 from aot.reference.check import Expected
-from aot.trace.sizes.conditions import is_met
+from aot.reference.interpreted import interpreted
 from tests.conformance import judge, samples
 from tests.cuda import interpreter
 
 
-def sizes_of(traced, arguments):
-    return {
-        dimension.extent.atom.name: size
-        for name, array in arguments.items()
-        for dimension, size in zip(
-            traced.declaration.args[name].dimensions, array.shape, strict=True
-        )
-        if isinstance(dimension.extent.atom, Size)
-    }
+def _run(program, arguments, sizes):
+    plan = make_plan(program)
+    dense = {name: _copy(x) if torch.is_tensor(x) else x for name, x in arguments.items()}
+    call = Call(plan, sizes, dense, program.constants, "cpu")
+    for _, route in call.chosen(dispatches_of(plan), Compiler([])):
+        call.prepare(route, interpreter.start)()
+    return {array: call.arrays[array] for array in program.outputs}
+
+
+def _copy(array):
+    return array.clone(memory_format=torch.contiguous_format)
 
 
 def mismatch(sample):
@@ -28,21 +31,8 @@ def mismatch(sample):
         _, traced, _ = judge.traced_table(sample)
     except AuthorError:
         return None
-    sizes = sizes_of(traced, sample.arguments)
-    program = next(x for x in traced.variants if is_met(x.condition, sizes)).program
-    plan = make_plan(program)
-
-    def kernel(**arguments):
-        dense = {name: array.contiguous() for name, array in arguments.items()}
-        call = Call(plan, sizes, dense, program.constants, "cpu")
-        for _, route in call.chosen(dispatches_of(plan), Compiler([])):
-            call.prepare(route, interpreter.start)()
-        for name, array in arguments.items():
-            if traced.declaration.args[name].written:
-                array.copy_(dense[name])
-        return call.results or None
-
-    return Expected(traced, sample.function, sample.arguments).mismatch(kernel)
+    arguments = sample.arguments | dict.fromkeys(traced.declaration.added, sample.number)
+    return Expected(traced, sample.function, arguments).mismatch(interpreted(traced, _run))
 
 
 def test_a_seeded_sample_of_the_ops():

@@ -93,7 +93,7 @@ def test_a_narrow_float_stays_below_its_bound(dtype):
         (lambda x: F.dropout1d(F.alpha_dropout(x, 0.2, True), 0.5), ROWS),
         (lambda x: torch.native_dropout(x, 0.2, True)[0], ROWS),
         (lambda x: F.gumbel_softmax(x), ROWS),
-        (lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), {"x": "float32[2,N,4]"}),
+        (lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), {"x": "float32[2,5,4]"}),
     ],
 )
 def test_eager_with_the_same_draws_agrees_and_so_does_the_gradient(function, args):
