@@ -6,11 +6,15 @@ from torch import Tensor
 
 import aot
 
+# Rows of a fixed length need far fewer GPU kernels than those of a run-time `top_k`.
+MOST_CANDIDATES = 128
+
 
 def sample(logits: Tensor, temperature: float = 1.0, top_k: int = 50, top_p: float = 1.0) -> Tensor:
     """Draws each row's token from the `top_k` likeliest, cut to the fewest that hold `top_p`."""
-    best, tokens = logits.topk(top_k)
-    chances = (best.float() / temperature).softmax(-1)
+    best, tokens = logits.topk(MOST_CANDIDATES)
+    is_out = torch.arange(MOST_CANDIDATES, device=logits.device) >= top_k
+    chances = (best.float() / temperature).masked_fill(is_out, -torch.inf).softmax(-1)
     likelier = F.pad(chances, (1, -1)).cumsum(-1)
     choice = torch.multinomial(chances * (likelier <= top_p), 1)
     return tokens.gather(-1, choice)[:, 0]

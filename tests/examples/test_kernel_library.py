@@ -28,7 +28,7 @@ def test_the_check_ran_every_schedule(site):
     accounts = json.loads((site / "aot_kernels/aot-build.json").read_text())["check"]["ops"]
     assert list(accounts) == list(load_project(ROOT / "kernels").ops)
     # The check does not take these to a `k`, or to a number of boxes, in the tens of thousands.
-    for name in ("sample", "non_maximum_suppression", "nearest_neighbours"):
+    for name in ("non_maximum_suppression", "nearest_neighbours"):
         left = accounts.pop(name)["schedules_not_run"]
         assert all(label.endswith(("split", "in parts")) for label in left)
     assert all(x["schedules_run"] == x["schedules"] > 0 for x in accounts.values())
@@ -62,7 +62,7 @@ def test_the_recurrence_follows_a_loop(kernels):
 
 
 def test_the_sampler_keeps_the_fewest_tokens_that_hold_top_p(kernels):
-    logits = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15]).log().expand(4000, 5)
+    logits = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15] + [0] * 200).log().expand(4000, -1)
     shares = kernels.sample(logits, top_k=5, top_p=0.6, seed=1).bincount(minlength=5) / 4000
     torch.testing.assert_close(shares, torch.tensor([0, 4 / 7, 0, 3 / 7, 0]), atol=0.03, rtol=0)
     assert shares.count_nonzero() == 2
