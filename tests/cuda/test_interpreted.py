@@ -11,6 +11,7 @@ from aot.cuda.emit.folds import either_way_round
 from aot.cuda.schedule.defaults import default_schedules
 from aot.cuda.schedule.folds import Columns, Folding, Rows
 from aot.cuda.schedule.online import welford
+from aot.cuda.schedule.pointwise import Pairwise
 from aot.cuda.toolchain.compile import Compiler
 from aot.cuda.tune.replay import Call
 from aot.ir.dtypes import DType
@@ -40,6 +41,10 @@ def shrunk(schedule):
     return replace(schedule, fast=fast, unroll=min(schedule.unroll, 2), magic_zero=schedule.peeled)
 
 
+def blocks_of(route, call):
+    return sum(evaluate(launch.grid[0], call.sizes_for(route)) for launch in route.launches)
+
+
 def one_of_each_kind(step, call):
     """Routes that are right for the call, whether or not they are meant for its sizes."""
     routes = {}
@@ -54,7 +59,8 @@ def one_of_each_kind(step, call):
             and call.fits(route := step.route(shrunk(schedule)))
         ):
             routes[kind] = route
-    return list(routes.values())
+    # With a block for each result, the last routes of a pairwise kernel take too long.
+    return list(routes.values())[: 3 if isinstance(next(iter(routes), None), Pairwise) else None]
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -66,7 +72,7 @@ def test_every_kind_of_route_gives_eagers_answer(name):
             routes = [fitting[turn % len(fitting)] for fitting in choices]
             problem = trial.mismatch(routes, interpreter.start)
             assert problem is None, (sizes, [route.schedule for route in routes])
-            blocks = sum(trial.call().value(y.grid[0]) for x in routes for y in x.launches)
+            blocks = sum(blocks_of(route, trial.call()) for route in routes)
             if sizes is PROGRAMS[name].sizes[:2][-1] and blocks <= MOST_CHECKED_BLOCKS:
                 assert trial.mismatch(routes, None) is None, [route.schedule for route in routes]
 

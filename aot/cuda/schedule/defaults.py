@@ -11,7 +11,6 @@ from aot.cuda.schedule import access
 from aot.cuda.schedule.access import Addressings
 from aot.cuda.schedule.base import MAX_WARPS, Schedule
 from aot.cuda.schedule.folds import Columns, Rows, resident_rows
-from aot.cuda.schedule.online import in_fewer_passes
 from aot.cuda.schedule.pointwise import Flat, Pairwise, Tiles
 from aot.cuda.schedule.recurrence import recurrence_schedules
 from aot.cuda.schedule.target import TARGET
@@ -23,7 +22,7 @@ from aot.ir.index import Axis, Index, place_in, points_in
 from aot.ir.kernel import Kernel
 from aot.ir.node import find
 from aot.ir.ops import MATH_FUNCTIONS
-from aot.ir.reduce import Fold, Reduce, Scan
+from aot.ir.reduce import Scan
 
 Choice = tuple[Schedule, Expr]
 Choices = Iterator[Choice]
@@ -273,14 +272,14 @@ class _RowChoices:
             )
             if shortest <= 16384:
                 yield self._looped(form, 8), between(length, shortest, 16384)
-            yield self._looped(form, warps, is_usual=True), at_least(length, 16385)
+            yield self._looped(form, warps), at_least(length, 16385)
             return
         if shortest <= 4096:
             # A warp for each row, if that fills the GPU or takes few steps.
             enough = at_least(self.kernels.rows, 8192) | at_least(1024, length)
-            by_warps = replace(form, slow=4, fast=32, unroll=4 // self.thinning)
+            by_warps = replace(self._looped(form, 4), slow=4, fast=32)
             yield by_warps, between(length, shortest, 4096) & enough
-        yield self._looped(form, 8, is_usual=True), at_least(length, shortest)
+        yield self._looped(form, 8), at_least(length, shortest)
 
     def _resident_lengths(self, form: Rows, closely: bool) -> list[int]:
         close = sorted([*TARGET.close_lengths, *[TARGET.narrow_length] * (form.vector == 8)])
@@ -296,17 +295,9 @@ class _RowChoices:
             most = 4096 if self._rereads else 512
         return sorted(x for x in lengths if x <= most)
 
-    def _looped(self, form: Rows, warps: int, is_usual: bool = False) -> Rows:
-        """A thread takes four vectors in a step, as one wide tile or as several narrow ones.
-
-        Several take far longer to compile, but share the work of a softmax's or a variance's
-        combiner. So only those get them, and all four only at their usual sizes.
-        """
-        folds, vectors = find(Fold, in_fewer_passes(self._kernel)), 4 // self.thinning
-        is_simple = all(isinstance(x, Reduce) and len(x.operands) == 1 for x in folds)
-        copies = 1 if is_simple else min(vectors, 4 if is_usual else 2)
-        fast = 32 * warps * (4 if form.vector == 1 else 1) * vectors // copies
-        return replace(form, fast=fast, warps=warps, unroll=copies)
+    def _looped(self, form: Rows, warps: int) -> Rows:
+        fast = 32 * warps * (4 if form.vector == 1 else 1)
+        return replace(form, fast=fast, warps=warps, unroll=4 // self.thinning)
 
 
 def _columns(kernels: Addressings, thinning: int) -> Choices:
