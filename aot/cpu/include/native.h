@@ -133,6 +133,18 @@ AOT_INLINE V fma(V a, V b, V c) {
 #else
   if constexpr (sizeof(V) > kRegisterBytes) {
     a = join(fma(half<0>(a), half<0>(b), half<0>(c)), fma(half<1>(a), half<1>(b), half<1>(c)));
+  } else if constexpr (sizeof(V) == 64) {
+    // Unlike an `asm`, a builtin lets GCC choose which operand to overwrite.
+    constexpr int kCurrentRounding = 4;
+    if constexpr (kIsSingle<V>) {
+      a = __builtin_ia32_vfmaddps512_mask(a, b, c, -1, kCurrentRounding);
+    } else {
+      a = __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, kCurrentRounding);
+    }
+  } else if constexpr (sizeof(V) == 32 && kIsSingle<V>) {
+    a = __builtin_ia32_vfmaddps256(a, b, c);
+  } else if constexpr (sizeof(V) == 32) {
+    a = __builtin_ia32_vfmaddpd256(a, b, c);
   } else if constexpr (kIsSingle<V>) {
     asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
   } else {
