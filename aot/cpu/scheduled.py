@@ -12,8 +12,6 @@ from aot.cpu.segments import segments_variant, term_kernels
 from aot.cpu.sliding import Sliding, sliding_windows
 from aot.cpu.target import Target
 from aot.cpu.transposed import transposable_arrays, transposed_variants
-from aot.fuse.address import addressed
-from aot.fuse.stand_ins import StandIns, stand_in_buffers, with_stand_ins
 from aot.ir.control.steps import Control
 from aot.ir.derived import rebound
 from aot.ir.expr import FALSE, TRUE, Expr
@@ -23,6 +21,8 @@ from aot.ir.layout import rotated
 from aot.ir.reduce import SegmentSums
 from aot.ir.sort import KeySort
 from aot.ir.tensor import Buffer, Role
+from aot.passes.address import addressed
+from aot.passes.stand_ins import StandIns, stand_in_buffers, with_stand_ins
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from aot.cpu.schedule.variants import Variant, nest_of
 from aot.cpu.schedule.vectors import Span
 from aot.cpu.sliding import is_private
 from aot.cpu.target import Target
-from aot.fuse.address import with_offsets
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Expr, at_least, load, select
 from aot.ir.index import Index, Indirect, ceil_divide, minimum, product, ravel
@@ -24,6 +23,7 @@ from aot.ir.tensor import Buffer, make_axes, positions
 from aot.loops.builder import Builder
 from aot.loops.placement import Placement
 from aot.loops.statements import Write
+from aot.passes.address import with_offsets
 
 _SEGMENTS_IN_A_TASK = 64
 

@@ -1,6 +1,6 @@
 """Sliding windows a block at a time, so that their two scans never leave the cache.
 
-In a plan, `fuse/windows` leaves scans of blocks and a pointwise kernel that joins them.
+In a plan, `passes/windows` leaves scans of blocks and a pointwise kernel that joins them.
 """
 
 from __future__ import annotations
@@ -15,8 +15,6 @@ from aot.cpu.schedule.axes import Axes
 from aot.cpu.schedule.base import Schedule
 from aot.cpu.schedule.variants import Variant, nest_of
 from aot.cpu.target import Target
-from aot.fuse.address import with_offsets
-from aot.fuse.loops import reindex
 from aot.ir.control.steps import Control
 from aot.ir.expr import FALSE, TRUE, Checked, Expr, Tensor, all_of, at_least, load
 from aot.ir.index import Axis, Index, as_index, axes_of, ceil_divide, maximum, minimum, points_in
@@ -25,6 +23,8 @@ from aot.ir.node import Node, find, substitute, walk
 from aot.ir.reduce import Reduce, Scan
 from aot.ir.tensor import Buffer, Role, temporary
 from aot.loops.builder import Builder
+from aot.passes.address import with_offsets
+from aot.passes.reindex import reindex
 
 # Past this, a block would not stay in the cache, and is worth sharing among threads.
 _LONGEST_BLOCK = 1 << 15

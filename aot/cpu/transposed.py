@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from aot.cpu.schedule.variants import Variant, by_size, reachable
 from aot.cpu.target import Target
-from aot.fuse.address import addressed
 from aot.ir.expr import Load, load, same_index
 from aot.ir.kernel import Kernel, Plan, Step
 from aot.ir.layout import rotated, stride_symbols
 from aot.ir.node import Node, find, rewrite
 from aot.ir.reduce import Contract
 from aot.ir.tensor import Buffer, Role
+from aot.passes.address import addressed
 
 
 def transposable_arrays(plan: Plan) -> frozenset[Buffer]:

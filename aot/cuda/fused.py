@@ -19,14 +19,14 @@ from aot.cuda.schedule.text import parse_schedule
 from aot.cuda.schedule.words import in_words
 from aot.cuda.toolchain.compile import Compiler
 from aot.cuda.tune.candidates import candidates
-from aot.fuse.address import addressed, is_dense
-from aot.fuse.packing import pack_reused_operands
-from aot.fuse.split import split_rows
 from aot.ir.expr import FALSE, TRUE, Apply, Expr, Leeway, all_of, with_leeway
 from aot.ir.index import ZERO, Index, Symbol, axes_of, ceil_divide, maximum, points_in
 from aot.ir.kernel import Kernel, Plan, Store
 from aot.ir.node import Node, rewrite
 from aot.ir.tensor import Buffer
+from aot.passes.address import addressed, is_dense
+from aot.passes.packing import pack_reused_operands
+from aot.passes.split import split_rows
 from aot.store.graphs import graph_digest
 
 # A math function's rare path spills a little.

@@ -16,8 +16,6 @@ from aot.cuda.schedule.base import MAX_WARPS, Schedule
 from aot.cuda.schedule.defaults import Choice
 from aot.cuda.schedule.folds import STEPS_PER_PART, Columns, JointRows
 from aot.cuda.toolchain.compile import Compiler
-from aot.fuse.address import addressed, is_dense
-from aot.fuse.loops import rename
 from aot.fuse.merge import forwarded
 from aot.ir.expr import TRUE, Expr, all_of, at_least, load
 from aot.ir.index import Axis, Index, ceil_divide, place_in, points_in, product
@@ -27,6 +25,8 @@ from aot.ir.node import replace as replace_nodes
 from aot.ir.ops import Op
 from aot.ir.reduce import Fold, Reduce, Scan, elementary
 from aot.ir.tensor import Buffer, temporary
+from aot.passes.address import addressed, is_dense
+from aot.passes.reindex import rename
 
 _SHORTEST_ROW = 33
 # The longest row that each schedule takes.

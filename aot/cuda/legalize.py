@@ -5,7 +5,6 @@ from typing import TypeVar
 
 from aot.cuda import functions
 from aot.cuda.nodes import Assembly, instruction
-from aot.fuse.precision import erf_argument
 from aot.ir.dtypes import DType, signed
 from aot.ir.expr import (
     Apply,
@@ -29,6 +28,7 @@ from aot.ir.node import Node, rewrite
 from aot.ir.ops import Op
 from aot.ir.reduce import Reduce, elementary
 from aot.loops.tiles import Lane, Rarely, Shuffle
+from aot.passes.precision import erf_argument
 
 N = TypeVar("N", bound=Node)
 

@@ -21,11 +21,11 @@ from aot.driver.workers import for_each_op
 from aot.emit.cxx import Unit
 from aot.errors import AuthorError
 from aot.fuse.plan import make_plan
-from aot.fuse.regroup import regrouped
-from aot.fuse.windows.moments import scans_moments
 from aot.ir.kernel import Plan
 from aot.ir.tensor import Program, Returned
 from aot.manifest.model import OpDeclaration, Project
+from aot.passes.regroup import regrouped
+from aot.passes.windows.moments import scans_moments
 from aot.store.cache import Cache, digest, digest_of_modules
 from aot.store.graphs import dump_graph, graph_digest, load_graph
 from aot.trace.functions import import_function, import_object

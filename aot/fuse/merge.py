@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from aot.fuse.hazards import depends, is_safe_in_place
-from aot.fuse.loops import rename
 from aot.fuse.products.sides import product_of
 from aot.ir.control.recurrence import is_one_loop, recurrence_of
 from aot.ir.expr import TRUE, Expr, Load
@@ -12,6 +11,7 @@ from aot.ir.kernel import Kernel, Step
 from aot.ir.node import Node, find, replace, walk
 from aot.ir.reduce import Contract, Fold, Scan
 from aot.ir.tensor import Role
+from aot.passes.reindex import rename
 
 # These keep the search, and the code of any one kernel, linear in the size of the program.
 _LOOK_BACK = 24

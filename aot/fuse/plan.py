@@ -3,24 +3,15 @@
 import itertools
 from collections.abc import Sequence
 
-from aot.fuse.components import with_components_together
 from aot.fuse.control.close import with_loops_closed
 from aot.fuse.control.over_kernels import flattened
-from aot.fuse.division import with_exact_reciprocals
 from aot.fuse.hazards import aliasable_pairs
 from aot.fuse.merge import merge_kernels
-from aot.fuse.pieces import cut_at_seams
-from aot.fuse.precision import relaxed
 from aot.fuse.products.chain import gather_chains
 from aot.fuse.products.codes import without_exact_roundings
 from aot.fuse.products.find import with_contracts
 from aot.fuse.products.masks import with_conditions_on_indices
-from aot.fuse.regroup import regrouped
-from aot.fuse.selections import with_known_selections
-from aot.fuse.sorting.rankings import with_rankings_lowered
 from aot.fuse.stages import unfused_steps
-from aot.fuse.weights import with_weights_folded
-from aot.fuse.windows.find import with_windows_scanned
 from aot.ir.check import check_kernel
 from aot.ir.control.recurrence import recurrence_of
 from aot.ir.control.steps import Assignments
@@ -28,6 +19,15 @@ from aot.ir.index import ZERO
 from aot.ir.kernel import Chain, ExternalCall, Kernel, Plan, Step
 from aot.ir.layout import memory_shape
 from aot.ir.tensor import Buffer, Interface, Program, Role
+from aot.passes.components import with_components_together
+from aot.passes.division import with_exact_reciprocals
+from aot.passes.pieces import cut_at_seams
+from aot.passes.precision import relaxed
+from aot.passes.regroup import regrouped
+from aot.passes.selections import with_known_selections
+from aot.passes.sorting.rankings import with_rankings_lowered
+from aot.passes.weights import with_weights_folded
+from aot.passes.windows.find import with_windows_scanned
 
 # Constant trailing dimensions of up to this many elements are packed with the one before them.
 _SHORT_ROW = 8

@@ -1,8 +1,6 @@
 """One step for each stored tensor, and a home in memory for each."""
 
 from aot.fuse.hazards import is_safe_in_place
-from aot.fuse.inline import Bodies, Inliner, load_from_homes
-from aot.fuse.loops import split_axes, store_kernel
 from aot.fuse.products.find import rounded_products
 from aot.fuse.storage import scatter_depths, stored_tensors
 from aot.ir.control.recurrence import Recurred
@@ -24,6 +22,8 @@ from aot.ir.tensor import (
     positions,
     temporary,
 )
+from aot.passes.inline import Bodies, Inliner, load_from_homes
+from aot.passes.reindex import split_axes, store_kernel
 
 
 def unfused_steps(program: Program) -> list[Step]:

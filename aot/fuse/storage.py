@@ -4,9 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from aot.fuse.components import counts_components
-from aot.fuse.cost import total_cost
-from aot.fuse.inline import Bodies
 from aot.fuse.products.codes import is_dequantized
 from aot.fuse.products.find import picks_from_product
 from aot.ir.control.recurrence import Recurred, Recurrence
@@ -16,6 +13,9 @@ from aot.ir.index import ONE, ZERO, Axis, Index, axes_of, is_short, written_leng
 from aot.ir.node import Node, find, walk
 from aot.ir.reduce import Component, Contract, Fold
 from aot.ir.tensor import Buffer, Computed, Returned, Scattered, inputs_of, make_axes, positions
+from aot.passes.components import counts_components
+from aot.passes.cost import total_cost
+from aot.passes.inline import Bodies
 
 # What a trip through memory costs, in the units of `cost`.
 _ROUND_TRIP = 48

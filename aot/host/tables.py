@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from aot.cpu.transposed import transposable_arrays
 from aot.emit import cxx
 from aot.errors import AuthorError
-from aot.fuse.separable import separable_sizes
 from aot.host.constants import Constants
 from aot.host.model import CompiledVariant
 from aot.host.refusals import bad_indices, needs
@@ -23,6 +22,7 @@ from aot.ir.weights import Weight
 from aot.manifest.forms import LEADING_EXTENTS, LEADING_RANK, broadcast_dimensions, given_extent
 from aot.manifest.model import Dimension
 from aot.manifest.targets import CPU_TIERS
+from aot.passes.separable import separable_sizes
 from aot.trace.model import Returns, Variant
 from aot.trace.sizes.conditions import any_of
 

@@ -161,7 +161,7 @@ class Round(Expr):
 
 
 class OptionalRound(Round):
-    """One that eager makes between two ops. `fuse/precision.py` keeps it or drops it."""
+    """One that eager makes between two ops. `passes/precision.py` keeps it or drops it."""
 
     @classmethod
     def build(cls, *fields: Any) -> Node:
@@ -184,7 +184,7 @@ class Leeway(Enum):
 class Apply(Expr):
     op: Op
     operands: tuple[Expr, ...]
-    # `fuse/precision.py` grants it, wherever it changes any bits.
+    # `passes/precision.py` grants it, wherever it changes any bits.
     leeway: Leeway = Leeway.NONE
 
     @classmethod

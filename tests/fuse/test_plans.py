@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 import aot
 from aot.errors import Origin
-from aot.fuse.address import addressed
 from aot.fuse.plan import make_plan
 from aot.ir.dtypes import DType
 from aot.ir.expr import Apply, NonNegative
@@ -18,6 +17,7 @@ from aot.ir.ops import Op
 from aot.ir.reduce import Reduce, arg_extremum
 from aot.loops.memory import share_slots
 from aot.manifest.load import parse_op
+from aot.passes.address import addressed
 from aot.trace.ops import trace_op
 
 MATRIX, VECTOR = "float32[M, N]", "float32[N]"

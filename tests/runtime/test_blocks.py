@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from aot.fuse.plan import make_plan
-from aot.fuse.separable import separable_sizes
+from aot.passes.separable import separable_sizes
 from tests.conformance.judge import best_tier
 from tests.harness import build, op
 from tests.trace.tracing import trace

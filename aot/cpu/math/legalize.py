@@ -8,8 +8,6 @@ from aot.cpu.math import convert
 from aot.cpu.math.floats import extremum
 from aot.cpu.math.functions import Functions, Range
 from aot.cpu.target import Target
-from aot.fuse.division import times_reciprocal
-from aot.fuse.precision import erf_argument
 from aot.ir import expr
 from aot.ir.dtypes import DType, Kind
 from aot.ir.expr import Apply, Cast, Const, Expr, Leeway, Round, select
@@ -18,6 +16,8 @@ from aot.ir.kernel import Kernel
 from aot.ir.node import Node, find, walk
 from aot.ir.ops import MATH_FUNCTIONS, Op
 from aot.ir.reduce import Component, Reduce, arg_extremum, elementary
+from aot.passes.division import times_reciprocal
+from aot.passes.precision import erf_argument
 
 N = TypeVar("N", bound=Node)
 

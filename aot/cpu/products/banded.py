@@ -19,7 +19,6 @@ from aot.cpu.products.units import Unit, unit_for
 from aot.cpu.schedule.axes import Axes
 from aot.cpu.schedule.variants import nest_of
 from aot.cpu.schedule.vectors import Span
-from aot.fuse.inline import only_where
 from aot.ir.expr import Expr, all_of, at_least, load
 from aot.ir.index import (
     ONE,
@@ -40,6 +39,7 @@ from aot.ir.kernel import Kernel, filling
 from aot.ir.node import find, substitute
 from aot.ir.printer import index_text
 from aot.loops.builder import Builder
+from aot.passes.inline import only_where
 
 # The places in a band, and how far past its outputs a window may reach along a row.
 _BAND, _MOST_HALO = 576, 64

@@ -18,8 +18,6 @@ from aot.cpu.schedule.base import THREADS, Schedule
 from aot.cpu.schedule.variants import nest_of
 from aot.cpu.schedule.vectors import Span, Width
 from aot.cpu.target import Target
-from aot.fuse.address import with_offsets
-from aot.fuse.loops import merge_axes, reindex, split_axes
 from aot.fuse.products.chain import offset_in_row
 from aot.fuse.products.sides import product_of
 from aot.ir.expr import Checked, Load, Tensor, all_of, at_least, load
@@ -43,6 +41,8 @@ from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, temporary
 from aot.loops.builder import Builder
 from aot.loops.statements import Break
 from aot.loops.tiles import Cursor, Scratch
+from aot.passes.address import with_offsets
+from aot.passes.reindex import merge_axes, reindex, split_axes
 
 # A product writes whole tiles, which may end so many columns late.
 _SPARE_COLUMNS = 32

@@ -13,7 +13,6 @@ from aot.cpu.schedule.axes import unroll_short_axes
 from aot.cpu.schedule.variants import minor, nest_of
 from aot.cpu.schedule.vectors import Width
 from aot.cpu.target import Target
-from aot.fuse.loops import merge_axes
 from aot.fuse.products.sides import narrowed
 from aot.ir.dtypes import DType, unsigned
 from aot.ir.expr import TRUE, at_least, bitcast, cast, const, joined
@@ -24,6 +23,7 @@ from aot.ir.ops import Op
 from aot.loops.builder import Builder
 from aot.loops.statements import Write
 from aot.loops.tiles import Scratch, reinterpreted
+from aot.passes.reindex import merge_axes
 
 _STREAMS = 16
 

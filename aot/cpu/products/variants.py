@@ -14,14 +14,14 @@ from aot.cpu.products.small_images import SmallImages
 from aot.cpu.products.units import unit_for
 from aot.cpu.schedule.variants import Variant, nest_of, reachable
 from aot.cpu.target import Target
-from aot.fuse.address import addressed
-from aot.fuse.cost import total_cost
 from aot.fuse.products.sides import Product, product_of
 from aot.ir.expr import FALSE, TRUE, Expr, at_least
 from aot.ir.index import points_in
 from aot.ir.kernel import Chain, Kernel, Plan
 from aot.ir.node import find, walk
 from aot.ir.reduce import Contract
+from aot.passes.address import addressed
+from aot.passes.cost import total_cost
 
 # With fewer terms, transposing the results would cost more than packing the weights.
 _DEEP = 128

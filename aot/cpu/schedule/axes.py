@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from aot.cpu.nodes import MOST_STRIDE, is_shuffled
 from aot.cpu.schedule.vectors import Width
 from aot.cpu.target import Target
-from aot.fuse.cost import total_cost
-from aot.fuse.loops import unroll_axis
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Expr, Load
 from aot.ir.index import ONE, ZERO, Axis, Indirect
 from aot.ir.kernel import Kernel, Store
 from aot.ir.node import find, walk
 from aot.ir.reduce import Scan, SerialProduct
+from aot.passes.cost import total_cost
+from aot.passes.reindex import unroll_axis
 
 # Rows up to this long would leave too many lanes idle.
 SHORT_ROW = 12

@@ -1,12 +1,12 @@
 """Several rows in one step, so that they share their loads and their latencies overlap."""
 
 from aot.cpu.schedule.axes import Axes
-from aot.fuse.cost import total_cost
 from aot.ir.expr import TRUE, Expr, at_least
 from aot.ir.index import Axis, axes_of, ceil_divide, minimum, points_in
 from aot.ir.kernel import Kernel
 from aot.ir.node import find, substitute, walk
 from aot.ir.reduce import Scan
+from aot.passes.cost import total_cost
 
 ROWS_IN_A_STEP = 4
 # A row up to this long waits more on each of its reductions than on its elements.

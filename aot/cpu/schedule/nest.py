@@ -12,7 +12,6 @@ from aot.cpu.schedule.base import Schedule
 from aot.cpu.schedule.folds import merging
 from aot.cpu.schedule.stretches import straighten_loads
 from aot.cpu.schedule.vectors import Trip, Width
-from aot.fuse.cost import total_cost
 from aot.ir.expr import TRUE, Load, all_of, at_least
 from aot.ir.index import ONE, Index, points_in
 from aot.ir.kernel import Kernel, Store
@@ -23,6 +22,7 @@ from aot.loops.builder import Builder
 from aot.loops.placement import Placement
 from aot.loops.statements import Write
 from aot.loops.tiles import Lane, Scratch, memory_of
+from aot.passes.cost import total_cost
 
 _ROWS_AHEAD = 4
 

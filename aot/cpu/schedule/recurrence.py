@@ -12,7 +12,6 @@ from aot.cpu.schedule.axes import Axes
 from aot.cpu.schedule.nest import Nest
 from aot.cpu.schedule.vectors import Span, Trip, Width, vector_loop
 from aot.cpu.target import Target
-from aot.fuse.cost import total_cost
 from aot.ir.control.recurrence import Recurrence
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Apply, Expr, Load, at_least, load
@@ -26,6 +25,7 @@ from aot.loops.placement import Placement
 from aot.loops.recurrence import Steps
 from aot.loops.statements import Break, Write
 from aot.loops.tiles import Lane, Scratch, memory_of, rarely
+from aot.passes.cost import total_cost
 
 # Steps between two looks for an interrupt, and those that share a transposed tile.
 _STEPS_AT_A_TIME, _STEPS_IN_A_TILE = 1024, 64

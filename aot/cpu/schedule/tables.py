@@ -3,14 +3,14 @@
 Computed once into tables, they cost each row a load.
 """
 
-from aot.fuse.cost import total_cost
-from aot.fuse.packing import FEWEST_REUSES, Packed
 from aot.ir.expr import Checked, Expr, Load, at_least, load
 from aot.ir.index import Axis, Indirect, place_in, points_in
 from aot.ir.kernel import Kernel, Store, filling
 from aot.ir.node import Node, find, replace, walk
 from aot.ir.reduce import Fold
 from aot.ir.tensor import temporary
+from aot.passes.cost import total_cost
+from aot.passes.packing import FEWEST_REUSES, Packed
 
 # A value that costs no more is as quickly computed as loaded.
 _CHEAP = 8

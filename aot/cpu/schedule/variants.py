@@ -28,10 +28,6 @@ from aot.cpu.schedule.stretches import is_gathered
 from aot.cpu.schedule.tables import tabulate_columns
 from aot.cpu.schedule.windows import Windows
 from aot.cpu.target import Target
-from aot.fuse.address import addressed, is_dense
-from aot.fuse.cost import total_cost
-from aot.fuse.packing import pack_reused_operands
-from aot.fuse.split import split_rows
 from aot.ir.control.recurrence import recurrence_of
 from aot.ir.expr import FALSE, TRUE, Expr, at_least
 from aot.ir.index import (
@@ -45,6 +41,10 @@ from aot.ir.index import (
 )
 from aot.ir.kernel import Kernel, Plan
 from aot.ir.node import walk
+from aot.passes.address import addressed, is_dense
+from aot.passes.cost import total_cost
+from aot.passes.packing import pack_reused_operands
+from aot.passes.split import split_rows
 
 # Enough for several threads, with a row in each lane.
 _MANY_SCANNED_ROWS = 8 * SCANNED_COLUMNS

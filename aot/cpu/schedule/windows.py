@@ -15,8 +15,6 @@ from aot.cpu.schedule.base import Schedule
 from aot.cpu.schedule.nest import hoist
 from aot.cpu.schedule.vectors import Span, Width, vector_loop
 from aot.cpu.target import Target
-from aot.fuse.address import in_leading_parts, with_offsets
-from aot.fuse.cost import total_cost
 from aot.ir.dtypes import DType
 from aot.ir.expr import (
     TRUE,
@@ -56,6 +54,8 @@ from aot.loops.builder import Builder
 from aot.loops.placement import Placement
 from aot.loops.statements import Write
 from aot.loops.tiles import Lane, Scratch, memory_of
+from aot.passes.address import in_leading_parts, with_offsets
+from aot.passes.cost import total_cost
 
 # The longest row of the input. Past it, masks at the ends cost less than the copy.
 _LONGEST_ROW = 128

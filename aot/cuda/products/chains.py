@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from aot.cuda.products.formats import Format, Precision, format_for
 from aot.cuda.products.matmul import Axes, Matmul, Sum, matmul_of
 from aot.cuda.schedule.online import follows_peak, in_fewer_passes
-from aot.fuse.loops import reindex
 from aot.fuse.products.chain import offset_in_row
 from aot.ir.dtypes import DType, signed
 from aot.ir.expr import (
@@ -37,6 +36,7 @@ from aot.ir.node import replace as replace_nodes
 from aot.ir.ops import Op
 from aot.ir.reduce import Contract, Fold, Reduce, Scan, elementary, is_elementary
 from aot.ir.tensor import make_axes
+from aot.passes.reindex import reindex
 
 # What each `Sum` of an attention stands for. The sums of `Attention.weights` follow the last.
 SCORE, EXPONENTIAL, PEAK, FIRST_TOTAL = range(4)

@@ -15,11 +15,11 @@ from aot.cuda.products.prepare import Preparation, prepared
 from aot.cuda.products.schedule import PARTS, STEPS, Dot, TileSchedule
 from aot.cuda.routes import Dispatch, Route, Wanted
 from aot.cuda.toolchain.compile import Compiler, TooLargeError
-from aot.fuse.address import addressed
 from aot.ir.expr import FALSE, TRUE, Expr, all_of, at_least
 from aot.ir.index import Index, Symbol, as_index, ceil_divide, maximum, minimum, points_in
 from aot.ir.kernel import Kernel, Plan
 from aot.ir.tensor import Buffer
+from aot.passes.address import addressed
 
 # The fewest steps that are worth a block of their own, and the most parts of a split fold.
 _FEWEST_STEPS, _MOST_PARTS = 4, 64

@@ -25,8 +25,6 @@ from aot.cuda.schedule.base import Schedule
 from aot.cuda.schedule.folds import Columns
 from aot.cuda.schedule.pointwise import Flat, Tiles
 from aot.cuda.schedule.vectors import factors_to_prove
-from aot.fuse.address import addressed, is_dense, with_flat_indices
-from aot.fuse.loops import rename
 from aot.ir.expr import FALSE, TRUE, Expr, all_of, at_least, load
 from aot.ir.index import Axis, Index, Symbol, as_index, ceil_divide, place_in
 from aot.ir.kernel import Kernel, Plan, Store, filling
@@ -35,6 +33,8 @@ from aot.ir.node import replace as replace_nodes
 from aot.ir.ops import Op
 from aot.ir.reduce import Reduce, elementary
 from aot.ir.tensor import Buffer, temporary
+from aot.passes.address import addressed, is_dense, with_flat_indices
+from aot.passes.reindex import rename
 
 N = TypeVar("N", bound=Node)
 

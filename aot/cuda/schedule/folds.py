@@ -33,7 +33,7 @@ class Folding(Schedule):
     resident: bool = False
     # Vectors start at the first aligned element, and the elements at both ends go one by one.
     peeled: bool = False
-    # Several blocks share each inner domain, as `fuse/split.py` rewrites it.
+    # Several blocks share each inner domain, as `passes/split.py` rewrites it.
     split: bool = False
     # Unrolled indices and predicates include a zero that the assembler cannot fold.
     magic_zero: bool = False

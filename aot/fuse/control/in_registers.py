@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from aot.fuse.inline import Bodies
 from aot.ir.control.loop import Carried, Loop, LoopResult, broadcast_load
 from aot.ir.control.recurrence import Carry, During, Final, Recurred, Recurrence
 from aot.ir.expr import FALSE, TRUE, Expr, Load, Tensor, joined, load, select
@@ -20,6 +19,7 @@ from aot.ir.node import Node, find, postorder
 from aot.ir.ops import Op
 from aot.ir.reduce import Component
 from aot.ir.tensor import Computed, inputs_of, make_axes, positions, temporary
+from aot.passes.inline import Bodies
 
 # A dimension of the state up to this long may be written out, and so may a sum of as many terms.
 _LONGEST_WRITTEN_OUT = 16

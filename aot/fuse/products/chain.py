@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence, Set
 
 from aot.fuse.hazards import depends
-from aot.fuse.loops import reindex
 from aot.fuse.products.sides import product_of
 from aot.ir.control.recurrence import recurrence_of
 from aot.ir.control.steps import Control
@@ -23,6 +22,7 @@ from aot.ir.kernel import Chain, Kernel, Step, Store
 from aot.ir.node import find
 from aot.ir.reduce import Contract
 from aot.ir.tensor import Buffer, Role, make_axes
+from aot.passes.reindex import reindex
 
 _MOST_KERNELS = 8
 _WIDEST_LAYER = 4096

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from aot.fuse.inline import Bodies
 from aot.fuse.products.sides import Side, widest
 from aot.ir.dtypes import DType
 from aot.ir.expr import Expr, Load, Round, Tensor
@@ -13,6 +12,7 @@ from aot.ir.node import Node, find, postorder, walk
 from aot.ir.node import replace as replace_nodes
 from aot.ir.reduce import Component, Contract, Reduce
 from aot.ir.tensor import Computed, Program, inputs_of, sources_of
+from aot.passes.inline import Bodies
 
 # With no more terms, or no more rows or columns, loops that are written out do better.
 _FEW_TERMS, _FEW_ROWS = 8, 3

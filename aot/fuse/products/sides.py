@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from aot.fuse.loops import reindex
 from aot.ir.dtypes import DType
 from aot.ir.expr import Apply, Cast, Const, Expr, Load, Round, cast, fused_factors
 from aot.ir.index import Axis, Index, as_index
@@ -13,6 +12,7 @@ from aot.ir.kernel import Kernel
 from aot.ir.node import Node, find, substitute, walk
 from aot.ir.ops import Op
 from aot.ir.reduce import Contract, Reduce, is_elementary
+from aot.passes.reindex import reindex
 
 Side = frozenset[Node]
 

@@ -1,7 +1,7 @@
 """Eager's roundings to 16 bits.
 
 Narrow floats compute in float32, and each op's result is rounded. A rounding is optional unless the
-author asks for it or returns the value; `fuse/precision.py` drops those that it shows harmless.
+author asks for it or returns the value; `passes/precision.py` drops those that it shows harmless.
 """
 
 from collections.abc import Iterable, Sequence

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from aot.fuse.loops import reindex
 from aot.ir.expr import TRUE, Expr, at_least, load, select
 from aot.ir.index import (
     Axis,
@@ -20,6 +19,7 @@ from aot.ir.node import find, replace, substitute
 from aot.ir.ops import Op
 from aot.ir.reduce import Fold, Reduce, Scan, SerialProduct, Values, elementary
 from aot.ir.tensor import Buffer, temporary
+from aot.passes.reindex import reindex
 
 
 def split_rows(kernel: Kernel, chunk: Index, tag: str) -> tuple[list[Kernel], list[Buffer]]:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from aot.fuse.loops import merge_axes, split_axes
 from aot.ir.expr import Expr, Load, Tensor, all_of, load, same_index
 from aot.ir.index import Index, product, ravel, row_major_strides
 from aot.ir.kernel import Kernel, Plan, Store
 from aot.ir.layout import memory_shape, stride_symbols, strided_offset
 from aot.ir.node import Node, rewrite, substitute
 from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer
+from aot.passes.reindex import merge_axes, split_axes
 
 N = TypeVar("N", bound=Node)
 

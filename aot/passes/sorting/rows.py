@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from aot.fuse.sorting.keys import Keys, low_word, paired, sortable
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Const, Expr, Tensor, apply, at_least, cast, index_value, load, select
 from aot.ir.index import ONE, ZERO, Index, Indirect, as_index, minimum
@@ -13,6 +12,7 @@ from aot.ir.ops import Op
 from aot.ir.reduce import Reduce, elementary
 from aot.ir.sort import KeySort
 from aot.ir.tensor import Call, Computed, Returned, compute, make_axes, positions
+from aot.passes.sorting.keys import Keys, low_word, paired, sortable
 
 Position = tuple[Index, ...]
 # The value at a position, which only has to be right where a mask holds.

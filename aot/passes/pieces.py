@@ -1,10 +1,10 @@
 """Cutting a loop where a condition on its axis changes, as at the seam of a `cat`."""
 
-from aot.fuse.loops import rename, replace_axis
 from aot.ir.expr import NonNegative
 from aot.ir.index import ONE, ZERO, Axis, Index, Indirect, Quotient, axes_of, is_nonnegative
 from aot.ir.kernel import Kernel
 from aot.ir.node import find
+from aot.passes.reindex import rename, replace_axis
 
 _MOST_PIECES = 8
 # A piece known to be thinner than this is a border, which a mask handles better than a loop.

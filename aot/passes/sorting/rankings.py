@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from aot.fuse.sorting.keys import Keys
-from aot.fuse.sorting.rows import Found, Position, Ranker, Rows
 from aot.ir.expr import Const, Expr, Tensor, load
 from aot.ir.node import Node
 from aot.ir.sort import Ranking
 from aot.ir.tensor import Call, Computed, Program, Returned, compute
+from aot.passes.sorting.keys import Keys
+from aot.passes.sorting.rows import Found, Position, Ranker, Rows
 
 _VALUES, _PLACES = range(2)
 

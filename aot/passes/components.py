@@ -1,11 +1,11 @@
 """Sums of short vectors, such as forces or colours: their components share one loop."""
 
-from aot.fuse.loops import rename, unroll_axis
 from aot.ir.expr import Load
 from aot.ir.index import Axis, Indirect
 from aot.ir.kernel import Kernel
 from aot.ir.node import find
 from aot.ir.reduce import Contract
+from aot.passes.reindex import rename, unroll_axis
 
 _MOST_COMPONENTS = 4
 

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from aot.fuse.inline import Bodies
-from aot.fuse.windows import moments
-from aot.fuse.windows.blocks import Position, Tensors, Window, reduced, tensors_of
 from aot.ir.expr import Checked, Expr, Load, Tensor, at_least, index_value, load, select
 from aot.ir.index import ONE, ZERO, Axis, Index, as_index, is_nonnegative, points_in
 from aot.ir.node import Node, find, substitute, walk
 from aot.ir.ops import Op
 from aot.ir.reduce import Component, Reduce, Values, arg_extremum, is_elementary
 from aot.ir.tensor import Computed, Program, inputs_of, positions
+from aot.passes.inline import Bodies
+from aot.passes.windows import moments
+from aot.passes.windows.blocks import Position, Tensors, Window, reduced, tensors_of
 
 
 def with_windows_scanned(program: Program, takes_moments: bool) -> Program:
