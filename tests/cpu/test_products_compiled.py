@@ -1,6 +1,8 @@
 """Compiled products, at sizes from 0 to past their tiles and blocks, and on strided views."""
 
 import itertools
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -112,3 +114,14 @@ def test_layers_that_read_their_own_slices_of_a_cache_share_their_code():
     assert len(six) <= len(two) + 4
     x, cache = torch.randn(2, 20, 16), torch.randn(6, 2, 9, 16) / 4
     torch.testing.assert_close(built.module.six(x, cache), layers(6)["function"](x, cache))
+
+
+@pytest.mark.skipif(BEST == "baseline", reason="needs multiply-adds")
+def test_gcc_adds_to_a_tiles_sums_where_they_are():
+    """A form that overwrites a factor takes two moves for each term, and twice the time."""
+    function, args = PRODUCTS["matmul"][0], {"a": "float32[24, 200]", "b": "float32[200, 128]"}
+    package = build({"matmul": op(function, args)}, cpu=(BEST,), compiler="g++").module
+    assert_like_eager("matmul", package.matmul, function, arrays(args, {}))
+    (library,) = Path(package.__file__).parent.glob("lib/*.so")
+    code = subprocess.check_output(["objdump", "--disassemble", library], text=True)
+    assert code.count("vfmadd231ps") > code.count("vfmadd213ps")
