@@ -8,6 +8,7 @@ import traceback
 from dataclasses import dataclass, replace
 from unittest import mock
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -103,6 +104,9 @@ def moved_to(device, traced, kernel):
         for name, x in arguments.items():
             if torch.is_tensor(x) and traced.declaration.args[name].written:
                 x.copy_(moved[name])
+        if isinstance(results, np.ndarray):  # from an op that takes no array
+            dtype = getattr(torch, results.dtype.name)
+            return torch.from_numpy(results.view(f"i{results.itemsize}")).view(dtype)
         return results.cpu() if torch.is_tensor(results) else [x.cpu() for x in results or ()]
 
     return call
