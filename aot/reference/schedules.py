@@ -144,8 +144,9 @@ def _changed(schedule: Schedule, start: Mapping[str, int]) -> Iterator[Iterator[
     short = {name: min(size, 3) if name in free else size for name, size in start.items()}
     # A threshold may bound a product, whose other sizes are then 3.
     past = {n // 3**others + 37 for n in thresholds if n > 64 for others in range(len(free))}
-    # A divisor is the length of a part, of which it takes two.
-    past |= {2 * (x.divisor.constant or 0) + 37 for x in find(Quotient, condition)}
+    # A condition may ask for just one part of a divisor's length, or for two.
+    divisors = (n for x in find(Quotient, condition) for _, n in x.divisor.terms if n > 64)
+    past |= {size for n in divisors for size in (n + 1, 2 * n + 37)}
     values = sorted(
         {*_PLAIN_SIZES, *past, *(n + step for n in thresholds for step in (-1, 0) if 1 < n <= 64)}
     )

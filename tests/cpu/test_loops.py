@@ -124,7 +124,8 @@ SIZES = [
 
 
 # `portable16` stands in for AVX-512 where that cannot run, and is slow to compile.
-TIERS = [x for x in RUNNABLE if x != "portable16" or "avx512" not in RUNNABLE]
+SLOW = {"baseline", "portable16"} if "avx512" in RUNNABLE else {"baseline"}
+TIERS = [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in RUNNABLE]
 
 
 @pytest.fixture(scope="module", params=TIERS)

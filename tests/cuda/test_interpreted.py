@@ -63,9 +63,11 @@ def one_of_each_kind(step, call):
     return list(routes.values())[: 3 if isinstance(next(iter(routes), None), Pairwise) else None]
 
 
+@pytest.mark.parametrize("which", ["second", pytest.param("others", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_every_kind_of_route_gives_eagers_answer(name):
-    for sizes in PROGRAMS[name].sizes:
+def test_every_kind_of_route_gives_eagers_answer(name, which):
+    second = PROGRAMS[name].sizes[:2][-1]
+    for sizes in (x for x in PROGRAMS[name].sizes if (x is second) == (which == "second")):
         trial = PROGRAMS[name].at(sizes)
         choices = [one_of_each_kind(step, trial.call()) for step in trial.steps]
         for turn in range(max(map(len, choices), default=1)):
@@ -73,7 +75,7 @@ def test_every_kind_of_route_gives_eagers_answer(name):
             problem = trial.mismatch(routes, interpreter.start)
             assert problem is None, (sizes, [route.schedule for route in routes])
             blocks = sum(blocks_of(route, trial.call()) for route in routes)
-            if sizes is PROGRAMS[name].sizes[:2][-1] and blocks <= MOST_CHECKED_BLOCKS:
+            if sizes is second and blocks <= MOST_CHECKED_BLOCKS:
                 assert trial.mismatch(routes, None) is None, [route.schedule for route in routes]
 
 

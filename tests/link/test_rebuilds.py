@@ -60,7 +60,7 @@ def test_adding_an_extern_recompiles_no_other_op(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Compiler, "compile", noting_keys)
     ops = {"f": op(lambda x: x * 2, {"x": "float32[N]"})}
-    build(ops)
+    build(ops, compiler="g++")  # zig would first spend a minute on its C++ library
     ops["g"] = op(lambda x: nothing(x), {"x": "float32[N]"})
-    build(ops, externs=[Extern("rebuilds::nothing", "nothing", (source,))])
+    build(ops, externs=[Extern("rebuilds::nothing", "nothing", (source,))], compiler="g++")
     assert len(keys) == 2 and keys[0] == keys[1]
