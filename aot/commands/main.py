@@ -1,6 +1,7 @@
 """Compiles plain PyTorch functions into a wheel of CPU and GPU kernels."""
 
 import argparse
+import gc
 from collections.abc import Sequence
 
 from aot import __version__
@@ -9,6 +10,8 @@ from aot.commands.common import reporting_mistakes
 from aot.commands.workspace import workspace
 
 _COMMANDS = (init, check, build, verify, tune, explain, inspect, bench)
+# At Python's default, an eighth of a build goes to walking torch's objects in search of garbage.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -21,5 +24,6 @@ def main(words: Sequence[str] | None = None) -> int:
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     arguments = parser.parse_args(words)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     with reporting_mistakes(), workspace():
         return int(arguments.run(arguments))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from aot.cpu.emit.selects import must_hide
 from aot.cpu.emit.types import element_type, literal, vector_type
 from aot.cpu.nodes import VECTOR, FirstLanes, Native, PairProducts
 from aot.emit.scope import Scope
@@ -212,7 +213,7 @@ class Values:
             self.emit(node.rare)
             for point in every:
                 name, condition, rare = (self.name(x, point) for x in (node, *node.fields[1:3]))
-                self.out.line(f"{name} = select({condition}, {rare}, {name});")
+                self.out.line(f"{name} = select({condition}, opaque({rare}), opaque({name}));")
 
     def _text(self, node: Expr, point: Point) -> str:
         kind = vector_type(node.dtype)
@@ -275,6 +276,10 @@ class Values:
 
 
 def _application(node: expr.Apply, operands: Sequence[str]) -> str:
+    if node.op is Op.SELECT:
+        arms = zip(node.operands[1:], operands[1:], strict=True)
+        texts = (f"opaque({text})" if must_hide(x, node.operands[0]) else text for x, text in arms)
+        operands = [operands[0], *texts]
     op, arguments = node.op, ", ".join(operands)
     if op in MATH_FUNCTIONS or (op is Op.REM and node.dtype.is_float):
         name = _LIBM_NAMES.get(op, str(op))

@@ -66,6 +66,21 @@ AOT_INLINE V pinned(V x) {
   return x;
 }
 
+// The value, with no sign of how it was made. emit/selects.py says why Clang needs this.
+template <class V>
+AOT_INLINE V opaque(V x) {
+#if defined(__clang__) && defined(__AVX512F__)
+  if constexpr (sizeof(V) > kRegisterBytes) {
+    x = join(opaque(half<0>(x)), opaque(half<1>(x)));
+  } else if constexpr (kFillsRegisters<V>) {
+    asm("" : "+v"(x));
+  } else if constexpr (kLanes<V> > 1) {
+    x = half<0>(opaque(join(x, x)));
+  }
+#endif
+  return x;
+}
+
 // One bit for each lane that is on.
 template <class M>
 AOT_INLINE uint64_t lane_bits(M mask) {

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from aot.cpu.nodes import Native
 from aot.cpu.target import Target
 from aot.ir.dtypes import DType, signed, unsigned
 from aot.ir.expr import FALSE, Const, Expr, ExprLike, apply, bitcast, cast, const, select
@@ -52,8 +51,7 @@ class Floats:
         return self.of_bits(self.bits(size) | self.bits(sign) & self.sign)
 
     def copysign(self, x: Expr, sign: Expr) -> Expr:
-        # On AVX-512, Clang swaps this bit select's operands if it merges a `where` into it.
-        return Native(x.dtype, "pinned", (self.signed_like(self.abs(x), sign),))
+        return self.signed_like(self.abs(x), sign)
 
     def is_unusual(self, x: Expr, low: float, high: float) -> Expr:
         """Whether x is NaN or outside [low, high), which are positive, in one comparison."""
