@@ -18,11 +18,14 @@ constexpr int kMaxDynamicSharedBytes = 8;
 constexpr unsigned kPlainSharedBytes = 48 << 10;
 // From this capability on, the cubins of the author's kernels run on no other.
 constexpr int kFirstSpecific = 90;
+// An older driver cannot put a launch that starts early into a graph.
+constexpr int kCapturesEarlyStarts = 12030;
 constexpr Grid kMaxGrid = {INT32_MAX, 65535, 65535};
 
 struct Function {
   void* handle;
   unsigned shared_bytes;
+  bool may_start_early;
   bool lacks_cubin;  // the driver rejected it
 };
 
@@ -182,6 +185,7 @@ void* load_module(const Kernel& kernel, Function& slot) {
     return load_module(kernel, slot);
   }
   slot.shared_bytes = image.shared_bytes;
+  slot.may_start_early = image.may_start_early && driver().version >= kCapturesEarlyStarts;
   return check(result, "load", kernel.name) ? module : nullptr;
 }
 
@@ -268,8 +272,7 @@ bool launch(const Kernel& kernel, Grid grid, uint64_t* arguments, int count, voi
     Command command;
     uint64_t words[kMaxArguments];
   } whole;
-  // An older GPU always waits for the kernel ahead.
-  const bool may_start_early = kernel.may_start_early && current->capability >= 90;
+  const bool may_start_early = function->may_start_early && !getenv("NO_PDL");
   whole.command = {{&kernel, function->handle, kernel.threads, function->shared_bytes, count,
                     kernel.is_cooperative, may_start_early},
                    {word(grid.x), word(grid.y), word(grid.z)}};

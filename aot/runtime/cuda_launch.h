@@ -16,6 +16,7 @@ struct Image {
   const Archive* archive;  // null if the kernel was not built for this target
   size_t offset;
   unsigned shared_bytes;
+  bool may_start_early;  // before the kernel ahead of it has ended
 };
 
 // A tensor descriptor among a kernel's parameters. Its arguments are the array's address, and then
@@ -30,9 +31,8 @@ struct Kernel {
   const char* name;
   int position;  // in the catalog
   unsigned threads;
-  bool is_specific;      // its cubin runs on its target's very capability, and no later one
-  bool is_cooperative;   // all its blocks must run at once
-  bool may_start_early;  // before the kernel ahead of it has ended
+  bool is_specific;     // its cubin runs on its target's very capability, and no later one
+  bool is_cooperative;  // all its blocks must run at once
   const TensorMap* maps;
   int map_count;
   const Image*

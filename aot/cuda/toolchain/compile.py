@@ -18,7 +18,7 @@ from typing import Any, Protocol, TypeVar
 from unittest import mock
 
 from aot.cuda.model import Resources
-from aot.cuda.toolchain import fences
+from aot.cuda.toolchain import early_start, fences
 from aot.cuda.toolchain.doubles import with_doubles_paired
 from aot.cuda.toolchain.negations import has_risky_negation
 from aot.errors import AuthorError
@@ -112,7 +112,7 @@ class Compiled:
     # By architecture, with the PTX as one more.
     images: Mapping[str, bytes]
     resources: Mapping[str, Resources]
-    # Triton's launch_cooperative_grid and launch_pdl.
+    # Triton's launch_cooperative_grid and launch_pdl. The second is for cubins from sm_90 on.
     is_cooperative: bool = False
     may_start_early: bool = False
     # For each tensor descriptor among its parameters. Empty where those became pointers.
@@ -193,9 +193,11 @@ class Compiler:
 def _assembled(ptx: _Ptx, target: str, cache: Cache) -> tuple[bytes, int, int]:
     flags = [f"--gpu-name={target}{'a' * ptx.is_specific}"]
     flags += [f"--fmad={str(ptx.may_contract).lower()}", *ptx.assembler_options]
-    key = digest(ptx.text, str(assembler_for(target).version), *flags)
+    is_ours_to_overlap = capability(target) >= early_start.FIRST_CAPABILITY and not ptx.is_authored
+    text = early_start.with_early_start(ptx.text) if is_ours_to_overlap else ptx.text
+    key = digest(text, str(assembler_for(target).version), *flags)
     try:
-        return cached(cache, key, lambda: assemble(ptx.text, assembler_for(target), flags))
+        return cached(cache, key, lambda: assemble(text, assembler_for(target), flags))
     except RuntimeError as error:
         if not ptx.is_authored:
             raise
@@ -297,7 +299,7 @@ def _run_stages(given: TritonInput, target: Any, fenced: fences.Choice | None) -
         is_authored=given.is_authored,
         assembler_options=tuple(str(given.options.get("ptx_options") or "").split()),
         is_cooperative=options.launch_cooperative_grid,
-        may_start_early=options.launch_pdl,
+        may_start_early=options.launch_pdl or not given.is_authored,
         maps=tuple(_map_formats(given, found.get("tensordesc_meta") or ())),
         scratch_bytes=found["global_scratch_size"],
     )

@@ -4,6 +4,7 @@ import lzma
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from aot.cuda.toolchain import early_start
 from aot.cuda.toolchain.compile import (
     DRIVER_RELEASES,
     PTX,
@@ -79,13 +80,9 @@ def catalog(
                 out.line(f'"{"".join(_ESCAPES[b] for b in stream[start : start + _LINE_BYTES])}"')
             out.line(f", {len(stream)}, {len(data)}")
     for at, (symbol, kernel) in enumerate(kernels.items()):
-        found = (places.get((symbol, target)) for target in targets)
-        images = (
-            f"{{&archive{x[0]}, {x[1]}, {kernel.shared_bytes}}}" if x else "{}" for x in found
-        )
+        images = (_image(kernel, target, places.get((symbol, target))) for target in targets)
         out.line(f"static const Image images{at}[] = {{{', '.join(images)}}};")
-        flags = kernel.is_specific, kernel.is_cooperative, kernel.may_start_early
-        listed = ", ".join(str(int(flag)) for flag in flags)
+        listed = f"{kernel.is_specific:d}, {kernel.is_cooperative:d}"
         maps = f"maps{at}, {len(kernel.maps)}" if kernel.maps else "nullptr, 0"
         if kernel.maps:
             out.line(
@@ -95,6 +92,13 @@ def catalog(
         out.line(f"extern const Kernel {symbol} = {{{fields}}};")
     _write_catalog(out, list(kernels), targets)
     return out.text(), sizes
+
+
+def _image(kernel: Compiled, target: str, place: tuple[int, int] | None) -> str:
+    if not place:
+        return "{}"
+    may_start_early = kernel.may_start_early and capability(target) >= early_start.FIRST_CAPABILITY
+    return f"{{&archive{place[0]}, {place[1]}, {kernel.shared_bytes}, {may_start_early:d}}}"
 
 
 def _map(form: MapFormat) -> str:
