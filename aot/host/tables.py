@@ -6,6 +6,7 @@ from aot.cpu.transposed import transposable_arrays
 from aot.emit import cxx
 from aot.errors import AuthorError
 from aot.host.constants import Constants
+from aot.host.index_arrays import index_arrays
 from aot.host.model import CompiledVariant
 from aot.host.refusals import bad_indices, needs
 from aot.host.signature import Kind, Parameter, Shape, Signature, dimension_text
@@ -245,10 +246,17 @@ class OpTable:
             None if applies is TRUE else self._holds(applies),
             self._refusal(variant),
             self._statics.list("Requirement", map(self._range, ranges)),
+            self._statics.list("IndexArray", self._index_arrays(variant, arrays)),
             cpu,
             gpu,
             braces(*(self._constants.executable(x, data) if x else "{}" for x, data in units)),
         )
+
+    def _index_arrays(self, variant: Variant, arrays: list[Buffer | None]) -> Iterator[str]:
+        for found in index_arrays(variant.program):
+            ignored = None if found.ignored is None else self._formula(found.ignored)
+            extent = self._formula(found.extent)
+            yield braces(arrays.index(found.argument), extent, found.wraps, ignored)
 
     def _binding(self, plan: Plan, arrays: list[Buffer | None]) -> str:
         statics, interface = self._statics, plan.interface

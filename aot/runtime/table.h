@@ -185,12 +185,21 @@ struct Refusal {
   List<Requirement> needs;
 };
 
+// An argument whose elements are all indices.
+struct IndexArray {
+  int operand;
+  Formula extent;
+  bool wraps;       // a negative one counts from the end
+  Formula ignored;  // a value that is passed over, or null
+};
+
 struct Variant {
   const uint8_t* key;          // for each operand
   const Shape* const* shapes;  // for each operand that is a present array
   Condition applies;           // null for always
   const Refusal* refusal;      // on the last variant of its key
   List<Requirement> ranges;    // of the integers that the function computes
+  List<IndexArray> index_arrays;
   const Binding* cpu;
   const Binding* gpu;
   Executable executables[kTargetCount];
