@@ -32,6 +32,10 @@ class EagerError(AuthorError):
     """The function raises at these sizes, compiled or not."""
 
 
+class UnsupportedError(AuthorError):
+    """The function runs an op that has no rule."""
+
+
 class ValueReadError(AuthorError):
     """The function takes a tensor's value into Python."""
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from aot.trace.record.unsupported import REWRITES
-from tests.trace.tracing import agrees, refusal, trace
+from tests.trace.tracing import agrees, checked, refusal, trace
 
 SQUARE = {"x": "float32[N, N]"}
 
@@ -53,3 +53,25 @@ def test_the_rewrite_that_is_offered_builds_and_gives_the_same(name, function):
 
 def test_an_extern_is_offered():
     assert "custom op" in refusal(lambda x: x.mode().values, SQUARE).way_out
+
+
+class LogGamma(torch.autograd.Function):
+    """With Stirling's approximation of the derivative."""
+
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x.lgamma()
+
+    @staticmethod
+    def backward(context, cotangent):
+        (x,) = context.saved_tensors
+        return cotangent * (x.log() - 0.5 / x)
+
+
+def test_for_a_gradient_a_backward_of_ones_own_is_offered_and_builds():
+    args, table = {"x": "float32[3]"}, {"backward": True, "samples": {"x": [5, 9]}}
+    error = refusal(lambda x: x.lgamma(), args, **table)
+    assert error.cause == "in this line's gradient, digamma is not supported"
+    assert "autograd.Function" in error.way_out and "custom op" not in error.way_out
+    assert checked(lambda x: LogGamma.apply(x), args, **table).gradient

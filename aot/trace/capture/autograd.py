@@ -11,9 +11,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from aot.ir.node import postorder
 from aot.trace.record.tracer import Tracer
-from aot.trace.refusal import as_authors, refuse
+from aot.trace.refusal import UnsupportedError, as_authors, refuse
 
 Tensors = Sequence[torch.Tensor]
+
+_OWN_BACKWARD = (
+    "Give that step a backward of your own, in a torch.autograd.Function, or do it outside the op."
+)
 
 
 class NeedsAutograd(BaseException):
@@ -133,7 +137,8 @@ def _blaming_the_forward(tracer: Tracer, outputs: Tensors) -> Iterator[None]:
         found = as_authors(error, line)
         if found.origin != line:  # in a backward of the author's own
             raise
-        raise type(found)(f"in this line's gradient, {found.cause}", found.way_out, line) from error
+        way_out = _OWN_BACKWARD if isinstance(found, UnsupportedError) else found.way_out
+        raise type(found)(f"in this line's gradient, {found.cause}", way_out, line) from error
 
 
 def _note_start(started: list[int], sequence_number: int, _: object) -> None:

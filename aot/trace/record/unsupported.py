@@ -12,7 +12,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from aot.errors import AuthorError
 from aot.trace import schema
 from aot.trace.counted.operations import is_sized_by_data
-from aot.trace.refusal import EagerError, ValueReadError, current_line, refuse, watched
+from aot.trace.refusal import (
+    EagerError,
+    UnsupportedError,
+    ValueReadError,
+    current_line,
+    refuse,
+    watched,
+)
 from aot.trace.sizes.advice import way_round_loop
 
 _OUTSIDE = "Call it outside the op, and pass its result in"
@@ -83,10 +90,8 @@ def refuse_early(op: OpOverload, externs: Collection[str]) -> None:
 
 
 def refusal(op: OpOverload, circumstance: str = "") -> AuthorError:
-    return refuse(
-        f"{schema.plain_name(op)} is not supported {circumstance}".strip(),
-        f"{_OUTSIDE}. {_EXTERN}",
-    )
+    cause = f"{schema.plain_name(op)} is not supported {circumstance}".strip()
+    return watched(UnsupportedError(cause, f"{_OUTSIDE}. {_EXTERN}", current_line()))
 
 
 def leaked() -> AuthorError:
