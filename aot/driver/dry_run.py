@@ -8,7 +8,9 @@ from aot.driver import assemble
 from aot.driver.options import Options
 from aot.driver.workers import for_each_op
 from aot.errors import AuthorError
+from aot.host.c_api import refuse_shared_names
 from aot.host.generate import generate as generate_host
+from aot.host.signature import signatures
 from aot.manifest.model import TUNING_FILE, Project
 from aot.processes import unreported
 from aot.reference.trials import Trials
@@ -23,15 +25,20 @@ def late_failures(project: Project, ops: assemble.Ops, options: Options) -> dict
     for architecture in project.cuda:
         assembler_for(architecture)
 
+    no_gpu = assemble.generate_gpu(replace(project, cuda=()), ops, options, unreported)
+    compiled = dict(zip(ops, assemble.compiled_ops(ops, {}, no_gpu), strict=True))
+
     def rehearse(name: str) -> None:
-        alone, traced = {name: ops[name]}, ops[name].traced
-        no_gpu = assemble.generate_gpu(replace(project, cuda=()), alone, options, unreported)
-        generate_host(project, assemble.compiled_ops(alone, {}, no_gpu), {})
+        traced = ops[name].traced
+        generate_host(project, [compiled[name]], {})
         if isinstance(traced.declaration.samples, str):
             for variant in traced.variants:
                 _draw_samples(traced, variant)
 
-    return for_each_op(rehearse, list(ops), options.jobs)[1]
+    failures = for_each_op(rehearse, list(ops), options.jobs)[1]
+    sound = [op for name, op in compiled.items() if name not in failures]
+    refuse_shared_names(project.name, list(signatures(sound)))
+    return failures
 
 
 def _draw_samples(traced: TracedOp, variant: Variant) -> None:

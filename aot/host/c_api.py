@@ -79,7 +79,7 @@ def declarations(project: Project, signatures: Sequence[Signature], comments: bo
             out.line()
             out.line(_comment(text))
 
-    _refuse_shared_names(prefix, signatures)
+    refuse_shared_names(prefix, signatures)
     for text, returned, name, parameters, _ in _own_functions(project):
         comment(text)
         out.line(f"{returned} {prefix}_{name}({parameters});")
@@ -170,7 +170,7 @@ def _enumerators(enum: str, parameter: Parameter) -> list[str]:
     return distinct([f"{enum[:-1]}{_word(value)}" for value in parameter.choices])
 
 
-def _refuse_shared_names(prefix: str, signatures: Sequence[Signature]) -> None:
+def refuse_shared_names(prefix: str, signatures: Sequence[Signature]) -> None:
     """A value of `shift`'s constant `by` is named as an op `shift_by_1` is."""
     owners = {f"{prefix}_{signature.name}": f"`{signature.name}`" for signature in signatures}
     for signature in signatures:

@@ -103,6 +103,14 @@ PLAIN = HEAD.format(name="plain") + 'ops.f = { function = "torch:neg", args = { 
             },
             "past the limit of 250",
         ),
+        (
+            {
+                "pyproject.toml": PLAIN.replace("ops.f", "ops.f_by_2")
+                + 'ops.f = { function = "by:f", args.x = "i8[N]", constants.by = [1, 2] }',
+                "by.py": "def f(x, by): return x + by",
+            },
+            "both need the C name",
+        ),
     ],
 )
 def test_check_rejects_what_build_would(tmp_path, monkeypatch, capsys, files, message):
