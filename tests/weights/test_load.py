@@ -315,9 +315,18 @@ VIEW = LAYER.weight.T
         (lambda x: x * LAYER.weight.tolist()[0][0], "weight weight into Python"),
         (lambda x: x if LAYER.bias.sum() > 0 else -x, "value into Python"),
         (lambda x: x * torch.linalg.inv(LAYER.weight.view(2, 2)).sum(), "inv.* not supported"),
+        (lambda x: x * torch.Tensor([LAYER.bias]), "weight bias into Python"),
         (lambda x: x @ VIEW, "shares memory with the weight weight"),
     ],
 )
 def test_no_value_of_a_replaceable_weight_is_built_in(function, message):
     with pytest.raises(AuthorError, match=message):
         build({"f": op(function, {"x": "float32[4]"})}, weights=LAYER)
+
+
+def test_a_weight_in_a_list_of_numbers_stays_replaceable():
+    def function(x):
+        return x * torch.tensor([LAYER.bias, 1, 2, 3])
+
+    package = build({"f": op(function, {"x": "float32[4]"})}, weights=LAYER).module
+    assert package.load({"bias": torch.tensor([7.0])}).f(torch.ones(4)).tolist() == [7, 1, 2, 3]

@@ -39,6 +39,7 @@ from aot.trace.case import leading_dim
 from aot.trace.counted.segments import segment_reduce
 from aot.trace.eager import folds
 from aot.trace.random.distributions import dropout
+from aot.trace.record.arguments import leaves, mapped
 from aot.trace.record.standin import Traced
 from aot.trace.record.tracer import Tracer
 from aot.trace.record.unsupported import assigns_data, reads_a_value
@@ -52,6 +53,18 @@ _CASTS = {"to", "type", "type_as", "bfloat16"}
 # With the rank that each is for.
 _CHANNELS_LAST = {torch.channels_last: 4, torch.channels_last_3d: 5}
 _VALUES = {"tolist", "numpy", "__array__"}
+# Torch reads the tensors in a list of numbers with no op that the tracer sees. It does so inside
+# the first of these, and through the second in `torch.Tensor([x])` and its kin.
+_TAKING_LISTS = {
+    "tensor",
+    "as_tensor",
+    "asarray",
+    "new_tensor",
+    "new",
+    "__getitem__",
+    "__setitem__",
+}
+_TO_NUMBERS = {"__float__", "__int__", "__index__", "__bool__"}
 
 _DIFFERENTIATING: dict[object, Callable[..., Any]] = {
     torch.autograd.grad: trace_grad,
@@ -192,6 +205,10 @@ class Methods(TorchFunctionMode):
 
     def _call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         name = getattr(function, "__name__", "")
+        if name in _TAKING_LISTS:
+            *args, kwargs = map(self._with_weights_traced, (*args, kwargs))
+        if name in _TO_NUMBERS and not isinstance(args[0], Traced):
+            self.tracer.weights.check_fixed(args[0])
         if function in _FOLDS:
             self.saw_combiner = True
             with self:
@@ -275,6 +292,17 @@ class Methods(TorchFunctionMode):
                 found = function(*args, **kwargs)
         ran_no_op = self.tracer.op_count == count
         return self._answer(function, args[0], found) if args and ran_no_op else found
+
+    def _with_weights_traced(self, value: Any) -> Any:
+        """A list with a stand-in for each weight in it that `load` replaces."""
+
+        def is_weight(item: Any) -> bool:
+            is_captured = isinstance(item, torch.Tensor) and not isinstance(item, Traced)
+            return is_captured and bool(self.tracer.weights.names_of(item))
+
+        if torch.is_tensor(value) or not any(map(is_weight, leaves(value))):
+            return value
+        return mapped(lambda item: self.tracer.adopt(item) if is_weight(item) else item, value)
 
     def _varies(self, arguments: Sequence[Any]) -> bool:
         tensors = map(self.tracer.adopt, filter(torch.is_tensor, arguments))
