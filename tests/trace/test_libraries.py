@@ -104,6 +104,31 @@ def test_embedding_bags(mode, padding, has_end):
             interpreted(traced)(words=words, offsets=torch.tensor(offsets))
 
 
+@pytest.mark.parametrize("offsets", [None, torch.tensor([0, 2, 2, 5])])
+def test_a_bags_maximum_is_its_first_and_passes_over_a_later_nan(offsets):
+    words = torch.tensor([0, 1, 3, 2, 0, 1, 2, 0]).view([4, 2] if offsets is None else [8])
+
+    def maxima(table):
+        return nn.functional.embedding_bag(words, table, offsets, mode="max", padding_idx=3)
+
+    table = torch.tensor([[1, 2], [1, 3], [torch.nan, 0], [9, 9]], requires_grad=True)
+    built = interpreted(trace(maxima, {"table": "float32[4, 2]"}, backward=True))
+    found, wanted = (
+        (x, *torch.autograd.grad(x.sum(), table)) for x in (built(table=table), maxima(table))
+    )
+    torch.testing.assert_close(found, wanted, equal_nan=True)
+
+
+def test_a_cells_state_does_not_broadcast():
+    cell = nn.GRUCell(3, 4)
+    error = refusal(lambda x, h: cell(x, h), {"x": "float32[2, 3]", "h": "float32[1, 4]"})
+    assert "batch size" in str(error)
+
+
+def test_a_bilinear_form_of_integers_keeps_their_dtype():
+    checked(lambda a, w: nn.functional.bilinear(a, a, w), {"a": "int32[3]", "w": "int32[2, 3, 3]"})
+
+
 def test_a_bilinear_layer_and_its_gradient():
     layer = nn.Bilinear(3, 4, 5)
     arguments = {"a": "float32[..., 3]", "b": "float32[..., 4]"}

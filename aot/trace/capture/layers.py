@@ -18,8 +18,10 @@ _attend = F.scaled_dot_product_attention
 def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     torch._check(input1.shape[:-1] == input2.shape[:-1], lambda: "the batch dimensions differ")
     torch._check(input1.shape[-1] == weight.shape[1], lambda: "input1 does not fit the weight")
+    torch._check(bias is None or bias.shape[0] == weight.shape[0], lambda: "the bias does not fit")
     rows = F.linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
-    result: Tensor = (rows * input1.unsqueeze(-2)).sum(-1)
+    products = rows * input1.unsqueeze(-2)
+    result: Tensor = products.sum(-1, dtype=products.dtype)
     return result if bias is None else result + bias
 
 
@@ -47,37 +49,75 @@ def _embedding_bag(
     if per_sample_weights is not None:
         torch._check(input.shape == per_sample_weights.shape, lambda: "a weight for each index")
         rows = rows * per_sample_weights.unsqueeze(-1)
-    counted = torch.ones_like(input)
+    is_counted = torch.ones_like(input, dtype=torch.bool).unsqueeze(-1)
     if padding_idx is not None:
-        counted = (input != padding_idx % weight.shape[0]).to(input.dtype)
-        rows = rows.where(counted.unsqueeze(-1) > 0, -torch.inf if mode == "max" else 0)
-    if offsets is None:
-        torch._check(input.shape[1] > 0, lambda: "the bags have no length")
-        total, counts = rows.max(1).values if mode == "max" else rows.sum(1), counted.sum(1)
-    else:
-        total, counts = _by_offsets(rows, counted, offsets, include_last_offset, mode == "max")
-    if mode == "mean":
-        return total / counts.clamp(min=1).unsqueeze(-1)
-    return total.where(counts.unsqueeze(-1) > 0, 0) if mode == "max" else total
+        size = weight.shape[0]
+        torch._check((-size <= padding_idx) & (padding_idx < size), lambda: "no such padding_idx")
+        is_counted = (input != padding_idx % size).unsqueeze(-1)
+    bags = _Rows(input) if offsets is None else _Runs(input, offsets, include_last_offset)
+    counts = bags.fold(is_counted.long(), "sum")
+    if mode == "max":
+        return _maxima(bags, rows, is_counted).where(counts > 0, 0)
+    total = bags.fold(rows if padding_idx is None else rows.where(is_counted, 0), "sum")
+    return total / counts.clamp(min=1) if mode == "mean" else total
 
 
-def _by_offsets(
-    rows: Tensor, counted: Tensor, offsets: Tensor, has_end: bool, takes_max: bool
-) -> tuple[Tensor, Tensor]:
-    """Each bag's sum or maximum, and how many rows it has."""
-    length, bag_count = rows.shape[0], offsets.shape[0]
-    torch._check(bag_count > 0, lambda: "there are no offsets")
-    is_in_order = (offsets[0] == 0) & (offsets[1:] >= offsets[:-1]).all()
-    torch._assert_async(is_in_order & (offsets[-1] == length) if has_end else is_in_order)
-    starts = offsets.new_zeros(length + 1).index_add(0, offsets, torch.ones_like(offsets))
-    bags = starts[:length].cumsum(0) - 1
-    shape = bag_count - int(has_end), rows.shape[1]
-    if takes_max:
-        places = bags.unsqueeze(-1).expand_as(rows)
-        total = rows.new_full(shape, -torch.inf).scatter_reduce(0, places, rows, "amax")
-    else:
-        total = rows.new_zeros(shape).index_add(0, bags, rows)
-    return total, counted.new_zeros(shape[0]).index_add(0, bags, counted)
+class _Rows:
+    """Each row of the indices is a bag."""
+
+    def __init__(self, indices: Tensor) -> None:
+        torch._check(indices.shape[1] > 0, lambda: "the bags have no length")
+
+    def fold(self, values: Tensor, how: str) -> Tensor:
+        """From a vector for each index to one for each bag, by "sum", "amin" or "amax"."""
+        folded: Tensor = getattr(values, how)(1)
+        return folded
+
+    def spread(self, folded: Tensor) -> Tensor:
+        """Gives each index its bag's vector."""
+        return folded.unsqueeze(1)
+
+
+class _Runs:
+    """The same for bags that start at offsets into one row of indices."""
+
+    def __init__(self, indices: Tensor, offsets: Tensor, has_end: bool) -> None:
+        length = indices.shape[0]
+        torch._check(offsets.shape[0] > 0, lambda: "there are no offsets")
+        is_in_order = (offsets[0] == 0) & (offsets[1:] >= offsets[:-1]).all()
+        torch._assert_async(is_in_order & (offsets[-1] == length) if has_end else is_in_order)
+        starts = offsets.new_zeros(length + 1).index_add(0, offsets, torch.ones_like(offsets))
+        self._bags = starts[:length].cumsum(0) - 1
+        self._count = offsets.shape[0] - int(has_end)
+
+    def fold(self, values: Tensor, how: str) -> Tensor:
+        zeros = values.new_zeros(self._count, values.shape[1])
+        if how == "sum":
+            return zeros.index_add(0, self._bags, values)
+        places = self._bags.unsqueeze(-1).expand_as(values)
+        return zeros.scatter_reduce(0, places, values, how, include_self=False)
+
+    def spread(self, folded: Tensor) -> Tensor:
+        return folded.index_select(0, self._bags)
+
+
+def _maxima(bags: _Rows | _Runs, rows: Tensor, is_counted: Tensor) -> Tensor:
+    """Eager keeps a bag's first value until it meets a greater one.
+
+    So a NaN wins only if it comes first, and the first of equal maxima gets the whole gradient.
+    """
+    length = rows.shape[-2]
+    places = torch.arange(length).unsqueeze(-1)
+
+    def is_first(among: Tensor) -> Tensor:
+        return places == bags.spread(bags.fold(places.where(among, length), "amin"))
+
+    may_win = is_counted & (~rows.isnan() | is_first(is_counted))
+    maxima = bags.fold(rows.detach().where(may_win, -torch.inf), "amax")
+    if not (torch.is_grad_enabled() and rows.requires_grad):
+        return maxima
+    wins = is_first(may_win & (rows.isnan() | (rows == bags.spread(maxima))))
+    return bags.fold(rows.where(wins, 0), "sum")
 
 
 def _encoder(

@@ -83,10 +83,18 @@ def _layer(
 
 
 def _one_step(
-    cell: Cell, x: Tensor, state: Any, of_input: Tensor, of_hidden: Tensor, *biases: Any
+    cell: Cell,
+    x: Tensor,
+    state: Any,
+    of_input: Tensor,
+    of_hidden: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
 ) -> Any:
-    input_bias, hidden_bias = biases or (None, None)
     states = (state,) if torch.is_tensor(state) else state
+    for each in states:  # which would otherwise broadcast
+        torch._check(each.shape[0] == x.shape[0], lambda: "the state has another batch size")
+        torch._check(each.shape[1] == of_hidden.shape[1], lambda: "the state has another width")
     hidden = F.linear(states[0], of_hidden, hidden_bias)
     new = cell(F.linear(x, of_input, input_bias), hidden, *states)
     return new[0] if torch.is_tensor(state) else new
