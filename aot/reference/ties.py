@@ -5,20 +5,13 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from aot.trace import schema
+from aot.trace.modes import DispatchMode
 
 
-class StableTies(TorchDispatchMode):
+class StableTies(DispatchMode):
     """Eager leaves open which of equal elements these ops give, and an unsorted `topk`'s order."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which saves importing it
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None

@@ -5,23 +5,16 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from aot.trace import schema
+from aot.trace.modes import DispatchMode
 
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 _POOL_GRADIENTS = {f"max_pool{rank}d_with_indices_backward": rank for rank in (2, 3)}
 
 
-class Untrapped(TorchDispatchMode):
+class Untrapped(DispatchMode):
     """The lowest integer over -1 wraps, where a processor would trap."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which saves importing it
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None

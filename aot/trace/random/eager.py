@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
+from aot.trace.modes import DispatchMode
 from aot.trace.random.distributions import draw, is_drawn
 from aot.trace.random.stream import Stream
 
@@ -46,15 +47,11 @@ class EagerStream(Stream):
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        with super().in_use(), _Drawing():  # type: ignore[no-untyped-call]
+        with super().in_use(), _Drawing():
             yield
 
 
-class _Drawing(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which saves importing it
-
+class _Drawing(DispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from aot.trace.modes import DispatchMode
 
 
 def resumed() -> AbstractContextManager[Any]:
@@ -22,7 +23,7 @@ def may_act_inside(op: OpOverload) -> bool:
 
 
 def acts_inside(op: OpOverload, examples: Sequence[Any], keywords: Any) -> bool:
-    plain, cast = _Casts(), _Casts()  # type: ignore[no-untyped-call]
+    plain, cast = _Casts(), _Casts()
     # With autograd's key, torch takes the op apart before a mode sees it.
     with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False):
         try:
@@ -38,12 +39,8 @@ def acts_inside(op: OpOverload, examples: Sequence[Any], keywords: Any) -> bool:
     return plain.count != cast.count
 
 
-class _Casts(TorchDispatchMode):
+class _Casts(DispatchMode):
     count = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from aot.errors import AuthorError, Origin
 from aot.ir.dtypes import DType
@@ -22,6 +22,7 @@ from aot.ir.weights import Weight
 from aot.trace import schema
 from aot.trace.counted.operations import counting_form
 from aot.trace.dtypes import from_torch, to_torch
+from aot.trace.modes import DispatchMode
 from aot.trace.mutation import overlap
 from aot.trace.mutation.aliasing import COPY_IF_NEEDED
 from aot.trace.mutation.writes import Writes
@@ -43,11 +44,11 @@ from aot.trace.weights import Weights
 MAX_OPS = 200_000
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(DispatchMode):
     def __init__(
         self, numbers: Numbers, externs: Collection[str], weights: Weights, example_device: str
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.numbers = numbers
         self.path = path = numbers.path
         self.roundings = Roundings()
@@ -69,10 +70,6 @@ class Tracer(TorchDispatchMode):
         self.op_count = 0
         # A refusal to raise at the end, if torch raises nothing first.
         self.postponed: AuthorError | None = None
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which saves importing it
 
     def wrap(self, view: View, example: torch.Tensor) -> Traced:
         self.numbers.integers.check_shape(view.shape)

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from aot.errors import AuthorError
 from aot.trace import schema
 from aot.trace.counted.operations import is_sized_by_data
+from aot.trace.modes import DispatchMode
 from aot.trace.refusal import (
     EagerError,
     UnsupportedError,
@@ -111,7 +111,7 @@ def naming(op: OpOverload, examples: Callable[[], Any]) -> Iterator[None]:
         if op.namespace != "aten" or schema.find_rule(op) or is_refused_early:
             raise
         args, kwargs = tree_map_only(torch.Tensor, torch.clone, examples())
-        part = _Parts().first_uncompilable(op, args, kwargs)  # type: ignore[no-untyped-call]
+        part = _Parts().first_uncompilable(op, args, kwargs)
         if part is None or torch.Tag.nondeterministic_seeded in part.tags:
             raise
         if part.name() in schema.VALUE_READS:
@@ -134,14 +134,10 @@ def _gives_complex(op: OpOverload, args: Any, kwargs: Any) -> bool:
     return False
 
 
-class _Parts(TorchDispatchMode):
+class _Parts(DispatchMode):
     """Runs an op on plain tensors, in the parts that a trace would see."""
 
     found: OpOverload | None = None
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which saves importing it
 
     def first_uncompilable(self, op: OpOverload, args: Any, kwargs: Any) -> OpOverload | None:
         with contextlib.suppress(Exception):
