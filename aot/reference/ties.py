@@ -21,8 +21,7 @@ class StableTies(DispatchMode):
             results[1].masked_fill_(results[0].isnan(), (args[0].shape[args[1]] - 1) // 2)
         if name not in ("sort", "topk", "kthvalue") or not args[0].ndim:
             return results
-        names = (formal.name for formal in op._schema.arguments)
-        given = dict(zip(names, schema.all_arguments(op, args, kwargs or {}), strict=True))
+        given = schema.named_arguments(op, args, kwargs or {})
         dim, descending = given["dim"], bool(given.get("descending") or given.get("largest"))
         ordered = torch.sort(args[0], stable=True, dim=dim, descending=descending)
         for result, whole in zip(results, ordered, strict=True):

@@ -62,8 +62,7 @@ def _writes_to_each_element(
     """For indexed writes, of which any may win."""
     if name not in ("index_put", "index_put_impl", "scatter", "index_copy"):
         return None
-    names = (formal.name for formal in op._schema.arguments)
-    given = dict(zip(names, schema.all_arguments(op, args, kwargs), strict=True))
+    given = schema.named_arguments(op, args, kwargs)
     source = given.get("values", given.get("src", given.get("source")))
     if given.get("accumulate") or given.get("reduce") or source is None or source.numel() < 2:
         return None

@@ -98,6 +98,12 @@ def all_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
     return [value for _, value in _bound(op, args, kwargs)]
 
 
+def named_arguments(
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    return {formal.name: value for formal, value in _bound(op, args, kwargs)}
+
+
 def rule_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     return [value for formal, value in _bound(op, args, kwargs) if formal.name not in _DESCRIPTIVE]
 

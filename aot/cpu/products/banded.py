@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from aot.cpu.products.blocked import ROW_BLOCK, Shape, Task, even_blocks
+from aot.cpu.products.blocked import ROW_BLOCK, Shape, Task, even_blocks, rounded_up
 from aot.cpu.products.packed import Packed
 from aot.cpu.products.packing import Packer
 from aot.cpu.products.panels import Block, Panel
@@ -44,6 +44,12 @@ from aot.passes.inline import only_where
 # The places in a band, and how far past its outputs a window may reach along a row.
 _BAND, _MOST_HALO = 576, 64
 _MOST_STRIDE = 4
+# Each stride and dilation that a window may have.
+_SPACINGS = [(n, 1) for n in range(1, _MOST_STRIDE + 1)] + [(1, n) for n in range(2, _MOST_HALO)]
+# A band of an image has room for at least so many rows of outputs.
+_FEWEST_LINES = 4
+# The output channels in one task.
+_MOST_CHANNELS = 128
 _HEIGHT, _WIDTH, _BANDS = Size("band height"), Size("band width"), Size("band count")
 
 
@@ -68,18 +74,18 @@ class Window:
 
 
 def _window(value: Expr, output: Axis, taps: Sequence[Axis]) -> Window | None:
+    """With the first tap on which every index depends as on the output, in one proportion."""
     indices = find(Index, value)
-    for tap in taps:
+    for tap in (x for x in taps if x in value.free):
         slopes = [(x.linear_in(output), x.linear_in(tap)) for x in indices]
         pairs = [
             (a[0], b[0])
             for a, b in slopes
             if a and b and not (a[0].free | b[0].free) & {output, tap}
         ]
-        ratios = [(n, 1) for n in range(1, _MOST_STRIDE + 1)] + [
-            (1, n) for n in range(2, _MOST_HALO)
-        ]
-        for stride, dilation in ratios if len(pairs) == len(slopes) and tap in value.free else ():
+        if len(pairs) < len(slopes):
+            continue
+        for stride, dilation in _SPACINGS:
             if all(a * dilation is b * stride for a, b in pairs):
                 window = Window(output, tap, stride, dilation)
                 return window if 0 < window.halo <= _MOST_HALO else None
@@ -129,8 +135,8 @@ class Banded(Packed):
     @cached_property
     def largest_block(self) -> Shape:
         tile = self.tile
-        rows = min(points_in(self.product.rows).constant or 128, 128)
-        return Shape(-(-rows // tile.rows) * tile.rows, -(-_BAND // tile.columns) * tile.columns)
+        rows = min(points_in(self.product.rows).constant or _MOST_CHANNELS, _MOST_CHANNELS)
+        return Shape(rounded_up(rows, tile.rows), rounded_up(_BAND, tile.columns))
 
     @property
     def images(self) -> Sequence[Axis]:
@@ -140,7 +146,7 @@ class Banded(Packed):
     @property
     def sizes(self) -> Mapping[Size, Index]:
         *down, across = self.windows
-        width, widest = across.output.extent, _BAND // (4 if down else 1) - across.halo
+        width, widest = across.output.extent, _BAND // (_FEWEST_LINES if down else 1) - across.halo
         sizes = {Size("bands across"): ceil_divide(width, widest)}
         sizes[_WIDTH] = ceil_divide(width, Size("bands across"))
         sizes[_BANDS] = points_in(self.images) * ceil_divide(width, _WIDTH)
@@ -201,7 +207,8 @@ class Banded(Packed):
 
     @property
     def most_area(self) -> Index:
-        return as_index(_BAND + sum(x.halo for x in self.windows[:-1]) * (_BAND // 4))
+        """`_BAND` counts the halo along a line, but not the lines of halo."""
+        return as_index(_BAND + sum(x.halo for x in self.windows[:-1]) * (_BAND // _FEWEST_LINES))
 
     def column_panel(self, task: Task, packer: Packer, block: Block) -> Panel:
         assert isinstance(task, Band)

@@ -62,6 +62,10 @@ class Task:
     sums: Mapping[Reduce, Panel]
 
 
+def rounded_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
 def even_blocks(
     block: Size, extent: Index, largest: int, multiple: int, other_tasks: Index
 ) -> dict[Size, Index]:
@@ -124,7 +128,7 @@ class Blocked(Schedule):
 
     @cached_property
     def _partial_sums(self) -> dict[Reduce, Buffer]:
-        """Empty in a call that has one part."""
+        """They have no elements in a call that does not split its sums."""
         size = points_in(self.kernel.outer) * self.parts * minimum(self.parts - 1, 1)
         reductions = enumerate(self.product.reductions)
         return {

@@ -10,9 +10,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from aot.cpu.nodes import AMX_SIDE
 from aot.cpu.products.dead_columns import Skipping, column_axis
 from aot.cpu.products.lanes import RowsInLanes
-from aot.cpu.products.packed import Packed
+from aot.cpu.products.packed import TERMS_IN_A_STORE, Packed
 from aot.cpu.products.runs import held, held_block
 from aot.cpu.schedule.base import THREADS, Schedule
 from aot.cpu.schedule.variants import nest_of
@@ -44,8 +45,8 @@ from aot.loops.tiles import Cursor, Scratch
 from aot.passes.address import with_offsets
 from aot.passes.reindex import merge_axes, reindex, split_axes
 
-# A product writes whole tiles, which may end so many columns late.
-_SPARE_COLUMNS = 32
+# A product writes whole tiles, of which AMX's may end so many columns late.
+_SPARE_COLUMNS = AMX_SIDE
 _ROW_BLOCK = Size("row block")
 
 
@@ -152,7 +153,8 @@ class ByRows(Schedule):
     @property
     def nanoseconds(self) -> Index:
         first = self.kernels[0]
-        return points_in(first.outer) * (first.most_inner_points + 16) // self.target.register_bytes
+        terms = points_in(first.outer) * (first.most_inner_points + TERMS_IN_A_STORE)
+        return terms // self.target.register_bytes
 
     def __str__(self) -> str:
         rows, skips = self.target.chain_rows, ", skipping masked columns" * bool(self.margins)
@@ -177,6 +179,7 @@ class ByRows(Schedule):
             return
         everything, live = block.columns, self._live_columns(block)
         first, count = out.cursor("first", live.begin), out.cursor("count", maximum(live.length, 0))
+        # First the live columns alone, and then all of them if the others were not harmless.
         with out.loop("attempt", 2):
             self._write_kernels(replace(block, columns=Span(first + 0, first + count)))
             is_whole = out.cursor("is_whole", 1)
@@ -219,10 +222,9 @@ class ByRows(Schedule):
                 continue
             is_private = given.writes[0] in self.private
             kernel = self._in_block(block, at, padded if is_private else None)
-            schedule = self._product(kernel) if find(Contract, kernel) else None
-            (
-                schedule or nest_of(merge_axes(split_axes(kernel)), self.target, False)
-            ).write_serially(out)
+            schedule: Schedule | None = self._product(kernel) if find(Contract, kernel) else None
+            schedule = schedule or nest_of(merge_axes(split_axes(kernel)), self.target, False)
+            schedule.write_serially(out)
 
     def _product(self, kernel: Kernel) -> Packed | None:
         """With the lanes along the block's rows."""
@@ -246,10 +248,8 @@ class ByRows(Schedule):
             if not (isinstance(node, Load | Store) and node.tensor in block.scratch):
                 return node
             first = block.columns.begin if node.tensor in self.wide else ZERO
-            index, buffer = (
-                ((node.index[0] - first) * self.target.chain_rows + row,),
-                block.scratch[node.tensor],
-            )
+            index = ((node.index[0] - first) * self.target.chain_rows + row,)
+            buffer = block.scratch[node.tensor]
             if isinstance(node, Load):
                 return load(buffer, index, node.mask)
             return Store(

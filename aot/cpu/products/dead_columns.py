@@ -59,9 +59,9 @@ def skipping_dead_columns(chain: Chain) -> Skipping | None:
         part for at, kernel in enumerate(chain.kernels) for part in additions.around(at, kernel)
     )
     private = chain.private | {x.buffer for x in additions.stores}
-    flags = tuple(x.buffer for x in additions.stores if x.buffer.name.startswith("harmless"))
     longer = replace(chain, kernels=kernels, private=private)
-    return Skipping(longer, tuple(margins), wide, flags, tuple(additions.preparations.values()))
+    preparations = tuple(additions.preparations.values())
+    return Skipping(longer, tuple(margins), wide, additions.flags, preparations)
 
 
 def _walks_in_step(chain: Chain, wide: frozenset[Buffer]) -> bool:
@@ -106,6 +106,7 @@ class _Additions:
     chain: Chain
     wide: frozenset[Buffer]
     added: tuple[tuple[int, Store], ...] = ()
+    flags: tuple[Buffer, ...] = ()
     preparations: dict[Expr, Kernel] = field(default_factory=dict)
 
     @property
@@ -113,21 +114,24 @@ class _Additions:
         return [store for _, store in self.added]
 
     def around(self, at: int, kernel: Kernel) -> Iterator[Kernel]:
+        """The kernel with its new stores. A product's are a kernel of their own."""
         stores = tuple(store for number, store in self.added if number == at)
-        if find(Contract, kernel):
-            yield from [kernel, Kernel(self.chain.rows, stores)][: 1 + bool(stores)]
+        if stores and find(Contract, kernel):
+            yield from (kernel, Kernel(self.chain.rows, stores))
         else:
             yield Kernel(kernel.outer, kernel.stores + stores)
 
     def for_bound(self, margin: Index) -> _Additions | None:
         """With what shows that the columns where the margin is negative change nothing."""
         rows, added, preparations = self.chain.rows, list(self.added), dict(self.preparations)
+        flags = list(self.flags)
+        # What each wide temporary holds in those columns.
         dead: dict[Node, Expr] = {}
 
-        def kept(at: int, name: str, value: Expr) -> Expr:
+        def kept(at: int, name: str, value: Expr) -> Buffer:
             buffer = temporary(value.dtype, f"{name}{len(added)}", *(x.extent for x in rows))
             added.append((at, filling(buffer, (), tuple(map(as_index, rows)), value)))
-            return load(buffer, rows)
+            return buffer
 
         for at, kernel in enumerate(self.chain.kernels):
             if not (axis := column_axis(kernel, at == 0, self.wide)):
@@ -149,11 +153,11 @@ class _Additions:
             if not all(checks) or (at and kernel.outer != rows and not find(Contract, kernel)):
                 return None
             if checks:
-                kept(at, "harmless", all_of(*filter(None, checks)))
+                flags.append(kept(at, "harmless", all_of(*filter(None, checks))))
             for store in (x for x in kernel.stores if x.buffer in self.wide):
                 if value := when_dead(store.value):
-                    dead[store.buffer] = kept(at, "dead", value)
-        return replace(self, added=tuple(added), preparations=preparations)
+                    dead[store.buffer] = load(kept(at, "dead", value), rows)
+        return replace(self, added=tuple(added), flags=tuple(flags), preparations=preparations)
 
 
 def _is_harmless(

@@ -42,6 +42,8 @@ _MOST_TERMS = 4096
 # Written out, as the halves of a byte are.
 _SHORT_AXIS = 8
 _COLUMNS_AT_ONCE = 4
+# A tile has 1, 2 or this many rows.
+_TILE_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,6 @@ class _Block:
 
     task: Task
     reduce: Reduce
-    depth: Depth
     span: Span
     row_panels: Mapping[Expr, Panel]
     # Each column operand, in the target's operations.
@@ -96,11 +97,13 @@ class FewRows(Blocked):
     def nanoseconds(self) -> Index:
         product = self.product
         streamed = points_in((*product.batch, *product.columns)) * self.kernel.most_inner_points
+        # Reading an element costs as much as 4 terms, and 32 terms take a nanosecond.
         return streamed * (points_in(product.rows) + 4) * len(product.reductions) // 32
 
-    def minor_order(self, depth: Depth) -> Sequence[Axis]:
+    @property
+    def minor_order(self) -> Sequence[Axis]:
         """Of the minor axes in the rows' panel."""
-        return depth.minor
+        return self.depth.minor
 
     @property
     @abstractmethod
@@ -122,7 +125,7 @@ class FewRows(Blocked):
                 rows = out.allocate("rows", operand.dtype, MOST_ROWS * pitch)
                 block = Block(operand, product.rows, task.rows, depth, span)
                 panels[operand] = Panel(rows, ZERO, as_index(pitch), ONE)
-                copy_block(out, self.target, block, self.minor_order(depth), panels[operand])
+                copy_block(out, self.target, block, self.minor_order, panels[operand])
             with self.width.block(out):
                 for count in self._row_counts(out, task.rows.length, points_in(product.rows)):
                     for reduce in product.reductions:
@@ -133,9 +136,7 @@ class FewRows(Blocked):
                             if x in used
                         }
                         own = {x: panel for x, panel in panels.items() if x in used}
-                        self.write_tile(
-                            _Block(task, reduce, depth, span, own, streamed, ZERO, count)
-                        )
+                        self.write_tile(_Block(task, reduce, span, own, streamed, ZERO, count))
         yield task
 
     def _start_sums(self, task: Task) -> None:
@@ -144,7 +145,7 @@ class FewRows(Blocked):
         vectors = ceil_divide(task.columns.length, width.lanes) + 1
         with (
             width.block(out),
-            out.loop("row", ceil_divide(task.rows.length, 4) * 4) as row,
+            out.loop("row", ceil_divide(task.rows.length, _TILE_ROWS) * _TILE_ROWS) as row,
             out.loop("vector", vectors) as at,
         ):
             for reduce, sums in task.sums.items():
@@ -153,20 +154,16 @@ class FewRows(Blocked):
 
     def _row_counts(self, out: Builder, rows: Index, all_rows: Index) -> Iterator[int]:
         """The rows in a tile, for each case that a call can reach."""
-        for fewest, count, most in ((1, 1, 1), (2, 2, 2), (3, 4, MOST_ROWS)):
-            if (
-                all_rows.constant is None
-                or all_rows.constant > MOST_ROWS
-                or fewest <= all_rows.constant <= most
-            ):
+        for fewest, count, most in ((1, 1, 1), (2, 2, 2), (3, _TILE_ROWS, MOST_ROWS)):
+            known = all_rows.constant
+            if known is None or known > MOST_ROWS or fewest <= known <= most:
                 with out.only_if(within(rows, fewest, most + 1)):
                     yield count
 
     def row_tiles(self, block: _Block) -> Iterator[_Block]:
         count = block.row_count
-        with block.task.out.loop(
-            "rows", ceil_divide(block.task.rows.length, count) if count > 2 else 1
-        ) as tile:
+        tiles = ceil_divide(block.task.rows.length, count) if count == _TILE_ROWS else 1
+        with block.task.out.loop("rows", tiles) as tile:
             yield replace(block, first_row=tile * count)
 
 
@@ -179,22 +176,24 @@ class Dots(FewRows):
 
     @property
     def vector(self) -> Axis:
-        return (*self.depth.major, *self._split_minor(self.depth)[0])[-1]
+        return (*self.depth.major, *self._split_minor[0])[-1]
 
-    def _split_minor(self, depth: Depth) -> tuple[Sequence[Axis], Sequence[Axis]]:
+    @property
+    def _split_minor(self) -> tuple[Sequence[Axis], Sequence[Axis]]:
         """The minor axes that are looped over, and the last ones, which are written out."""
-        minor = depth.minor
+        minor = self.depth.minor
         is_short = minor and (minor[-1].extent.constant or 0) <= _SHORT_AXIS
         return (minor[:-1], minor[-1:]) if is_short else (minor, ())
 
-    def minor_order(self, depth: Depth) -> Sequence[Axis]:
-        looped, written_out = self._split_minor(depth)
+    @property
+    def minor_order(self) -> Sequence[Axis]:
+        looped, written_out = self._split_minor
         return (*looped[:-1], *written_out, *looped[-1:])
 
     def is_legal(self) -> bool:
         if not super().is_legal() or len(self.product.columns) > 1:
             return False
-        looped, written_out = self._split_minor(self.depth)
+        looped, written_out = self._split_minor
         return bool(looped or not written_out)
 
     def write_tile(self, block: _Block) -> None:
@@ -225,12 +224,8 @@ class Dots(FewRows):
                 }
                 for row, total in zip(rows, of_column, strict=True):
                     own = {x: panel.at(row, term, active) for x, panel in block.row_panels.items()}
-                    new = folds.with_term(
-                        block.reduce,
-                        total,
-                        term_of(block.reduce, own | vectors, self.target),
-                        self.target,
-                    )
+                    terms = term_of(block.reduce, own | vectors, self.target)
+                    new = folds.with_term(block.reduce, total, terms, self.target)
                     out.assign(total, [select(active, new[0], total[0])])
         for number in range(block.row_count):
             together = _side_by_side(how, [of_column[number][0] for of_column in totals], lane)
@@ -239,11 +234,11 @@ class Dots(FewRows):
 
     def _terms(self, block: _Block) -> Iterator[tuple[Placement, Expr, Index, Mapping[Expr, Expr]]]:
         """For each vector of terms: its place, its lanes, its offset in a row, and the operands."""
-        out, depth = block.task.out, block.depth
-        looped, written_out = self._split_minor(depth)
+        out, depth = block.task.out, self.depth
+        looped, written_out = self._split_minor
         with runs(out, depth.major, block.span) as run:
             (*major,), at_term, term = run.over("term")
-            offset = term * depth.unit + place_in(self.minor_order(depth))
+            offset = term * depth.unit + place_in(self.minor_order)
             *others, vector = (*major, *looped)
             with loops(out, Placement(), others) as outside:
                 for trip in vector_loop(
@@ -299,7 +294,7 @@ class Streams(FewRows):
         (axis,), (summed,) = task.product.columns, task.product.summed
         how = folds.legal_combiner(block.reduce.combiner, self.target)
         columns = replace(task.columns, is_trimmed=True)
-        width = replace(self.width, copies=2 if block.row_count > 2 else 4)
+        width = replace(self.width, copies=2 if block.row_count == _TILE_ROWS else 4)
         with out.loop("terms", ceil_divide(block.span.length, step)) as number:
             terms = held_block(out, number, step, block.span.length)
             for tile in self.row_tiles(block):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from aot.cpu.products.blocked import PART_LENGTH, Blocked, Shape, Task
+from aot.cpu.products.blocked import PART_LENGTH, Blocked, Shape, Task, rounded_up
 from aot.cpu.products.packing import Packer
 from aot.cpu.products.panels import Block, Panel
 from aot.cpu.products.runs import Depth, held, held_block
@@ -22,8 +22,13 @@ from aot.ir.reduce import Component, Reduce
 from aot.loops.builder import Builder
 from aot.loops.tiles import Scratch
 
+# Storing one result takes about as long as so many terms.
+TERMS_IN_A_STORE = 16
 _TILES_IN_A_STRIP = 8
+# With no more columns, AMX loads each tile of rows too seldom to repay an aligned copy.
 _FEW_COLUMNS = 128
+# Blocks of the depth are multiples of this where they can be, so that packing has whole vectors.
+_WIDEST_VECTOR = 16
 _DEPTH_BLOCK = Size("depth block")
 
 
@@ -60,13 +65,13 @@ class Packed(Blocked):
         target, tile = self.target, self.tile
         column_bytes = target.depth_block * lane_bytes(self.product)
         columns = target.panel_bytes // (column_bytes * len(self.product.column_operands))
-        rows = _rounded_up(target.row_block, tile.rows)
+        rows = rounded_up(target.row_block, tile.rows)
         most = Shape(rows, max(columns // tile.columns, 1) * tile.columns)
         down, across = (points_in(x).constant for x in (self.product.rows, self.product.columns))
         return Shape(
-            min(most.rows, _rounded_up(down or most.rows, tile.rows)),
+            min(most.rows, rounded_up(down or most.rows, tile.rows)),
             min(
-                most.columns, _rounded_up(across or self.most_columns or most.columns, tile.columns)
+                most.columns, rounded_up(across or self.most_columns or most.columns, tile.columns)
             ),
         )
 
@@ -80,7 +85,8 @@ class Packed(Blocked):
     @property
     def nanoseconds(self) -> Index:
         results = points_in(self.kernel.outer) * len(self.product.reductions)
-        return results * (self.kernel.most_inner_points + 16) // self.unit.terms_in_a_nanosecond
+        terms = results * (self.kernel.most_inner_points + TERMS_IN_A_STORE)
+        return terms // self.unit.terms_in_a_nanosecond
 
     def __str__(self) -> str:
         lanes = index_text(points_in(self.product.columns))
@@ -167,7 +173,7 @@ class Packed(Blocked):
         """Equal blocks of the major axes, if possible of whole steps of the unit."""
         terms_each = self.depth.unit
         most = self.most_terms // terms_each
-        step = max(self.unit.group * self.unit.depth_step, 16)
+        step = max(self.unit.group * self.unit.depth_step, _WIDEST_VECTOR)
         step //= math.gcd(step, terms_each)
         step = step if step <= most and not self.walks_taps else 1
         count = maximum(ceil_divide(extent, most // step * step), 1)
@@ -204,18 +210,18 @@ class Packed(Blocked):
     def _row_panels(
         self, task: Task, packer: Packer, blocks: dict[Expr, Block], most: int
     ) -> Iterator[dict[Expr, Panel]]:
-        """Once for each way in which a call may get them."""
+        """Yields them in place and packed, each under the condition on which a call takes it."""
         unit, block = self.unit, next(iter(blocks.values()))
         lying = {x: panel for x, each in blocks.items() if (panel := each.as_matrix())}
-        suit = FALSE
+        stay = FALSE
         if unit.loads_tiles and all(x in lying and lying[x].depth_stride is ONE for x in blocks):
-            # Whole tiles are loaded where they lie, unless they are loaded often enough to align.
-            suit = at_least(block.span.length, most) & at_least(_FEW_COLUMNS, task.columns.length)
-            suit &= at_least(block.terms, packer.words(block) * unit.group)
-        with task.out.only_if(suit):
-            if suit is not FALSE:
+            # Only whole tiles, with no padding along the depth, can be loaded where they lie.
+            stay = at_least(block.span.length, most) & at_least(_FEW_COLUMNS, task.columns.length)
+            stay &= at_least(block.terms, packer.words(block) * unit.group)
+        with task.out.only_if(stay):
+            if stay is not FALSE:
                 yield lying
-        with task.out.only_if(~suit):
+        with task.out.only_if(~stay):
             yield {x: self._row_panel(packer, each, most) for x, each in blocks.items()}
 
     def _upcoming(self, block: Block, strip: int) -> list[Panel]:
@@ -233,7 +239,7 @@ class Packed(Blocked):
     def _row_panel(self, packer: Packer, block: Block, most: int) -> Panel:
         unit = self.unit
         panel = block.in_place(self.walks_taps) if unit.group == 1 else None
-        # With a line for each term, rows repay packing unless few tiles of columns read them.
+        # Rows with each term in another cache line are packed, unless few columns read them.
         if panel and (block.runs_along_depth or self.walks_taps or self.most_columns):
             return panel
         if block.runs_along_depth:
@@ -248,7 +254,3 @@ class Packed(Blocked):
 def _used_by(reduce: Reduce, panels: dict[Expr, Panel]) -> dict[Expr, Panel]:
     used = set(walk(reduce, into=lambda node: () if node in panels else node.children))
     return {operand: panel for operand, panel in panels.items() if operand in used}
-
-
-def _rounded_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple

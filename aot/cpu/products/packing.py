@@ -25,6 +25,7 @@ from aot.loops.statements import Write
 from aot.loops.tiles import Scratch, reinterpreted
 from aot.passes.reindex import merge_axes
 
+# The rows of memory that are read side by side, which the prefetcher can still follow.
 _STREAMS = 16
 
 

@@ -24,6 +24,7 @@ from aot.ir.index import (
     ZERO,
     Axis,
     Index,
+    Indirect,
     Size,
     as_index,
     ceil_divide,
@@ -32,13 +33,14 @@ from aot.ir.index import (
     ravel,
     unravel,
 )
-from aot.ir.node import substitute
+from aot.ir.node import find, substitute
 from aot.ir.tensor import Buffer, compute
 from aot.loops.builder import Builder
 
+# In a larger image, bands of pixels fill the lanes well.
 _WIDEST, _MOST_PIXELS = 32, 1024
-# A task's sums, so that they stay in the second-level cache.
-_MOST_SUMS = 1 << 16
+# Of one task, so that its sums stay in the second-level cache.
+_MOST_SUMS, _MOST_CHANNELS = 1 << 16, 256
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class SmallImages(Banded):
             return False
         (weights, *others), (channels, *more) = self.product.row_operands, self.product.rows
         is_plain = isinstance(weights, Load) and weights.mask is TRUE and is_constant(weights)
+        is_plain &= not find(Indirect, weights)
         is_fixed = all(x.extent.constant for x in (*self._pixels, *self.product.summed))
         if others or more or len(self.product.reductions) > 1 or not (is_plain and is_fixed):
             return False
@@ -75,7 +78,7 @@ class SmallImages(Banded):
     @cached_property
     def largest_block(self) -> Shape:
         pixels, tile = points_in(self._pixels).constant or 1, self.unit.columns
-        return Shape(max(min(_MOST_SUMS // pixels, 256) // tile, 1) * tile, pixels)
+        return Shape(max(min(_MOST_SUMS // pixels, _MOST_CHANNELS) // tile, 1) * tile, pixels)
 
     @property
     def sizes(self) -> Mapping[Size, Index]:
@@ -94,11 +97,8 @@ class SmallImages(Banded):
     @cached_property
     def _packed_weights(self) -> Buffer:
         """Tile after tile of channels, each with all its terms."""
-        (weights,), (channel,), summed = (
-            self.product.row_operands,
-            self.product.rows,
-            self.product.summed,
-        )
+        (weights,), (channel,) = self.product.row_operands, self.product.rows
+        summed = self.product.summed
         assert isinstance(weights, Load)
         tile, array = self.unit.columns, weights.tensor
 
@@ -122,18 +122,11 @@ class SmallImages(Banded):
         memory = out.allocate("sums", dtype, (most.columns + self.unit.rows) * pitch)
         sums = {reduce: Panel(memory, ZERO, as_index(pitch), ONE)}
         spans = [Span(ZERO, axis.extent) for axis in self._pixels]
-        band = Band(
-            out,
-            one,
-            channels,
-            Span(ZERO, pixels),
-            Span(ZERO, points_in(self.depth.major)),
-            sums,
-            spans,
-        )
-        length = self.depth_block(band.terms.length)
-        with out.loop("depth", ceil_divide(band.terms.length, length)) as block:
-            self._multiply_block(band, held_block(out, block, length, band.terms.length))
+        terms = Span(ZERO, points_in(self.depth.major))
+        band = Band(out, one, channels, Span(ZERO, pixels), terms, sums, spans)
+        length = self.depth_block(terms.length)
+        with out.loop("depth", ceil_divide(terms.length, length)) as block:
+            self._multiply_block(band, held_block(out, block, length, terms.length))
         axis = Axis("channel", channels.length)
         values = {one.rows[0]: channels.begin + axis}
         self.write_results(
@@ -142,11 +135,8 @@ class SmallImages(Banded):
 
     def _multiply_block(self, band: Band, terms: Span) -> None:
         out, unit, one = band.out, self.unit, band.product
-        (weights,), (image,), ((reduce, sums),) = (
-            one.row_operands,
-            one.column_operands,
-            band.sums.items(),
-        )
+        (weights,), (image,) = one.row_operands, one.column_operands
+        ((reduce, sums),) = band.sums.items()
         packer = Packer(out, self.target, unit.group, unit.depth_step, self.most_terms)
         padded = self.padded(
             band, packer, Block(image, one.columns, band.columns, self.depth, terms)

@@ -27,8 +27,9 @@ from aot.loops.tiles import Local, reinterpreted
 
 # The lines that one step of AMX has time to prefetch.
 _MOST_FETCHED = 8
+# Of a window's taps along its last dimension.
 _MOST_UNROLLED = 8
-# Among fewer tiles, one that is short repays code of its own.
+# With fewer tiles of rows than this, a short last one gets code of its own.
 _MANY_TILES = 16
 
 

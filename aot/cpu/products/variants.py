@@ -25,6 +25,8 @@ from aot.passes.cost import total_cost
 
 # With fewer terms, transposing the results would cost more than packing the weights.
 _DEEP = 128
+# The rows in a block of a product that has fewer terms than that.
+_SHALLOW_ROWS = 96
 # A term that costs more leaves no registers for a tile of sums.
 _CHEAP_TERM = 16
 # Dot products that are shorter, or fewer, do as well in an ordinary nest.
@@ -32,12 +34,12 @@ _SHORT_DOT, _FEW_DOTS = 32, 16
 
 
 def chain_variant(chain: Chain, plan: Plan, target: Target) -> Variant | None:
-    """Few rows would leave the lanes idle, and their whole product takes little room."""
+    """Only for more than a few rows. Fewer would leave lanes idle, and their product is small."""
     skipping = skipping_dead_columns(chain)
     products = (x for x in map(product_of, chain.kernels) if x)
     schedule = ByRows.of(chain, skipping, plan, _target_for(products, target))
     has_rows = at_least(schedule.rows[-1].extent, MOST_ROWS + 1)
-    if not is_batched(chain):  # then its blocks of rows are all the tasks that there are
+    if not is_batched(chain):  # its only tasks are blocks of rows, too few unless it is large
         has_rows &= at_least(points_in(chain.kernels[0].outer), target.small_product)
     if has_rows is FALSE or not schedule.is_legal():
         return None
@@ -63,8 +65,8 @@ def product_variants(
         return []
     if _term_cost(product) > _CHEAP_TERM:
         return []
-    few_rows = _few_rows(kernel, target.without_amx)
-    if not (product.rows and find(Contract, kernel)):
+    few_rows = _few_rows(product, target.without_amx)
+    if not (product.rows and find(Contract, kernel)):  # dot products of one vector with many
         length, count = (points_in(x).constant or 0 for x in (product.summed, product.columns))
         pays = isinstance(few_rows, Dots) and length >= _SHORT_DOT and count >= _FEW_DOTS
         return list(reachable(_by_parts("one row", TRUE, few_rows))) if few_rows and pays else []
@@ -78,6 +80,7 @@ def product_variants(
         is_few = TRUE if has_few_rows else at_least(MOST_ROWS, points_in(product.rows))
         ways += _by_parts("few rows", is_few, few_rows)
     depth = points_in(product.summed)
+    # A depth such as `128 * K` counts as deep, though it may be 0, which saves a variant.
     is_deep = TRUE if all(n >= _DEEP for _, n in depth.terms) else at_least(depth, _DEEP)
     if _has_columns_along_depth(product) and not product.batch and target.is_tuned:
         # A linear layer's weights need no packing if the lanes run along its rows instead.
@@ -85,7 +88,8 @@ def product_variants(
     elif is_deep is not FALSE:
         ways += _by_parts("any size", TRUE, packed)
     # Storing the results is most of a shallow product's work, and goes best in long runs.
-    wide = replace(packed.target, depth_block=_DEEP, row_block=96, few_tasks=0)
+    # Its sums are too short to split, and `few_tasks=0` leaves out the code for that.
+    wide = replace(packed.target, depth_block=_DEEP, row_block=_SHALLOW_ROWS, few_tasks=0)
     return list(reachable([*ways, Variant("shallow", TRUE, (replace(packed, target=wide),))]))
 
 
@@ -109,11 +113,9 @@ def _target_for(products: Iterable[Product], target: Target) -> Target:
     return target if uses_amx else target.without_amx
 
 
-def _few_rows(kernel: Kernel, target: Target) -> Blocked | None:
-    product = product_of(kernel)
-    assert product
+def _few_rows(product: Product, target: Target) -> Blocked | None:
     kind = Dots if _has_columns_along_depth(product) else Streams
-    schedule = kind(target, kernel, False)
+    schedule = kind(target, product.kernel, False)
     return schedule if schedule.is_legal() else None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence, Set
 
 from aot.fuse.hazards import depends
-from aot.fuse.products.sides import product_of
+from aot.fuse.products.sides import Product, product_of
 from aot.ir.control.recurrence import recurrence_of
 from aot.ir.control.steps import Control
 from aot.ir.expr import Load
@@ -25,6 +25,7 @@ from aot.ir.tensor import Buffer, Role, make_axes
 from aot.passes.reindex import reindex
 
 _MOST_KERNELS = 8
+# A product with more columns, or an unknown number, is not taken for a network's hidden layer.
 _WIDEST_LAYER = 4096
 # How many steps may stand among a chain's kernels before they are moved in front of it.
 _LOOK_AHEAD = 24
@@ -93,13 +94,17 @@ def _chain_from(
     kernels = list(members.values())
     written = [x for kernel in kernels for x in kernel.writes]
     private = {x for x in written if x.role is Role.TEMPORARY and members.keys() >= users[x]}
-    # The layers of a network share their weights best when each takes all rows.
+    if _are_layers(product, kernels) or not _is_sound(kernels, rows):
+        return None
+    return before, members, frozenset(private)
+
+
+def _are_layers(first: Product, kernels: Sequence[Kernel]) -> bool:
+    """A network's layers make no chain, as each reuses its weights best if it takes all rows."""
     has_fold = any(kernel.inner and not find(Contract, kernel) for kernel in kernels)
-    is_narrow = (product.columns[0].extent.constant or _WIDEST_LAYER + 1) <= _WIDEST_LAYER
-    are_layers = not has_fold or (is_narrow and bool(find(Contract, *kernels[1:])))
-    if (product.batch or not are_layers) and _is_sound(kernels, rows):
-        return before, members, frozenset(private)
-    return None
+    is_narrow = 0 < (first.columns[0].extent.constant or 0) <= _WIDEST_LAYER
+    feeds_layer = is_narrow and bool(find(Contract, *kernels[1:]))
+    return not first.batch and (feeds_layer or not has_fold)
 
 
 def _aligned(step: Step, rows: tuple[Axis, ...], members: Sequence[Kernel]) -> Kernel | None:
@@ -121,7 +126,7 @@ def _aligned(step: Step, rows: tuple[Axis, ...], members: Sequence[Kernel]) -> K
 
 
 def _in_order_of_reading(kernel: Kernel, buffers: Set[Buffer]) -> Kernel:
-    """With its outer axes as those buffers have them, where its result has another layout."""
+    """With its outer axes in the order in which it reads the buffers, not that of its result."""
     index = next((x.index for x in kernel.loads if x.tensor in buffers), ())
     walked = (axis for at in index for axis in kernel.outer if axis in at.free)
     return Kernel(tuple(dict.fromkeys((*walked, *kernel.outer))), kernel.stores)
@@ -133,7 +138,7 @@ def _over_rows(kernel: Kernel, rows: Sequence[Axis], groups: Sequence[Sequence[A
 
 
 def _is_sound(kernels: Sequence[Kernel], rows: Sequence[Axis]) -> bool:
-    """Whether no row touches what another writes."""
+    """Whether no row touches what another writes, and each buffer is written before it is read."""
     written = [buffer for kernel in kernels for buffer in kernel.writes]
     read = {buffer for kernel in kernels for buffer in kernel.reads}
     passed = [x for kernel in kernels for x in kernel.accesses if x.tensor in read & {*written}]

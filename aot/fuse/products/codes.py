@@ -10,6 +10,7 @@ from aot.ir.tensor import Computed
 
 # bfloat16 and float16 both hold every whole number up to this.
 _MOST_EXACT = 256
+# How many ops back from a value its codes are looked for.
 _DEPTH = 16
 
 
@@ -25,6 +26,8 @@ def is_dequantized(value: Expr, depth: int = _DEPTH) -> bool:
 
 
 def without_exact_roundings(kernel: Kernel) -> Kernel:
+    """Drops the roundings to 16 bits of codes and their like, which change nothing."""
+
     def rule(node: Node) -> Node:
         if isinstance(node, Round) and node.precision.itemsize == 2:
             bounds = _whole_number_bounds(node.operand, _DEPTH)

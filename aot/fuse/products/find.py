@@ -34,8 +34,8 @@ def with_contracts(program: Program) -> Program:
     return replace(program, outputs={out: new[x] for out, x in program.outputs.items()})
 
 
-def _is_product(reduce: Node, bodies: Bodies) -> bool:
-    assert isinstance(reduce, Reduce)
+def _is_product(reduce: Reduce, bodies: Bodies) -> bool:
+    """Inlines the term's pointwise operands until its loads fall into two sides."""
     outer = frozenset(axes_of(reduce))
     if len(reduce.operands) > 1 or len(outer) < 2 or _is_few(reduce.axes, _FEW_TERMS):
         return False
@@ -61,7 +61,7 @@ def _is_pointwise(tensor: Tensor) -> bool:
 
 
 def _axes_read(access: Load) -> Side:
-    """Without those that it only divides, as grouped heads share their keys."""
+    """Those inside a quotient do not count, as a head's does not where heads share their keys."""
     nodes = walk(*access.index, into=lambda x: () if isinstance(x, Quotient) else x.children)
     return frozenset(node for node in nodes if isinstance(node, Axis))
 

@@ -9,9 +9,10 @@ from aot.ir.kernel import Kernel
 from aot.ir.node import Node, rewrite
 from aot.ir.ops import Op
 
-# No loop that ends has 2 ** 56 trips. So a sum of its positions and extents cannot wrap, if its
-# factors add up to no more than the first of these, and its constant is within the second.
+# Tensors' integers wrap, and indices do not. No loop that ends has 2 ** 56 trips, so within these
+# limits a linear function of its positions and extents stays inside int64.
 _MOST_FACTORS, _LARGEST_CONSTANT = 32, 1 << 60
+# How deeply the sums in a comparison may nest.
 _DEPTH = 4
 
 

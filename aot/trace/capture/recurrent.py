@@ -34,8 +34,11 @@ def _plain(activation: Callable[[Tensor], Tensor]) -> Cell:
 def _layers(
     cell: Cell, x: Tensor, first: Any, weights: Sequence[Tensor], *settings: Any
 ) -> Tensors:
-    if len(settings) != 6 or torch.is_tensor(weights):
-        raise _packed()
+    if len(settings) != 6 or torch.is_tensor(weights):  # the overload that also takes batch sizes
+        raise refuse(
+            "packed sequences have shapes that depend on the data",
+            "Pass padded ones, and gather each row's output at its length.",
+        )
     has_biases, layers, dropout, is_training, is_bidirectional, is_batch_first = settings
     starts = [first] if torch.is_tensor(first) else first
     x = x.transpose(0, 1) if is_batch_first else x
@@ -98,13 +101,6 @@ def _one_step(
     hidden = F.linear(states[0], of_hidden, hidden_bias)
     new = cell(F.linear(x, of_input, input_bias), hidden, *states)
     return new[0] if torch.is_tensor(state) else new
-
-
-def _packed() -> Exception:
-    return refuse(
-        "packed sequences have shapes that depend on the data",
-        "Pass padded ones, and gather each row's output at its length.",
-    )
 
 
 _CELLS: dict[str, Cell] = {
