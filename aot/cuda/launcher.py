@@ -17,6 +17,7 @@ from aot.cuda.arguments import (
 from aot.cuda.nodes import PROCESSORS, Descriptor
 from aot.cuda.routes import ControlDispatch, Dispatch, Launch, Route
 from aot.cuda.toolchain.compile import PTX
+from aot.cuda.waves import waves_of
 from aot.emit.control import within_loops
 from aot.emit.cxx import (
     WORKSPACE_ALIGNMENT,
@@ -48,15 +49,22 @@ Choices = Sequence[tuple[Dispatch, Sequence[Route]]]
 def launcher(plan: Plan, choices: Choices, symbol: Callable[[Launch], str]) -> Unit:
     """At each dispatch, a call takes the first route that it fits."""
     out = Writer()
-    slots = share_slots([dispatch for dispatch, _ in choices])
+    routes_of = dict(choices)
+    waves = list(waves_of(list(routes_of), plan))
+    slots = share_slots(waves)
     code = _Launcher(plan, FrameLayout(plan.interface, slots, _needed_if(choices)), out, symbol)
     with out.block("namespace planned"):
         code.layout.write_workspace(out)
     out.line("using planned::Slots;")
     needs = dict.fromkeys(code.scratch_bytes(routes) for _, routes in choices)
     steps = [
-        x.step if isinstance(x, ControlDispatch) else code.dispatch(x, routes)
-        for x, routes in choices
+        x.step
+        if isinstance(x, ControlDispatch)
+        else code.dispatch(
+            x, routes_of[x], x is not wave.dispatches[0], x is not wave.dispatches[-1]
+        )
+        for wave in waves
+        for x in wave.dispatches
     ]
     with out.block("size_t workspace_bytes(const Frame& frame)"):
         out.line("int64_t scratch = 0;")
@@ -130,8 +138,13 @@ class _Launcher:
         out.line("return most;")
         return f"{self._function('int64_t', 'scratch', '')}(frame)"
 
-    def dispatch(self, dispatch: Dispatch, routes: Sequence[Route]) -> str:
-        """A call that returns how many dispatches to move on by, or 0 if it failed."""
+    def dispatch(
+        self, dispatch: Dispatch, routes: Sequence[Route], follows: bool, leads: bool
+    ) -> str:
+        """A call that returns how many dispatches to move on by, or 0 if it failed.
+
+        The flags say whether its wave has others before it, and after it.
+        """
         out = self._out = Writer()
         self._arrays = {}
         for route in routes:
@@ -147,7 +160,10 @@ class _Launcher:
         out.line("return 1;" if dispatch.skips else "return cuda::fail_as_too_large();")
         parameters = "".join(f", uint64_t array{at}" for at in self._arrays.values())
         arrays = "".join(f", cuda::word({self.layout.pointer(x)})" for x in self._arrays)
-        return f"{self._function('int', 'dispatch', parameters)}(frame{arrays})"
+        function = self._function(
+            "int", "dispatch", f"{parameters}, [[maybe_unused]] cuda::Wave wave"
+        )
+        return f"{function}(frame{arrays}, {{{follows:d}, {leads:d}}})"
 
     def _function(self, result: str, family: str, parameters: str) -> str:
         """The name of a function with the body that was just written."""
@@ -221,6 +237,8 @@ class _Launcher:
                 grid = ", ".join(self._index(route, extent) for extent in launch.grid)
                 kernel, count = self._symbol(launch), len(words)
                 call = f"{kernel}, {{{grid}}}, arguments, {count}, frame.stream"
+                # All routes share one scratch.
+                call += ", wave" * (len(route.launches) == 1 and not route.scratch)
                 self._out.line(f"if (!cuda::launch({call})) return 0;")
 
     def _word(self, route: Route, argument: Argument) -> str:

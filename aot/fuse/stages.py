@@ -4,7 +4,7 @@ from aot.fuse.hazards import is_safe_in_place
 from aot.fuse.products.find import rounded_products
 from aot.fuse.storage import scatter_depths, stored_tensors
 from aot.ir.control.recurrence import Recurred
-from aot.ir.expr import TRUE, Expr, Load, Round, Tensor, Unspecified, cast, load
+from aot.ir.expr import TRUE, Expr, Load, Tensor, Unspecified, cast, load
 from aot.ir.index import Axis
 from aot.ir.kernel import ExternalCall, Kernel, Step, Store, filling, with_buffers
 from aot.ir.node import find
@@ -23,6 +23,7 @@ from aot.ir.tensor import (
     temporary,
 )
 from aot.passes.inline import Bodies, Inliner, load_from_homes
+from aot.passes.narrow import narrow_float_of
 from aot.passes.reindex import split_axes, store_kernel
 
 
@@ -54,7 +55,10 @@ class _Stages:
         self._rounded = rounded_products(program)
         # A scatter or a call takes over their memory, which must therefore have their own dtype.
         self._taken_whole = {
-            source for x in tensors if not isinstance(x, Computed) for source in inputs_of(x)
+            source
+            for x in tensors
+            if not isinstance(x, Computed)
+            for source in ([x.base] if isinstance(x, Scattered) else inputs_of(x))
         }
         self.steps: list[Step] = []
 
@@ -138,8 +142,8 @@ class _Stages:
             case Computed(_, _, axes):
                 value = load_from_homes(self._inline(self._bodies.of(tensor)), self._homes)
                 dtype = self._rounded.get(tensor, tensor.dtype)
-                if isinstance(value, Round) and tensor not in self._taken_whole:
-                    dtype = value.precision
+                if tensor not in self._taken_whole:
+                    dtype = narrow_float_of(value) or dtype
                 self._homes[tensor] = self._temporary(Tensor(dtype, tensor.shape))
                 self.steps.append(_filled(self._homes[tensor], value, axes))
             case Scattered():

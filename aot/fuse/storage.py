@@ -68,7 +68,7 @@ class _Access:
         """Whether a product reads it as one of its two sides, and not through a window."""
         is_product = isinstance(self.reader, Computed) and bool(find(Contract, self.reader.body))
         long_axes = [axis for axis in self.domain if axis.extent is not ONE]
-        is_window = any(len(axes_of(at)) > 1 for at in self.load.index)
+        is_window = not all(map(_is_one_to_one, self.load.index))
         return is_product and not (is_window or self.load.free.issuperset(long_axes))
 
     @property
@@ -90,6 +90,13 @@ class _Access:
     def is_term(self) -> bool:
         """Whether it is read inside a fold, whose axes follow the reader's own."""
         return len(self.domain) > len(self.reader.shape)
+
+
+def _is_one_to_one(index: Index) -> bool:
+    """Whether its axes lie one within another, as those of heads and their elements do."""
+    strides = {axis: index.stride(axis) for axis in axes_of(index)}
+    spans = [stride and stride * axis.extent for axis, stride in strides.items()]
+    return sum(span is None or span not in strides.values() for span in spans) <= 1
 
 
 def scatter_depths(tensors: Sequence[Tensor]) -> dict[Tensor, int]:

@@ -20,6 +20,8 @@ constexpr unsigned kPlainSharedBytes = 48 << 10;
 constexpr int kFirstSpecific = 90;
 // An older driver cannot put a launch that starts early into a graph.
 constexpr int kCapturesEarlyStarts = 12030;
+// A handover costs each block a little. With more blocks, that outweighs the launch that it hides.
+constexpr int kMostEarlyBlocks = 2048;
 constexpr Grid kMaxGrid = {INT32_MAX, 65535, 65535};
 
 struct Function {
@@ -208,6 +210,14 @@ const Function* function_of(const Kernel& kernel) {
   return &slot;
 }
 
+uint16_t handover_for(Grid grid, Wave wave) {
+  const char* e = getenv("PDL");
+  const int mode = e ? *e - '0' : 1;
+  if (!mode || grid.x > kMostEarlyBlocks || grid.y > 1 || grid.z > 1) return 0;
+  const bool lets = mode == 1 || wave.leads || (mode == 2 && grid.x <= 66);
+  return (wave.follows ? kLastBlockWaits : kWaits) | (lets ? kLetsNextStart : 0);
+}
+
 int read_property(int ordinal, int attribute) {
   int device, value = 1;
   if (*driver().problem || driver().device_get(&device, ordinal) != kSuccess) return 1;
@@ -263,8 +273,13 @@ bool fail_as_unloadable(const Kernel& kernel) {
               kernel.name);
 }
 
-bool launch(const Kernel& kernel, Grid grid, uint64_t* arguments, int count, void* stream) {
-  if (grid.x <= 0 || grid.y <= 0 || grid.z <= 0) return true;
+bool launch(const Kernel& kernel, Grid grid, uint64_t* arguments, int count, void* stream,
+            Wave wave) {
+  // A launch of no blocks has waited for nothing, so the next one must.
+  static thread_local bool last_had_blocks;
+  wave.follows &= last_had_blocks;
+  last_had_blocks = grid.x > 0 && grid.y > 0 && grid.z > 0;
+  if (!last_had_blocks) return true;
   if (grid.x > kMaxGrid.x || grid.y > kMaxGrid.y || grid.z > kMaxGrid.z) return fail_as_too_large();
   const Function* function = function_of(kernel);
   if (!function) return false;
@@ -272,9 +287,12 @@ bool launch(const Kernel& kernel, Grid grid, uint64_t* arguments, int count, voi
     Command command;
     uint64_t words[kMaxArguments];
   } whole;
-  const bool may_start_early = function->may_start_early && !getenv("NO_PDL");
+  const bool has_handover = kernel.is_generated && function->may_start_early;
+  const uint16_t handover = has_handover ? handover_for(grid, wave) : 0;
+  const bool may_start_early = has_handover ? handover : function->may_start_early;
+  grid.x += (handover & kLastBlockWaits) != 0;
   whole.command = {{&kernel, function->handle, kernel.threads, function->shared_bytes, count,
-                    kernel.is_cooperative, may_start_early},
+                    kernel.is_cooperative, may_start_early, handover},
                    {word(grid.x), word(grid.y), word(grid.z)}};
   memcpy(whole.words, arguments, count * sizeof *arguments);
   return submit(whole.command, stream);

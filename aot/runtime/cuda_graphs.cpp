@@ -77,13 +77,15 @@ uint64_t uses;
 thread_local Recording* recording;
 
 // Where each of a kernel's parameters is found. Triton ends them with two scratch pointers, which
-// are null unless the arguments go on to give the first.
+// are null unless the arguments go on to give the first, or the second carries a handover.
 struct Addresses {
   explicit Addresses(const Command& command) {
     const Kernel& kernel = *command.form.kernel;
     const int count = command.form.word_count;
     for (int at = 0; at < count; ++at) items[at] = command.words() + at;
-    items[count] = items[count + 1] = &no_scratch;
+    handover = command.form.handover;
+    items[count] = &no_scratch;
+    items[count + 1] = &handover;
     for (int at = 0; at < kernel.map_count && result == kSuccess; ++at) {
       const TensorMap& map = kernel.maps[at];
       items[map.position] = maps[at];
@@ -105,6 +107,7 @@ struct Addresses {
   }
 
   void *items[kMaxArguments + 2], *no_scratch = nullptr;
+  uint64_t handover;
   alignas(128) char maps[kMaxTensorMaps][128];
   Result result = kSuccess;
 };

@@ -5,13 +5,21 @@
 
 namespace aot::cuda {
 
+// What a generated kernel does first, as cuda/toolchain/early_start.py writes it.
+enum Handover : uint16_t {
+  kWaits = 1,  // for the kernel ahead to end
+  kLetsNextStart = 2,
+  kLastBlockWaits = 4,  // and does nothing else
+};
+
 // What a graph's node is built for. All else about a launch can be changed in place.
 struct Form {
   const Kernel* kernel;
   void* function;
   unsigned threads, shared_bytes;
   int word_count;
-  int16_t is_cooperative, may_start_early;
+  bool is_cooperative, may_start_early;
+  uint16_t handover;
 };
 
 // Its arguments follow it in memory, a word each.

@@ -32,6 +32,7 @@ struct Kernel {
   int position;  // in the catalog
   unsigned threads;
   bool is_specific;     // its cubin runs on its target's very capability, and no later one
+  bool is_generated;    // not by the author
   bool is_cooperative;  // all its blocks must run at once
   const TensorMap* maps;
   int map_count;
@@ -65,8 +66,14 @@ struct Grid {
   int64_t x, y, z;
 };
 
+// Whether a launch shares no written memory with those before it in its wave, or with one after it.
+struct Wave {
+  bool follows, leads;
+};
+
 // Queues a kernel in the current `Context`. An argument narrower than 8 bytes is in the low ones.
-bool launch(const Kernel& kernel, Grid grid, uint64_t* arguments, int count, void* stream);
+bool launch(const Kernel& kernel, Grid grid, uint64_t* arguments, int count, void* stream,
+            Wave wave = {});
 
 // Whether the current `Context` runs the cubin of a kernel that was built for one target. To be
 // sure, this loads it.

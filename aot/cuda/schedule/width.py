@@ -14,7 +14,9 @@ from aot.ir.index import (
     Minimum,
     Quotient,
     Size,
+    as_index,
     maximum,
+    minimum,
     product,
     total,
 )
@@ -88,6 +90,21 @@ def largest(atom: Atom) -> Index:
             return _magnitude(limit)
         case Quotient(dividend, divisor):
             return _magnitude(dividend) // (divisor if is_fixed(divisor) else 1) + 1
-        case Minimum(left, right):
-            return maximum(_magnitude(left), _magnitude(right))
+        case Minimum():
+            return maximum(_at_most(as_index(atom)), _at_most(-as_index(atom)))
     raise TypeError(f"{atom!r} has no known range")
+
+
+def _at_most(index: Index) -> Index:
+    """Unlike the magnitude, this sees that a part of a long row is short."""
+    terms = []
+    for atoms, factor in coefficients(index).items():
+        match atoms, factor.constant:
+            case (), _:
+                terms.append(factor)
+            case (Minimum(left, right),), int(by):
+                sides = _at_most(left * by), _at_most(right * by)
+                terms.append(minimum(*sides) if by > 0 else maximum(*sides))
+            case _:
+                terms.append(maximum(factor, -factor) * product(map(largest, atoms)))
+    return total(terms)

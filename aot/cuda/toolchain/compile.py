@@ -119,6 +119,7 @@ class Compiled:
     maps: tuple[MapFormat, ...] = ()
     # The global memory that each block needs for the descriptors that it makes itself.
     scratch_bytes: int = 0
+    is_authored: bool = False
 
 
 @dataclass(frozen=True)
@@ -185,9 +186,8 @@ class Compiler:
                 _assembled(ptx, f"sm_{PTX_CAPABILITY}", self.cache)
             images[PTX] = ptx.text.encode() + b"\0"
         fields = ptx.name, ptx.threads, ptx.shared_bytes, ptx.is_specific, images, resources
-        return Compiled(
-            *fields, ptx.is_cooperative, ptx.may_start_early, ptx.maps, ptx.scratch_bytes
-        )
+        launching = ptx.is_cooperative, ptx.may_start_early, ptx.maps, ptx.scratch_bytes
+        return Compiled(*fields, *launching, ptx.is_authored)
 
 
 def _assembled(ptx: _Ptx, target: str, cache: Cache) -> tuple[bytes, int, int]:

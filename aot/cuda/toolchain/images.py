@@ -82,7 +82,7 @@ def catalog(
     for at, (symbol, kernel) in enumerate(kernels.items()):
         images = (_image(kernel, target, places.get((symbol, target))) for target in targets)
         out.line(f"static const Image images{at}[] = {{{', '.join(images)}}};")
-        listed = f"{kernel.is_specific:d}, {kernel.is_cooperative:d}"
+        listed = f"{kernel.is_specific:d}, {not kernel.is_authored:d}, {kernel.is_cooperative:d}"
         maps = f"maps{at}, {len(kernel.maps)}" if kernel.maps else "nullptr, 0"
         if kernel.maps:
             out.line(

@@ -12,6 +12,7 @@ from aot.ir.kernel import Kernel
 from aot.ir.node import Node, find, substitute, walk
 from aot.ir.ops import Op
 from aot.ir.reduce import Contract, Reduce, is_elementary
+from aot.passes.narrow import narrow_float_of
 from aot.passes.reindex import reindex
 
 Side = frozenset[Node]
@@ -72,28 +73,10 @@ class Product:
 
 def narrowed(operand: Expr) -> Expr:
     """The same numbers in the narrowest dtype that is known to hold them."""
-    for node in walk(operand, into=_choices):
-        match node:
-            case Cast(DType.float32, source) if source.dtype.is_narrow_float:
-                narrow = source.dtype
-            case Round(_, _, narrow):
-                pass
-            case Cast(DType.int32, source) if node is operand and source.dtype is DType.int8:
-                return source
-            case _:
-                continue
-        return cast(operand, narrow) if _holds(operand, narrow) else operand
-    return operand
-
-
-def _choices(node: Node) -> tuple[Expr, ...]:
-    return node.operands[1:] if isinstance(node, Apply) and node.op is Op.SELECT else ()
-
-
-def _holds(value: Expr, narrow: DType) -> bool:
-    if choices := _choices(value):
-        return all(_holds(choice, narrow) for choice in choices)
-    return cast(cast(value, narrow), value.dtype) is value
+    match operand:
+        case Cast(DType.int32, source) if source.dtype is DType.int8:
+            return source
+    return cast(operand, narrow_float_of(operand) or operand.dtype)
 
 
 def product_of(kernel: Kernel) -> Product | None:
