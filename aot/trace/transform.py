@@ -14,6 +14,13 @@ from aot.ir.tensor import Buffer, Call, Program, Returned, Scattered, inputs_of
 Rewritten = dict[Tensor, Tensor]
 
 
+class Unchanged(Rewritten):
+    """A tensor that has no replacement stands for itself."""
+
+    def __missing__(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+
 def rewrite_tensors(roots: Iterable[Tensor], rule: Callable[[Tensor, Tensor], Tensor]) -> Rewritten:
     """Each tensor's replacement. The rule sees it as it was, and with its inputs replaced."""
     new: Rewritten = {}

@@ -7,6 +7,7 @@ from torch import nn
 import aot
 from aot.fuse.plan import make_plan
 from aot.trace.eager.loops import plain_control_flow
+from tests.fuse.planned import planned
 from tests.trace.tracing import agrees, checked, refusal, trace
 
 ARGUMENTS = {"x": "float32[N]", "n": "int"}
@@ -160,3 +161,100 @@ def test_a_branch_on_a_number_draws_as_eager_does():
         return torch.cond(s > 0.2, lambda: x + torch.rand_like(x), lambda: -x) + torch.rand_like(x)
 
     checked(function, ARGUMENTS | {"s": "float"}, samples={"n": [3, 6], "s": [0, 0.4]})
+
+
+def until_past(end, step, at, other):
+    return aot.iterate(step, (at, other), until=lambda at, _: at >= end, limit=9)
+
+
+def sums_rows(at, x):
+    return until_past(x.shape[0], lambda at, s: (at + 1, s + x[at].sum(-1)), at, at)
+
+
+def gathers(at, x):
+    return until_past(
+        x.shape[1], lambda at, s: (at + 1, s + x.gather(1, at[:, None])[:, 0]), at, at
+    )
+
+
+def scatters(at, x):
+    return until_past(x.shape[1], lambda at, x: (at + 1, x.scatter(1, at, at)), at[:, None], x)
+
+
+def counts_in_rows(at, x):
+    def step(at, x):
+        x[torch.arange(x.shape[0]), at[:, 0]] += 1
+        return at + 1, x
+
+    return until_past(x.shape[1], step, at[:, None], x)
+
+
+def divides_in_a_loop(at, x):
+    def step(at, s):
+        return at + 1, aot.loop(x.shape[0], lambda _, a, b: (a + b, b + 9 // (2 - at)), (s, s))[0]
+
+    return until_past(2, step, at, at)
+
+
+_PLACES = {"at": "int64[N]", "x": "int64[N, N]"}
+
+
+@pytest.mark.parametrize(
+    "function", [sums_rows, gathers, scatters, counts_in_rows, divides_in_a_loop]
+)
+def test_an_element_that_has_stopped_fails_nothing(function):
+    at, x = torch.tensor([0, 1]), torch.tensor([[1, 2], [3, 4]])
+    torch.testing.assert_close(planned(trace(function, _PLACES))(at=at, x=x), function(at, x))
+
+
+def test_an_element_that_has_stopped_hides_no_other_ones_fault():
+    def function(at, x):
+        return until_past(2, lambda at, s: (at + 9, x[0][at.flip(0)].flip(0)), at, at)
+
+    with pytest.raises(IndexError):
+        planned(trace(function, _PLACES))(at=torch.tensor([-7, 2]), x=torch.ones(2, 2).long())
+
+
+@pytest.mark.parametrize("divided", [lambda s, x: s // x, lambda s, x: s.roll(1) + 9 // x])
+def test_a_step_that_is_not_taken_fails_nothing(divided):
+    function = looping(lambda i, s, x: (divided(s, x),))
+    run, x = planned(trace(function, {"x": "int64[N]", "n": "int"})), torch.tensor([0, 1])
+    assert torch.equal(run(x=x, n=0)[0], x)
+    with pytest.raises(ZeroDivisionError):
+        run(x=x, n=1)
+
+
+def doubled_to_one(x):
+    """It never ends unless x is positive."""
+    return torch.while_loop(lambda x: x < 1, lambda x: (x * 2,), (x,))[0]
+
+
+def test_a_loop_that_is_not_needed_is_not_run():
+    def function(x, n, s):
+        (x,) = aot.loop(n, lambda _, x: (x + doubled_to_one(torch.tensor(s)),), (x,))
+        return torch.cond(s > 0, lambda: x + doubled_to_one(torch.tensor(s)), lambda: -x)
+
+    run = planned(trace(function, ARGUMENTS | {"s": "float"}))
+    assert run(x=torch.ones(1), n=0, s=0.0).tolist() == [-1]
+    assert run(x=torch.ones(1), n=1, s=0.75).tolist() == [4]
+
+
+def test_a_loop_is_not_run_on_the_values_of_a_wrong_count():
+    run = planned(trace(lambda x: doubled_to_one(x[x > 0].max()), {"x": "float32[N]"}))
+    assert run(x=torch.tensor([0.75, -1])) == 1.5
+    with pytest.raises(ValueError):
+        run(x=-torch.ones(2))
+    run = planned(trace(lambda x: doubled_to_one(x.bincount().sum() / 8), {"x": "int64[N]"}))
+    assert run(x=torch.tensor([5, 0, 5]), capacity=2) == 1.5
+
+
+@pytest.mark.parametrize("n", [0, 1])
+def test_results_share_no_memory(n):
+    def function(x, n):
+        y = x * 2
+        a, b = aot.loop(n, lambda _, a, b: (a + b,) * 2, (y, y))
+        torch.cond(x.sum() > 0, lambda: y, lambda: -y).add_(1)
+        return a.add_(1), b, y
+
+    with plain_control_flow():
+        agrees(trace(function, ARGUMENTS), function, x=torch.ones(3), n=n)

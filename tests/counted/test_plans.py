@@ -70,3 +70,16 @@ def test_an_op_that_may_run_twice_writes_no_argument():
 def test_a_negative_count_fails_the_call(function):
     with pytest.raises((ValueError, IndexError)):
         planned(trace(function, LABELS))(x=torch.tensor([3, -1]), capacity=9)
+
+
+def test_offsets_may_have_a_size_of_their_own():
+    def function(x, offsets):
+        return torch.segment_reduce(x, "sum", offsets=offsets) + x
+
+    run = planned(trace(function, LINE | {"offsets": "int64[M]"}))
+    assert run(x=torch.ones(2), offsets=torch.tensor([0, 0, 2])).tolist() == [1, 3]
+
+
+def test_one_draw_from_picked_weights():
+    run = planned(trace(lambda x: torch.multinomial(x[x >= 0], 1), LINE))
+    assert run(x=torch.tensor([-1.0, 0, 2, 0]), seed=0).tolist() == [1]

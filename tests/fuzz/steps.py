@@ -253,6 +253,7 @@ running(lambda s, x: s.flip(-1).maximum(x), {a}, {d}, {n} > 1) * {b}
 aot.recur(lambda s, x: ((s[0] * 3 + x[0],), ()), (whole({a}).amax({d}),), (whole({a}),), {d})[0][0]
 aot.iterate(lambda x: (x / 2,), ({a},), until=lambda x: x.abs() < {b}.abs(), limit={k} % 9)[0]
 aot.iterate(lambda x: (90 // x,), (whole({a}),), until=lambda x: x < 1, limit={n})[0]
+aot.iterate(lambda x: ((90 // x[..., None])[..., 0],), (whole({a}),), lambda x: x < 1, {n})[0]
 aot.iterate(lambda x: (x.flip({d}) - 1,), ({a},), until=lambda x: x.amax({d}, True) < 0, limit=4)[0]
 torch.while_loop(lambda x: (x > 1).any(), lambda x: (x >> 1,), (whole({a}),))[0]
 torch.cond(({b} > 1).any(), lambda x: x + 1, lambda x: x * 2, ({a},))

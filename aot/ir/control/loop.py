@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from aot.ir.expr import Expr, Tensor, load
+from aot.ir.expr import TRUE, Expr, Tensor, load
 from aot.ir.index import ONE, ZERO, Index, Size, as_index
 from aot.ir.node import postorder
-from aot.ir.tensor import Buffer, Region, Role, inputs_of
+from aot.ir.tensor import Buffer, Region, Role, compute, inputs_of
 
 # The count of a loop that only its condition ends.
 ENDLESS = as_index(1 << 62)
@@ -67,6 +67,15 @@ class Loop(Region):
 class LoopResult(Tensor):
     loop: Loop
     position: int
+
+    def only_if(self, is_needed: Expr) -> LoopResult:
+        """Otherwise a loop that its data ends takes no step, since it might never end."""
+        loop, old = self.loop, self.loop.condition
+        if old is None or is_needed is TRUE:
+            return self
+        condition = compute(old.shape, lambda at: load(old, at) & is_needed)
+        parts = loop.state, loop.initial, loop.next, loop.outputs, condition
+        return Loop(loop.step, loop.count, loop.is_reversed, *parts).results[self.position]
 
 
 def broadcast_load(tensor: Tensor, index: tuple[Index, ...]) -> Expr:

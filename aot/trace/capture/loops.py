@@ -1,19 +1,19 @@
 """Traces the body of each loop once, on stand-ins for its state and its step's number."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from aot.ir.control.loop import ENDLESS, Carried, Loop, StepNumber, broadcast_load, carried
+from aot.ir.control.loop import ENDLESS, Carried, Loop, StepNumber, carried
 from aot.ir.expr import TRUE, Checked, Expr, Fault, Tensor, all_of, at_least, checked, const, load
 from aot.ir.index import ONE, Axis, Index, as_index, minimum
 from aot.ir.launch import TritonLaunch
-from aot.ir.node import Node, find, postorder, rewrite
+from aot.ir.node import find, postorder
 from aot.ir.reduce import Component
-from aot.ir.tensor import Buffer, Computed, Returned, compute, inputs_of, positions
+from aot.ir.tensor import Buffer, Computed, Returned, compute, inputs_of
+from aot.trace.capture.idle_work import with_idle_work_excused
 from aot.trace.eager import loops as eager
 from aot.trace.eager.loops import ItemStep, Step, Tensors
 from aot.trace.random.stream import loop_steps
@@ -23,7 +23,7 @@ from aot.trace.refusal import EagerError, current_line, refuse, watched
 from aot.trace.rules.build import is_of_sizes
 from aot.trace.tensors.maps import Selected, Shape, spliced
 from aot.trace.tensors.view import Storage, View
-from aot.trace.transform import with_inputs
+from aot.trace.transform import Unchanged, with_inputs
 
 
 def _loop(tracer: Tracer, count: Any, step: Step, state: Tensors) -> Tensors:
@@ -175,7 +175,7 @@ class _Body:
             """The mask always holds. By it the readers vary with the step, and so stay inside."""
             return compute(tensor.shape, lambda at: load(tensor, at, at_least(0, self._step)))
 
-        new = _Unchanged()
+        new = Unchanged()
         for tensor in inside:
             for source in (x for x in inputs_of(tensor) if x not in inside):
                 if not isinstance(source, Carried) or source.step in self._tracer.path.steps:
@@ -188,12 +188,14 @@ class _Body:
     def _results(
         self, state: tuple[Carried, ...], initial: tuple[Tensor, ...], following: tuple[Tensor, ...]
     ) -> Tensors:
-        following = self._excused(following, self._condition) if self._condition else following
         count = self._count
         if not is_of_sizes(count):  # one less than the lowest int64 would be the highest
             count -= minimum(count, 0)
         parts = state, initial, following, self._outputs, self._condition
-        return self._stand_ins(Loop(self._step, count, self._reverse, *parts).results)
+        loop = Loop(self._step, count, self._reverse, *parts)
+        asked = self._inside([*filter(None, [self._condition])])
+        loop = with_idle_work_excused(loop, self._inside(loop.body), asked)
+        return self._stand_ins(loop.results)
 
     def _stand_ins(self, tensors: Sequence[Tensor]) -> Tensors:
         views = [
@@ -236,28 +238,6 @@ class _Body:
                 cause = "a shape depends on the step's number; mask by torch.arange(n) < i instead"
                 raise watched(EagerError(cause, "", line))
 
-    def _excused(self, roots: Sequence[Tensor], condition: Tensor) -> tuple[Tensor, ...]:
-        """An element that has stopped may hold a zero divisor or a bad index, and must not fail."""
-        asked = self._inside([condition])
-        new = _Unchanged()
-        for tensor in (x for x in self._inside(roots) if x not in asked):
-            new[tensor] = result = with_inputs(tensor, new)
-            if isinstance(result, Computed) and _broadcasts(condition.shape, result.shape):
-                has_stopped = ~broadcast_load(condition, positions(result.axes))
-                new[tensor] = rewrite(result, functools.partial(_excuse, has_stopped))
-        return tuple(new[x] for x in roots)
-
-
-class _Unchanged(dict[Tensor, Tensor]):
-    def __missing__(self, tensor: Tensor) -> Tensor:
-        return tensor
-
-
-def _excuse(has_stopped: Expr, node: Node) -> Node:
-    if isinstance(node, Checked):
-        return checked(node.operand, node.ok | has_stopped, node.fault)
-    return node
-
 
 def _contents(view: View) -> Tensor:
     """Narrow floats are carried as the float32 that they are computed in."""
@@ -279,11 +259,6 @@ def _checked(tensor: Tensor, ok: Expr) -> Tensor:
 
 def _zeros_like(tensor: Tensor) -> Tensor:
     return compute(tensor.shape, lambda _: const(0, tensor.dtype))
-
-
-def _broadcasts(shape: Shape, to: Shape) -> bool:
-    pairs = zip(reversed(shape), reversed(to), strict=False)
-    return len(shape) <= len(to) and all(a in (ONE, b) for a, b in pairs)
 
 
 def _is_harmless(tensor: Tensor) -> bool:

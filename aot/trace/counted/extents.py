@@ -46,7 +46,7 @@ def with_fixed_shapes(
                 conditions.append(same_index(true, extent))
                 path.sizes[extent.atom.name] = path.example(true)
                 given.append(extent.atom)
-    padding = Padding(counts, bool(conditions))
+    padding = Padding(counts, conditions)
     integers.checked = dict.fromkeys(map(padding.capacity, integers.checked))
     counted = tuple(
         (position, dim)

@@ -9,6 +9,7 @@ from typing import Any
 
 from aot.errors import AuthorError
 from aot.ir import expr
+from aot.ir.control.loop import LoopResult
 from aot.ir.dtypes import DType
 from aot.ir.expr import FALSE, TRUE, Checked, Const, Expr, Load, Tensor, all_of, at_least, load
 from aot.ir.index import Axis, Index, Indirect, Quotient, Size, as_index, maximum
@@ -25,18 +26,18 @@ Position = tuple[Index, ...]
 
 
 class Padding:
-    """`may_be_broken` says that a condition on the counts, which indices rely on, may not hold."""
+    """Indices rely on the conditions on the counts, but a call learns late whether they hold."""
 
-    def __init__(self, counts: Mapping[Size, Count], may_be_broken: bool) -> None:
-        self._counts, self._may_be_broken = counts, may_be_broken
+    def __init__(self, counts: Mapping[Size, Count], conditions: Sequence[Expr]) -> None:
+        self._counts, self._conditions = counts, conditions
         limits = {size: count.bound or as_index(CAPACITY) for size, count in counts.items()}
         self.capacity = Capacities(limits)
         self.tensors: dict[Tensor, Tensor] = {}
         self._true_sizes: dict[Node, Node] = {}
         # For each count that has no bound, what it would be with room enough.
         self.needs: dict[Size, Expr] = {}
-        # Those of them that each tensor depends on.
-        self._unbounded: dict[Tensor, frozenset[Size]] = {}
+        # The counts that each tensor depends on.
+        self._sources: dict[Tensor, frozenset[Size]] = {}
         for size, count in counts.items():
             self._settle(size, count)
 
@@ -55,10 +56,13 @@ class Padding:
                 continue
             sizes = self._sizes_in(old)
             below = [*inputs_of(old), *(self._counts[size].value for size in sizes)]
-            own = frozenset(size for size in sizes if self._counts[size].bound is None)
-            self._unbounded[old] = own.union(*(self._unbounded[x] for x in below))
-            is_touched = sizes or self._unbounded[old]
-            self.tensors[old] = self._rebuilt(old) if is_touched else with_inputs(old, self.tensors)
+            sources = frozenset(sizes).union(*(self._sources[x] for x in below))
+            self._sources[old] = sources
+            is_touched = sizes or not sources.isdisjoint(self.needs)
+            new = self._rebuilt(old) if is_touched else with_inputs(old, self.tensors)
+            if isinstance(new, LoopResult):  # a call that will fail or be repeated has wrong values
+                new = new.only_if(self._has_room(sources) & self._is_sound(sources))
+            self.tensors[old] = new
         return self.tensors[root]
 
     def true_value(self, root: Any) -> Any:
@@ -73,10 +77,17 @@ class Padding:
     def _shape(self, tensor: Tensor) -> Position:
         return tuple(map(self.capacity, tensor.shape))
 
-    def _rebuilt(self, old: Tensor) -> Tensor:
+    def _has_room(self, sizes: frozenset[Size]) -> Expr:
         room = expr.index_value(CAPACITY)
-        tests = [need <= room for size, need in self.needs.items() if size in self._unbounded[old]]
-        is_outgrown = ~all_of(*tests)
+        return all_of(*(need <= room for size, need in self.needs.items() if size in sizes))
+
+    def _is_sound(self, sizes: frozenset[Size]) -> Expr:
+        """Whether the conditions on these counts alone hold."""
+        others = self._counts.keys() - sizes
+        return all_of(*(self.true_value(x) for x in self._conditions if x.free.isdisjoint(others)))
+
+    def _rebuilt(self, old: Tensor) -> Tensor:
+        is_outgrown = ~self._has_room(self._sources[old])
         match old:
             case Buffer(dtype, _, name, Role.ARGUMENT, leading):
                 return Buffer(dtype, given_shape(old, self._counts), name, Role.ARGUMENT, leading)
@@ -118,7 +129,7 @@ class Padding:
         return new, all_of(*(at_least(self.true_value(x.extent) - 1, new[x]) for x in grown))
 
     def _is_in_bounds(self, index: Position, shape: Position) -> Expr:
-        pairs = zip(index, shape, strict=True) if self._may_be_broken else ()
+        pairs = zip(index, shape, strict=True) if self._conditions else ()
         return all_of(*(expr.within(at, 0, extent) for at, extent in pairs))
 
     def _rewriter(self, axes: Mapping[Axis, Axis], inside: Expr, is_outgrown: Expr) -> Any:

@@ -46,6 +46,7 @@ def segment_reduce(
         bounds = torch.nn.functional.pad(given.cumsum(-1), (1, 0))
         is_whole = bounds[..., -1:] <= size if unsafe else bounds[..., -1:] == size
     else:
+        torch._check(given.shape[-1] > 0, lambda: "segment_reduce needs at least one offset")
         bounds = given.long()
         is_whole = (bounds[..., :1] >= 0) & (bounds[..., -1:] <= size)
     counts = bounds[..., 1:] - bounds[..., :-1]

@@ -33,7 +33,7 @@ def loop(count: int, step: Step, state: Sequence[torch.Tensor]) -> Tensors:
         for i in range(count):
             begin(i)
             state = next_state(step(i, *_copies(state)), state)
-    return state
+    return _copies(state)
 
 
 def iterate(
@@ -52,9 +52,17 @@ def iterate(
             running = ~truths(until(*_copies(state)), state)
             if not running.any():
                 break
-            new = next_state(_step_where(running, step, state), state)
+            try:
+                given = step(*_copies(state))
+            except (RuntimeError, IndexError):
+                if running.all():
+                    raise
+                # An element that has stopped must not fail the others, as by a divisor of 0.
+                begin(i)
+                given = step(*(x.where(running, x.masked_select(running)[0]) for x in state))
+            new = next_state(given, state)
             state = tuple(map(torch.where, [running] * len(state), new, state))
-    return state
+    return _copies(state)
 
 
 def recur(
@@ -77,14 +85,14 @@ def recur(
         raise ValueError(UNEVEN_ITEMS)
     if not count:  # one step on zeros shows what the outputs are like
         blank = [x.new_zeros(1, *x.shape[1:]).movedim(0, dim) for x in rows]
-        return state, tuple(x.narrow(dim, 0, 0) for x in recur(step, state, blank, dim)[1])
+        return _copies(state), tuple(x.narrow(dim, 0, 0) for x in recur(step, state, blank, dim)[1])
     outputs: list[Tensors] = [()] * count
     with loop_steps() as begin:
         for i in reversed(range(count)) if reverse else range(count):
             begin(i)
             given = step(_copies(state), tuple(x[i] for x in rows))
             state, outputs[i] = state_and_outputs(given, state)
-    return state, tuple(torch.stack(each, dim) for each in zip(*outputs, strict=True))
+    return _copies(state), tuple(torch.stack(each, dim) for each in zip(*outputs, strict=True))
 
 
 UNEVEN_ITEMS = "the items differ in length along `dim`"
@@ -100,7 +108,7 @@ def while_loop(proceeds: Callable[..., Any], step: Step, carried: Sequence[Any],
             if not proceeds(*_copies(state)):
                 break
             state = next_state(step(*_copies(state)), state)
-    return state
+    return _copies(state)
 
 
 def cond(truth: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], given: Any) -> Any:
@@ -135,7 +143,7 @@ def branch(truth: torch.Tensor | bool, *branches: Callable[[], Tensors]) -> Tens
             begin(0)
             if is_taken:
                 results = call()
-    return results
+    return _copies(results)
 
 
 @contextlib.contextmanager
@@ -174,22 +182,12 @@ def _counted(limit: int) -> Iterator[int]:
         yield i
 
 
-def _step_where(running: torch.Tensor, step: Step, state: Tensors) -> Sequence[torch.Tensor]:
-    """An element that has stopped must not fail the others, as by a divisor of 0."""
-    try:
-        return step(*_copies(state))
-    except (RuntimeError, IndexError):
-        if running.all():
-            raise
-    return step(*(x.where(running, x.masked_select(running)[0]) for x in state))
-
-
 def _as_tensor(value: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
     return value if torch.is_tensor(value) else torch.scalar_tensor(value, dtype=dtype)
 
 
 def _copies(state: Tensors) -> Tensors:
-    """A step may write into its state."""
+    """A step may write into its state, and results share memory with nothing, as compiled ones."""
     return tuple(x.clone() for x in state)
 
 

@@ -149,7 +149,7 @@ def _multinomial(weights: Tensor, num_samples: Any, replacement: bool = False) -
         places = (wide.log() - _exponential(wide).log()).topk(num_samples).indices
         return _checked(places, valid.amax(-1, keepdim=True) > 0)
     running = valid.double().cumsum(-1)
-    total = running[..., last:]
+    total = running[..., -1, None]
     targets = _rand(running.new_empty((*rows, num_samples))) * _checked(total, total > 0)
     if isinstance(num_samples, int) and num_samples == 1:
         return (running <= targets).sum(-1, keepdim=True).clamp(max=last)
