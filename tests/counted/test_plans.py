@@ -83,3 +83,16 @@ def test_offsets_may_have_a_size_of_their_own():
 def test_one_draw_from_picked_weights():
     run = planned(trace(lambda x: torch.multinomial(x[x >= 0], 1), LINE))
     assert run(x=torch.tensor([-1.0, 0, 2, 0]), seed=0).tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.repeat_interleave(x, output_size=2),
+        lambda x: torch.segment_reduce(torch.ones(2), "sum", lengths=x),
+        lambda x: torch.segment_reduce(torch.ones(2), "max", offsets=x.cumsum(0)),
+    ],
+)
+def test_lengths_whose_sum_overflows_fail_the_call(function):
+    with pytest.raises(ValueError):
+        planned(trace(function, LABELS))(x=torch.tensor([0, 2**63 - 1, 2**63 - 1, 4]))

@@ -148,9 +148,10 @@ def _bincount(x: Tensor, weights: Tensor | None, least: Any) -> Tensor:
 def _repeated_places(repeats: Tensor, size: Any = None) -> Tensor:
     is_index = repeats.dtype in (torch.int32, torch.int64)
     _expect(repeats.ndim == 1 and is_index, "repeats must be int32 or int64, in one dimension")
-    total, ok = repeats.sum(), (repeats >= 0).all()
+    total, ends = repeats.sum(), repeats.cumsum(0)
+    ok = ((repeats >= 0) & (ends >= 0)).all()  # a sum that overflows turns negative
     size = _size(total, ok) if size is None else size
-    ends = primitives.checked(repeats.cumsum(0), ok & (total == size))
+    ends = primitives.checked(ends, ok & (total == size))
     return segment_numbers(ends, size).to(repeats.dtype)
 
 

@@ -44,12 +44,13 @@ def segment_reduce(
     size = data.shape[axis]
     if offsets is None:
         bounds = torch.nn.functional.pad(given.cumsum(-1), (1, 0))
-        is_whole = bounds[..., -1:] <= size if unsafe else bounds[..., -1:] == size
     else:
         torch._check(given.shape[-1] > 0, lambda: "segment_reduce needs at least one offset")
         bounds = given.long()
-        is_whole = (bounds[..., :1] >= 0) & (bounds[..., -1:] <= size)
-    counts = bounds[..., 1:] - bounds[..., :-1]
+    starts, ends = bounds[..., :-1], bounds[..., 1:]
+    counts, is_valid = ends - starts, (starts >= 0) & (starts <= ends) & (ends <= size)
+    if offsets is None and not unsafe:
+        is_valid = is_valid & (bounds[..., -1:] == size)
     across = (..., *[None] * (data.ndim - 1 - axis))
     if how == "sum" and axis == data.ndim - 1 and not data.requires_grad:
         rows = bounds.clamp(0, size).expand(*data.shape[:-1], -1)
@@ -63,7 +64,7 @@ def segment_reduce(
         totals = totals.scatter_reduce(axis, numbers, data, how).narrow(axis, 1, counts.shape[-1])
     if reduce == "mean":
         totals = totals / (counts if initial is None else counts.clamp(min=1))[across]
-    ok = primitives.checked(torch.ones_like(counts, dtype=torch.bool), is_whole & (counts >= 0))
+    ok = primitives.checked(torch.ones_like(counts, dtype=torch.bool), is_valid)
     return torch.where(ok[across], totals, 0)
 
 
