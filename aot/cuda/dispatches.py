@@ -1,6 +1,6 @@
 """A plan's steps, as the GPU takes them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 from aot.cuda.authored import AuthoredDispatch
 from aot.cuda.fused import FusedDispatch
@@ -10,7 +10,7 @@ from aot.cuda.products.defaults import head_sizes
 from aot.cuda.products.dispatch import AttentionDispatch, MatmulDispatch
 from aot.cuda.products.formats import Precision
 from aot.cuda.products.matmul import Matmul, matmul_of
-from aot.cuda.routes import ControlDispatch, Dispatch
+from aot.cuda.routes import ControlDispatch, Dispatch, KernelDispatch
 from aot.cuda.sorting.dispatch import SortDispatch
 from aot.ir.control.steps import Control
 from aot.ir.expr import load
@@ -41,31 +41,40 @@ def dispatches_of(plan: Plan, allows_tf32: bool = False) -> Iterator[Dispatch]:
         position += 1
 
 
-def _of_chain(chain: Chain, plan: Plan, precision: Precision) -> Sequence[Dispatch]:
-    """None at all if it is best run step by step."""
-    parts = chain.start, chain.kernels, chain.private, plan
+def generated_dispatch(
+    position: int, steps: Sequence[Kernel], private: Set[Buffer], plan: Plan, precision: Precision
+) -> KernelDispatch | None:
+    """For one kernel, or for those of a chain. None if a chain is best run step by step."""
+    first, parts = steps[0], (position, steps, private, plan)
+    if len(steps) == 1:
+        matmul = matmul_of(first, precision)
+        return MatmulDispatch(*parts, matmul) if matmul else FusedDispatch(position, first, plan)
+    chain = Chain(position, first.outer[:-1], tuple(steps), frozenset(private))
     match fused_chain(chain, precision):
         case Matmul() as matmul:
-            return [MatmulDispatch(*parts, matmul)]
+            return MatmulDispatch(*parts, matmul)
         case Attention() as attention if head_sizes(attention):
-            fused = AttentionDispatch(*parts, attention)
-            if fused.takes_every_call:
-                return [fused]
-            apart = [x for at in chain.positions for x in _of_step(at, plan, precision)]
-            fused.skips = len(apart)
-            for dispatch in apart:
-                dispatch.is_rare = True
-            return [fused, *apart]
-    return []
+            return AttentionDispatch(*parts, attention)
+    return None
+
+
+def _of_chain(chain: Chain, plan: Plan, precision: Precision) -> Sequence[Dispatch]:
+    fused = generated_dispatch(chain.start, chain.kernels, chain.private, plan, precision)
+    if not isinstance(fused, AttentionDispatch) or fused.takes_every_call:
+        return [fused] if fused else []
+    apart = [x for at in chain.positions for x in _of_step(at, plan, precision)]
+    fused.skips = len(apart)
+    for dispatch in apart:
+        dispatch.is_rare = True
+    return [fused, *apart]
 
 
 def _of_step(position: int, plan: Plan, precision: Precision) -> Iterator[Dispatch]:
     step = plan.steps[position]
     if isinstance(step, Kernel):
-        if matmul := matmul_of(step, precision):
-            yield MatmulDispatch(position, [step], (), plan, matmul)
-        else:
-            yield FusedDispatch(position, step, plan)
+        yield from filter(
+            None, [generated_dispatch(position, [step], frozenset(), plan, precision)]
+        )
         return
     if isinstance(step, Control):
         yield ControlDispatch(position, step)

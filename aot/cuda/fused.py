@@ -1,12 +1,11 @@
 """The routes of a kernel that fusion made."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from aot.cuda.legalize import cheapened
-from aot.cuda.routes import Dispatch, Route, Wanted, launch_of
+from aot.cuda.routes import KernelDispatch, Route, Wanted, launch_of
 from aot.cuda.schedule import access
 from aot.cuda.schedule.access import Addressings
 from aot.cuda.schedule.base import Schedule
@@ -33,13 +32,11 @@ from aot.store.graphs import graph_digest
 _TOLERATED_SPILL_BYTES = 64
 
 
-class FusedDispatch(Dispatch):
+class FusedDispatch(KernelDispatch):
     def __init__(self, position: int, kernel: Kernel, plan: Plan) -> None:
-        self.position = position
-        self.reads, self.writes = kernel.reads, kernel.writes
+        super().__init__(position, [kernel], frozenset(), plan)
         self.kernels = Addressings(addressed(kernel, plan, True), addressed(kernel, plan, False))
         self._is_dense = is_dense(kernel, plan)
-        self._in_place = may_run_in_place(kernel, plan)
         self._rewritten = functools.cache(_rewritten)
 
     @property
@@ -89,11 +86,6 @@ class FusedDispatch(Dispatch):
         blocks = ceil_divide(self.kernels.rows, schedule.rows)
         work = ceil_divide(self.kernels.length, schedule.step) * blocks
         return maximum(ceil_divide(work, TARGET.warps // schedule.warps), 1)
-
-
-def may_run_in_place(kernel: Kernel, plan: Plan) -> bool:
-    pairs = itertools.product(kernel.writes, kernel.reads)
-    return any(written is read or (written, read) in plan.may_alias for written, read in pairs)
 
 
 def built_for(target: str, route: Route) -> Route:

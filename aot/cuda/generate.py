@@ -14,6 +14,7 @@ from aot.cuda import repack
 from aot.cuda.authored import AuthoredDispatch
 from aot.cuda.dispatches import dispatches_of, runs_on_gpu
 from aot.cuda.launcher import launcher
+from aot.cuda.layers import Layers
 from aot.cuda.model import GpuCode, KernelReport, Request, Spare
 from aot.cuda.routes import Dispatch, Launch, Route, Wanted, with_descriptor_memory
 from aot.cuda.toolchain import images
@@ -130,19 +131,22 @@ def _build(
     reached = [target for target in compiler.targets if target not in request.unreached]
     refusals = _refusals(dispatches, replace(compiler, targets=reached))
     able = replace(compiler, targets=[x for x in reached if x not in refusals])
+    layers = Layers(request.plan, request.allows_tf32, compiler, wanted)
     for dispatch in dispatches:
         is_authored = isinstance(dispatch, AuthoredDispatch)
         applying = [entry for entry in entries if tuning_file.applies(entry, dispatch)]
         usable = (x for x in applying if not (is_authored and x.architecture in refusals))
         tuned = [route for entry in usable for route in tuning_file.routes(entry, dispatch)]
         used += applying
-        routes.append([*tuned, *dispatch.default_routes(able if is_authored else compiler, wanted)])
         if is_authored:
-            routes[-1] = [with_descriptor_memory(route, compiler) for route in routes[-1]]
+            own = [*tuned, *dispatch.default_routes(able, wanted)]
+            routes.append([with_descriptor_memory(route, compiler) for route in own])
+        else:
+            routes.append([*tuned, *layers.default_routes(dispatch)])
         for route in routes[-1]:
             for piece, launch in enumerate(route.launches, 1):
-                compiled = compiler.compile(launch.source, launch.target)
-                kernels.setdefault(_symbol(launch), compiled)
+                if not (compiled := kernels.get(symbol := _symbol(launch))):
+                    compiled = kernels[symbol] = compiler.compile(launch.source, launch.target)
                 part = f", {piece} of {len(route.launches)}" * (len(route.launches) > 1)
                 about = compiled.name, dispatch.position, route.schedule + part, route.describe()
                 code = (

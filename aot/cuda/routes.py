@@ -1,7 +1,8 @@
 """A route is one way to carry out some of a plan: its launches, and the calls that may take it."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from aot.cuda.arguments import Argument
@@ -12,6 +13,7 @@ from aot.ir.control.steps import Control
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Apply, Expr, NonNegative
 from aot.ir.index import ONE, Index, Symbol, product
+from aot.ir.kernel import Kernel, Plan
 from aot.ir.ops import Op
 from aot.ir.printer import index_text
 from aot.ir.tensor import Buffer, Role, temporary
@@ -128,6 +130,23 @@ class Dispatch(ABC):
     def routes(self, schedule: str, when: Expr, target: str) -> Sequence[Route]:
         """For a candidate. A call may fit none of them."""
         return ()
+
+
+class KernelDispatch(Dispatch):
+    """One kernel of the plan, or a chain of them, for which schedules generate code."""
+
+    def __init__(
+        self, position: int, steps: Sequence[Kernel], private: Set[Buffer], plan: Plan
+    ) -> None:
+        """Its routes do without the private buffers, which the steps pass to each other."""
+        self.position, self.steps, self.private, self._plan = position, steps, private, plan
+        self.reads = [x for step in steps for x in step.reads if x not in private]
+        self.writes = [x for step in steps for x in step.writes if x not in private]
+        self._in_place = any(
+            written is read or (written, read) in plan.may_alias
+            for step in steps
+            for written, read in itertools.product(step.writes, step.reads)
+        )
 
 
 class ControlDispatch(Dispatch):

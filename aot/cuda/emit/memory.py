@@ -26,6 +26,8 @@ from aot.loops.statements import Write
 from aot.loops.tiles import Lane, Local, lanes_of, memory_of
 
 _ATOMICS = {Op.ADD: "add", Op.MIN: "min", Op.MAX: "max", Op.AND: "and", Op.OR: "or"}
+# Well within the room that `schedule/width.py` leaves below 2 ** 31.
+_LARGEST_LITERAL = 1 << 16
 
 
 class Memory(Folds):
@@ -78,8 +80,12 @@ class Memory(Folds):
         if len(dimensions_of(lanes)) == 2:
             return self._matrix_address(buffer, offset, lanes, how)
         along, spans = as_index(how.lane or 0), lanes_of(offset)
-        terms = [self._pointer(buffer)]
-        for part, bits in ((how.base, 64), (offset - how.base - along, self.bits)):
+        terms, rest = [self._pointer(buffer)], offset - how.base - along
+        # Added to the pointer last, a literal goes into the instruction, and a stencil's loads
+        # share their addresses.
+        literal = sum(factor for atoms, factor in rest.terms if not atoms)
+        literal *= literal % how.vector == 0 and abs(literal) <= _LARGEST_LITERAL
+        for part, bits in ((how.base, 64), (rest - literal, self.bits)):
             if part is not ZERO:
                 terms.append(self.index_among(part, spans, bits))
                 factors = (factor.constant for factor in coefficients(part).values())
@@ -88,7 +94,10 @@ class Memory(Folds):
                     shift = how.vector.bit_length() - 1
                     terms[-1] = self.let(f"({terms[-1]} >> {shift}) * {how.vector}")
         terms += [self.index_among(along, spans)] * (how.vector > 1)
-        address = self.spread(self.let(" + ".join(terms)), spans, lanes)
+        address = self.let(" + ".join(terms))
+        address = self.spread(
+            self.let(f"{address} + {literal}") if literal else address, spans, lanes
+        )
         return self.let(_with_fast_lanes_first(address, offset, lanes, how))
 
     def _matrix_address(

@@ -1,11 +1,11 @@
 """The routes of a product, and of a chain that starts with one."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 from itertools import product
 
-from aot.cuda.fused import built_for, kernel_key, may_run_in_place
+from aot.cuda.fused import built_for, kernel_key
 from aot.cuda.products import defaults
 from aot.cuda.products.attention import Attend
 from aot.cuda.products.chains import Attention
@@ -13,7 +13,7 @@ from aot.cuda.products.defaults import Choice
 from aot.cuda.products.matmul import Matmul
 from aot.cuda.products.prepare import Preparation, prepared
 from aot.cuda.products.schedule import PARTS, STEPS, Dot, TileSchedule
-from aot.cuda.routes import Dispatch, Route, Wanted
+from aot.cuda.routes import KernelDispatch, Route, Wanted
 from aot.cuda.toolchain.compile import Compiler, TooLargeError
 from aot.ir.expr import FALSE, TRUE, Expr, all_of, at_least
 from aot.ir.index import Index, Symbol, as_index, ceil_divide, maximum, minimum, points_in
@@ -25,20 +25,10 @@ from aot.passes.address import addressed
 _FEWEST_STEPS, _MOST_PARTS = 4, 64
 
 
-class TiledDispatch(Dispatch):
-    def __init__(
-        self, position: int, kernels: Sequence[Kernel], private: Iterable[Buffer], plan: Plan
-    ) -> None:
-        """Its routes do without the private buffers, which the kernels pass to each other."""
-        self.position, self._kernels, self._plan = position, kernels, plan
-        unused = set(private)
-        self.reads = [x for kernel in kernels for x in kernel.reads if x not in unused]
-        self.writes = [x for kernel in kernels for x in kernel.writes if x not in unused]
-        self._in_place = any(may_run_in_place(kernel, plan) for kernel in kernels)
-
+class TiledDispatch(KernelDispatch):
     @property
     def key(self) -> str:
-        return kernel_key(*(addressed(kernel, self._plan, False) for kernel in self._kernels))
+        return kernel_key(*(addressed(kernel, self._plan, False) for kernel in self.steps))
 
     @abstractmethod
     def choices(self, targets: Sequence[str]) -> Iterator[Choice]: ...
@@ -111,7 +101,7 @@ class MatmulDispatch(TiledDispatch):
         self,
         position: int,
         kernels: Sequence[Kernel],
-        private: Iterable[Buffer],
+        private: Set[Buffer],
         plan: Plan,
         matmul: Matmul,
     ) -> None:
@@ -127,7 +117,7 @@ class MatmulDispatch(TiledDispatch):
 
     def _route(self, schedule: TileSchedule, when: Expr, target: str | None) -> Route:
         assert isinstance(schedule, Dot)
-        preparation = Preparation(self._plan, self._kernels, schedule)
+        preparation = Preparation(self._plan, self.steps, schedule)
         flat = prepared(self.matmul, schedule, preparation)
         symbols: dict[Symbol, Index] = {}
         if schedule.split:  # by sizes alone, so that every GPU gives the same bits
@@ -160,7 +150,7 @@ class AttentionDispatch(TiledDispatch):
         self,
         position: int,
         kernels: Sequence[Kernel],
-        private: Iterable[Buffer],
+        private: Set[Buffer],
         plan: Plan,
         attention: Attention,
     ) -> None:
@@ -184,7 +174,7 @@ class AttentionDispatch(TiledDispatch):
 
     def _route(self, schedule: TileSchedule, when: Expr, target: str | None) -> Route:
         assert isinstance(schedule, Attend)
-        preparation = Preparation(self._plan, self._kernels, schedule)
+        preparation = Preparation(self._plan, self.steps, schedule)
         lowered = schedule.lower(self.attention, preparation, target, self._in_place)
         symbols: dict[Symbol, Index] = {}
         if schedule.split:

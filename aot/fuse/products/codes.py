@@ -7,6 +7,7 @@ from aot.ir.node import Node, find, rewrite
 from aot.ir.ops import Op
 from aot.ir.reduce import Component
 from aot.ir.tensor import Computed
+from aot.passes.narrow import narrow_float_of
 
 # bfloat16 and float16 both hold every whole number up to this.
 _MOST_EXACT = 256
@@ -26,12 +27,13 @@ def is_dequantized(value: Expr, depth: int = _DEPTH) -> bool:
 
 
 def without_exact_roundings(kernel: Kernel) -> Kernel:
-    """Drops the roundings to 16 bits of codes and their like, which change nothing."""
+    """Drops the roundings to 16 bits that change nothing: of codes, and of what is narrow."""
 
     def rule(node: Node) -> Node:
         if isinstance(node, Round) and node.precision.itemsize == 2:
             bounds = _whole_number_bounds(node.operand, _DEPTH)
-            if bounds and max(map(abs, bounds)) <= _MOST_EXACT:
+            is_code = bounds and max(map(abs, bounds)) <= _MOST_EXACT
+            if is_code or narrow_float_of(node.operand) is node.precision:
                 return node.operand
         return node
 
