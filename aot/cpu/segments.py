@@ -29,7 +29,7 @@ _SEGMENTS_IN_A_TASK = 64
 
 
 def term_kernels(plan: Plan) -> dict[int, int]:
-    """For a sum of segments, the place of the pointwise kernel that it makes needless."""
+    """For each sum of segments that can compute its own terms, the step that it replaces."""
     found = {}
     for at, call in enumerate(plan.steps):
         if not (isinstance(call, ExternalCall) and isinstance(call.callee, SegmentSums)):
@@ -57,7 +57,7 @@ def segments_variant(
     plan: Plan,
     target: Target,
 ) -> Variant:
-    """The source is over the stand-ins already."""
+    """`source` computes the terms, and already names its buffers by their stand-ins."""
     terms, bounds, sums = (stand_ins.get(x, x) for x in (*call.reads, *call.writes))
     axes = make_axes("term", terms.shape)
     term: Expr = load(terms, positions(axes))
@@ -72,7 +72,7 @@ def segments_variant(
 
 @dataclass(frozen=True)
 class _BySegments(Schedule):
-    # It would store them. Its indices are offsets.
+    # The kernel that would store the terms, with offsets for indices.
     terms: Kernel
     bounds: Buffer
     sums: Buffer

@@ -34,7 +34,7 @@ _LONGEST_BLOCK = 1 << 15
 class Sliding:
     """Some steps of a plan as two kernels, whose last outer axis counts the blocks."""
 
-    # Those of the scans, and then of the kernels that join them.
+    # The steps that it replaces: the scans, and then the kernels that join them.
     positions: tuple[int, ...]
     condition: Expr
     scans: Kernel
@@ -121,7 +121,7 @@ def _spoiled(plan: Plan, steps: Sequence[Step]) -> set[Buffer]:
 
 
 def is_private(plan: Plan, writer: int, readers: Sequence[int]) -> bool:
-    """Whether a step writes temporaries for these alone, and may as well run with the last."""
+    """Whether only these read what the step writes, and it can be delayed until the last."""
     step, between = plan.steps[writer], plan.steps[writer : readers[-1] + 1]
     touched = {x for at, y in enumerate(plan.steps) if at != writer for x in y.writes}
     touched |= {x for at, y in enumerate(plan.steps) if at not in readers for x in y.reads}

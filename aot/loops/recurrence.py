@@ -41,7 +41,7 @@ class Steps:
         return [*self.recurrence.next, self.recurrence.proceeds, *self.at_each]
 
     def position(self, taken: Index, count: Index) -> Index:
-        """Of a step, among so many, that comes after others."""
+        """The number of the next step, when `taken` of `count` are done."""
         return count - 1 - taken if self.recurrence.is_reversed else taken
 
     def begin(

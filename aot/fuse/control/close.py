@@ -1,4 +1,4 @@
-"""Gives each outermost loop a form that fusion can treat as one tensor's own business."""
+"""Turns each outermost loop into one kernel or one call, so that fusion never sees a body."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -105,7 +105,7 @@ class _Parts:
         return Repetition(self._count, *names, start, test, body, tuple(self._swaps), finish)
 
     def _inputs(self, tensor: Tensor) -> Sequence[Tensor]:
-        """At this step or the one before."""
+        """A state's input is its value from the step before."""
         if tensor in self._loop.state:
             return [self._loop.next[self._loop.state.index(tensor)]]
         return () if tensor in self._outside else inputs_of(tensor)
@@ -122,6 +122,7 @@ class _Parts:
         return home
 
     def _carry(self, at: int, is_read: bool, is_wanted: bool) -> Buffer | None:
+        """Updates a state in place if it can, else by swapping. Returns its final home, if any."""
         loop = self._loop
         state, following = self._new[loop.state[at]], self._closed(loop.next[at])
         if loop.condition and loop.condition.shape:
@@ -141,6 +142,7 @@ class _Parts:
         return final
 
     def _closed(self, root: N) -> N:
+        """With buffers in place of the state and of what it reads from outside the loop."""
         new = self._new
 
         def sources(node: Node) -> Sequence[Node]:

@@ -42,7 +42,7 @@ class Loop(Region):
     state: tuple[Carried, ...]
     initial: tuple[Tensor, ...]
     next: tuple[Tensor, ...]
-    # What each step gives besides. A loop that has any has no condition.
+    # What each step gives besides its state, to be stacked. Never with a condition.
     outputs: tuple[Tensor, ...]
     # Booleans that broadcast to each tensor of the state, and do not read the step's number. Where
     # they are false a step leaves the state as it is, and once all are, the loop ends.
@@ -69,7 +69,7 @@ class LoopResult(Tensor):
     position: int
 
     def only_if(self, is_needed: Expr) -> LoopResult:
-        """Otherwise a loop that its data ends takes no step, since it might never end."""
+        """With `is_needed` joined to the loop's condition, so that it cannot hang for nothing."""
         loop, old = self.loop, self.loop.condition
         if old is None or is_needed is TRUE:
             return self
@@ -84,7 +84,7 @@ def broadcast_load(tensor: Tensor, index: tuple[Index, ...]) -> Expr:
 
 
 def open_steps(roots: Iterable[Tensor]) -> dict[Tensor, frozenset[StepNumber]]:
-    """For each tensor, the loops from step to step of which it differs."""
+    """For each tensor, the step numbers that it depends on, directly or through the state."""
     steps: dict[Tensor, frozenset[StepNumber]] = {}
     for tensor in postorder(roots, inputs_of):
         own = frozenset(x for x in tensor.free if isinstance(x, StepNumber))

@@ -19,11 +19,11 @@ class Repetition(Node):
 
     closed: ClassVar[bool] = True
     count: Index
-    # What the parts call the operands and the outputs.
+    # The buffers by which the four parts below refer to the call's operands and outputs.
     operands: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     start: Assignments
-    # Of one boolean, without which the loop ends. It may be empty.
+    # Assigns one boolean, and the loop ends when it is false. Empty if only the count ends it.
     test: Assignments
     body: Assignments
     # After each step, the two buffers of each pair change places.

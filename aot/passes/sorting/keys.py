@@ -16,7 +16,7 @@ class Keys:
     descending: bool
 
     def of(self, value: Expr) -> Expr:
-        """As narrow as the value."""
+        """A key of the value's own width."""
         if self.dtype.is_float:
             bits = bitcast(value, signed(self.dtype.itemsize))
             value = select(value.ne(value), bits.dtype.highest, _magnitudes_turned(bits))
@@ -27,11 +27,11 @@ class Keys:
         return ~value if self.descending else value
 
     def of_equals(self, value: Expr) -> Expr:
-        """The same for both zeros."""
+        """As `of`, but with one key for 0.0 and -0.0."""
         return self.of(value + 0.0 if self.dtype.is_float else value)
 
     def value(self, key: Expr) -> Expr:
-        """The key may have been widened."""
+        """The inverse of `of`. The key may have been widened."""
         key = cast(key, self.of(const(0, self.dtype)).dtype)
         key = ~key if self.descending else key
         if self.dtype.is_float:
@@ -56,7 +56,7 @@ class Keys:
 
 
 def _magnitudes_turned(bits: Expr) -> Expr:
-    """Of the negative ones. It is its own inverse."""
+    """Inverts all but the sign bit of a negative number. It is its own inverse."""
     assert bits.dtype.kind is Kind.SIGNED
     return bits ^ ((bits >> bits.dtype.bits - 1) & bits.dtype.highest)
 

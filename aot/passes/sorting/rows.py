@@ -32,7 +32,7 @@ class Rows:
     shape: Position
     element: Elements
     keys: Keys
-    # None for 0.
+    # The first wanted rank of each row, or None if that is always 0.
     first: Callable[[Position], Expr] | None
     count: Index
 
@@ -44,10 +44,13 @@ class Rows:
     def wanted_shape(self) -> Position:
         return (*self.shape[:-1], self.count)
 
-    def at(self, index: Position, place: Expr | Index | int) -> Expr:
-        """Another element of the same row."""
+    def beside(self, index: Position, place: Expr | Index | int) -> Position:
+        """Another position in the same row."""
         at = Indirect(place, self.length) if isinstance(place, Expr) else place
-        return self.element((*index[:-1], as_index(at)), TRUE)
+        return (*index[:-1], as_index(at))
+
+    def at(self, index: Position, place: Expr | Index | int) -> Expr:
+        return self.element(self.beside(index, place), TRUE)
 
 
 @dataclass(frozen=True)
@@ -114,8 +117,7 @@ class Ranker:
             return rows.keys.of_equals(rows.at(index, place))
 
         def place_by_low_word(index: Position, rank: Index | Expr) -> Expr:
-            at = Indirect(rank, rows.length) if isinstance(rank, Expr) else rank
-            return low_word(by_low((*index[:-1], as_index(at))))
+            return low_word(by_low(rows.beside(index, rank)))
 
         by_low = self._sorted(rows, lambda i: paired(key(i, i[-1]) ^ 1 << 31, _place(i)))
         by_high = self._sorted(
@@ -124,7 +126,10 @@ class Ranker:
         return _stored(rows.shape, lambda i: place_by_low_word(i, low_word(by_high(i))))
 
     def _places_of_ranks(self, rows: Rows) -> Callable[[Position], Expr]:
-        """Of 64-bit keys, with equal ones in order, and the others in any."""
+        """The places of the wanted ranks of 64-bit keys. Only equal keys come in order.
+
+        One sort finds the least and greatest wanted key, and a second sorts places by their side.
+        """
 
         def key(index: Position) -> Expr:
             return rows.keys.of_equals(rows.at(index, index[-1]))
@@ -147,16 +152,17 @@ class Ranker:
     def _places_in_order(
         self, rows: Rows, place: Callable[[Position], Expr]
     ) -> Callable[[Position], Expr]:
+        """Sorts the chosen places by their keys."""
         if rows.count is ONE:
             return place
         chosen = Rows(
             rows.wanted_shape, lambda i, _: rows.at(i, place(i)), rows.keys, None, rows.count
         )
         rank = self._by_halves(chosen)
-        return lambda i: place((*i[:-1], as_index(Indirect(rank(i), rows.count))))
+        return lambda i: place(chosen.beside(i, rank(i)))
 
     def _among_best_groups(self, rows: Rows, is_grouped: Index, with_places: bool) -> Found:
-        """The first k of a row lie in the k groups whose own first come first, or past the groups.
+        """A row's k least keys lie in the k groups with the least minima, or in the remainder.
 
         So a long row is read once, by a reduction that fuses with what makes it. `is_grouped` is 0
         or 1 at each call: with 0, there are no groups.
@@ -192,7 +198,7 @@ class Ranker:
             )
 
         def place(index: Position) -> Expr:
-            at = (*index[:-1], as_index(Indirect(found.place(index), rows.length - rest)))
+            at = candidates.beside(index, found.place(index))
             is_past = at_least(at[-1], chosen * _GROUP)
             return select(is_past, index_value(at[-1] + rest), index_value(in_group(at, ~is_past)))
 

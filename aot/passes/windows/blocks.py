@@ -18,7 +18,7 @@ from aot.ir.tensor import Computed, make_axes, positions
 Position = tuple[Index, ...]
 Tensors = Sequence[Computed]
 
-# Scans pay from a window of so many strides.
+# Scans beat a direct reduction once a window is this many strides long.
 _LONG_WINDOW = 24
 
 
@@ -38,7 +38,7 @@ class Window:
 
     @property
     def is_long(self) -> Index:
-        """0 or 1 at each call. The tensors of the way that it does not take are empty."""
+        """1 in a call that takes the scans, else 0. The other method's tensors are empty."""
         return minimum(self.length // (self.long_from * self.stride), 1)
 
 

@@ -28,21 +28,21 @@ from aot.trace.transform import Unchanged, with_inputs
 
 def _loop(tracer: Tracer, count: Any, step: Step, state: Tensors) -> Tensors:
     with _body(tracer, _count(tracer, count), state) as body:
-        body.give(eager.next_state(step(body.number, *body.state()), state))
+        body.finish(eager.next_state(step(body.number, *body.state()), state))
     return body.results()
 
 
 def _iterate(tracer: Tracer, step: Step, state: Tensors, *, until: Step, limit: Any) -> Tensors:
     with _body(tracer, _count(tracer, limit), state) as body:
-        body.ask(~eager.truths(until(*body.state()), state))
-        body.give(eager.next_state(step(*body.state()), state))
+        body.set_condition(~eager.truths(until(*body.state()), state))
+        body.finish(eager.next_state(step(*body.state()), state))
     return body.results()
 
 
 def _while_loop(tracer: Tracer, proceeds: Any, step: Step, state: Tensors, _: Any) -> Tensors:
     with _body(tracer, ENDLESS, state) as body:
-        body.ask(torch.as_tensor(proceeds(*body.state())).reshape(()).bool())
-        body.give(eager.next_state(step(*body.state()), state))
+        body.set_condition(torch.as_tensor(proceeds(*body.state())).reshape(()).bool())
+        body.finish(eager.next_state(step(*body.state()), state))
     return body.results()
 
 
@@ -54,7 +54,7 @@ def _recur(
     torch._check(all(x.shape[0] == rows[0].shape[0] for x in rows), lambda: eager.UNEVEN_ITEMS)
     with _body(tracer, rows[0].traced.shape[0], state, reverse) as body:
         slices = tuple(body.slice_of(x.traced) for x in rows)
-        body.give(*eager.state_and_outputs(step(body.state(), slices), state))
+        body.finish(*eager.state_and_outputs(step(body.state(), slices), state))
     results = body.results()
     stacks = (x.movedim(0, dim).contiguous() for x in results[len(state) :])
     return results[: len(state)], tuple(stacks)
@@ -65,8 +65,8 @@ def _branch(tracer: Tracer, truth: torch.Tensor, *branches: Callable[[], Tensors
     sides = []
     for call, is_taken in zip(branches, (truth, ~truth), strict=True):
         with _body(tracer, ONE, ()) as body:
-            body.ask(is_taken)
-            body.give(call())
+            body.set_condition(is_taken)
+            body.finish(call())
         sides.append(body.results_if_taken())
     forms = [[(x.dtype, x.shape) for x in side] for side in sides]
     if forms[0] != forms[1]:
@@ -120,7 +120,7 @@ def _body(tracer: Tracer, count: Index, state: Tensors, reverse: bool = False) -
 
 
 class _Body:
-    """It is asked for its condition, if it has one, then given its ends, and then has results."""
+    """One loop's trace. Call `set_condition` if it has one, then `finish`, and then `results`."""
 
     def __init__(
         self, tracer: Tracer, step: StepNumber, count: Index, reverse: bool, given: Sequence[View]
@@ -144,35 +144,38 @@ class _Body:
         view = rows.mapped(spliced(rows.shape, 0), Selected(0, as_index(self._step)))
         return self._tracer.stand_in(view)
 
-    def ask(self, proceeds: torch.Tensor) -> None:
-        (truths,) = self._ends([proceeds])
-        shape = [self._spread(-1 - dim, n) for dim, n in enumerate(reversed(truths.shape))]
+    def set_condition(self, proceeds: torch.Tensor) -> None:
+        (truths,) = self._checked_contents([proceeds])
+        shape = [
+            self._extent_of_condition(-1 - dim, n) for dim, n in enumerate(reversed(truths.shape))
+        ]
         self._condition = _reshaped(truths, tuple(reversed(shape)))
         if any(self._step in x.free for x in self._inside([self._condition])):
             raise refuse("a loop's condition draws random numbers", "Draw them in the step.")
 
-    def _spread(self, dim: int, extent: Index) -> Index:
-        """1 where the condition is broadcast, if only on this path."""
+    def _extent_of_condition(self, dim: int, extent: Index) -> Index:
+        """The condition's extent, or 1 where it differs from the state's and so is broadcast."""
         is_own = all(self._tracer.path.is_equal(extent, x.shape[dim]) for x in self._state)
         return extent if is_own else ONE
 
-    def give(self, state: Tensors, outputs: Tensors = ()) -> None:
-        ends = self._ends([*state, *outputs])
+    def finish(self, state: Tensors, outputs: Tensors = ()) -> None:
+        ends = self._checked_contents([*state, *outputs])
         shapes = [x.shape for x in self._state or ends[: len(state)]]
         self._next, self._outputs = tuple(map(_reshaped, ends, shapes)), ends[len(state) :]
         self._dtypes = [self._tracer.adopt(x).traced.dtype for x in (*state, *outputs)]
-        self._check(self._inside([*ends, *filter(None, [self._condition])]))
+        self._refuse_unsupported(self._inside([*ends, *filter(None, [self._condition])]))
 
     def results(self) -> Tensors:
         return self._results(self._state, self._initial, self._next)
 
     def results_if_taken(self) -> Tensors:
+        """A branch's results, which are unspecified if it is not taken."""
         inside = self._inside(self._next)
-        if all(_is_harmless(x) and self._step not in x.free for x in inside):
+        if all(_is_cheap_and_safe(x) and self._step not in x.free for x in inside):
             return self._stand_ins(self._next)
 
         def from_outside(tensor: Tensor) -> Tensor:
-            """The mask always holds. By it the readers vary with the step, and so stay inside."""
+            """The mask always holds, but it names the step, so no reader is hoisted out."""
             return compute(tensor.shape, lambda at: load(tensor, at, at_least(0, self._step)))
 
         new = Unchanged()
@@ -189,7 +192,7 @@ class _Body:
         self, state: tuple[Carried, ...], initial: tuple[Tensor, ...], following: tuple[Tensor, ...]
     ) -> Tensors:
         count = self._count
-        if not is_of_sizes(count):  # one less than the lowest int64 would be the highest
+        if not is_of_sizes(count):  # clamped at 0, since `count - 1` could overflow
             count -= minimum(count, 0)
         parts = state, initial, following, self._outputs, self._condition
         loop = Loop(self._step, count, self._reverse, *parts)
@@ -204,8 +207,8 @@ class _Body:
         self._tracer.note_origin(views)
         return tuple(map(self._tracer.stand_in, views))
 
-    def _ends(self, given: Sequence[torch.Tensor]) -> tuple[Tensor, ...]:
-        """With the checks that were made at this step."""
+    def _checked_contents(self, given: Sequence[torch.Tensor]) -> tuple[Tensor, ...]:
+        """Their contents, carrying the checks of run-time numbers that this step has made."""
         tracer = self._tracer
         _refuse_gradients(given)
         views = [tracer.adopt(x).traced for x in given]
@@ -222,7 +225,7 @@ class _Body:
         reached = postorder(roots, lambda x: inputs_of(x) if is_new(x) else ())
         return dict.fromkeys(filter(is_new, reached))
 
-    def _check(self, inside: Iterable[Tensor]) -> None:
+    def _refuse_unsupported(self, inside: Iterable[Tensor]) -> None:
         path, step = self._tracer.path, self._step
         has_unknowns = any(x.free & path.unknowns for x in (self._count, *self._state))
         if has_unknowns or any(x.free & path.counts.keys() for x in inside):
@@ -245,7 +248,7 @@ def _contents(view: View) -> Tensor:
 
 
 def _reshaped(tensor: Tensor, shape: Shape) -> Tensor:
-    """To extents that are equal to its own on this path."""
+    """The same tensor, under extents that equal its own on this path."""
     return tensor if tensor.shape == shape else compute(shape, lambda at: load(tensor, at))
 
 
@@ -261,6 +264,6 @@ def _zeros_like(tensor: Tensor) -> Tensor:
     return compute(tensor.shape, lambda _: const(0, tensor.dtype))
 
 
-def _is_harmless(tensor: Tensor) -> bool:
+def _is_cheap_and_safe(tensor: Tensor) -> bool:
     is_pointwise = isinstance(tensor, Computed) and not isinstance(tensor.body, Component)
     return is_pointwise and not find(Checked, tensor)

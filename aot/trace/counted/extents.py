@@ -88,7 +88,7 @@ def with_fixed_shapes(
 
 
 def _counted_from(result: Buffer, dim: int) -> int:
-    """From the end, where a `...` of any rank comes before it."""
+    """The dimension's number, which is negative if a `...` of any rank comes before it."""
     leading = {LEADING, *LEADING_EXTENTS}
     return dim - len(result.shape) * any(x.atom in leading for x in result.shape[:dim])
 

@@ -68,7 +68,7 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
 
 
 def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of equal neighbours along the first dimension: the first, each one's run, and the lengths."""
+    """Runs of equal rows: each run's value, each row's run number, and each run's length."""
     places, differs = torch.arange(rows.shape[0]), rows != rows.roll(1, 0)
     is_first = (differs.flatten(1).any(1) if rows.ndim > 1 else differs) | (places == 0)
     starts = primitives.compacted(places, is_first)
@@ -156,7 +156,7 @@ def _repeated_places(repeats: Tensor, size: Any = None) -> Tensor:
 
 
 def _diff(x: Tensor, times: int, dim: int, before: Tensor | None, after: Tensor | None) -> Tensor:
-    """Torch's own asks whether any element is left."""
+    """Torch's own `diff` branches on the length, which a count does not allow."""
     x = torch.cat([part for part in (before, x, after) if part is not None], dim).movedim(dim, 0)
     for _ in range(times):
         x = x[1:] ^ x[:-1] if x.dtype is torch.bool else x[1:] - x[:-1]

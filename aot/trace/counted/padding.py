@@ -34,7 +34,7 @@ class Padding:
         self.capacity = Capacities(limits)
         self.tensors: dict[Tensor, Tensor] = {}
         self._true_sizes: dict[Node, Node] = {}
-        # For each count that has no bound, what it would be with room enough.
+        # The true value of each count that has no bound, and so the capacity that it needs.
         self.needs: dict[Size, Expr] = {}
         # The counts that each tensor depends on.
         self._sources: dict[Tensor, frozenset[Size]] = {}
@@ -66,7 +66,7 @@ class Padding:
         return self.tensors[root]
 
     def true_value(self, root: Any) -> Any:
-        """Of an index, or a condition on sizes."""
+        """An index or a condition on sizes, with each count read from the data."""
         return self._rewriter({}, TRUE, FALSE)(root)
 
     def _sizes_in(self, tensor: Tensor) -> list[Size]:
@@ -160,7 +160,7 @@ class Padding:
         return rewritten
 
     def _segment_sums(self, old: Returned) -> Tensor:
-        """Each row of bounds is filled up with the end of the terms' room."""
+        """Each row of bounds is padded with the terms' padded length."""
         given_terms, given = inputs_of(old)
         terms, bounds = self.tensors[given_terms], self.tensors[given]
         end = expr.index_value(terms.shape[-1])
@@ -175,7 +175,7 @@ class Padding:
         return Returned(old.dtype, sums.shape, call, (sums,), 0)
 
     def _ranking(self, old: Returned, order: Ranking) -> Tensor:
-        """Each row is filled up with what comes last."""
+        """Each row is padded with the value that sorts last."""
         given, given_first = old.call.operands
         assert isinstance(given, Tensor) and isinstance(given_first, Tensor)
         values, first, shape = self.tensors[given], self.tensors[given_first], self._shape(old)

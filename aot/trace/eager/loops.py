@@ -47,7 +47,7 @@ def iterate(
     if has_torch_function(state):
         return handle_torch_function(iterate, state, step, state, until=until, limit=limit)
     with loop_steps() as begin:
-        for i in _counted(limit):
+        for i in _step_numbers(limit):
             begin(i)
             running = ~truths(until(*_copies(state)), state)
             if not running.any():
@@ -103,7 +103,7 @@ def while_loop(proceeds: Callable[..., Any], step: Step, carried: Sequence[Any],
     if has_torch_function(state):
         return handle_torch_function(while_loop, state, proceeds, step, state, ())
     with loop_steps() as begin:
-        for i in _counted(sys.maxsize):
+        for i in _step_numbers(sys.maxsize):
             begin(i)
             if not proceeds(*_copies(state)):
                 break
@@ -166,7 +166,7 @@ def plain_control_flow() -> Iterator[None]:
 
 @contextlib.contextmanager
 def giving_up_after(steps: int) -> Iterator[None]:
-    """For values that nobody chose, on which a loop that its data ends may never end."""
+    """For the build's check, on whose random values a loop may never meet its condition."""
     token = _most_steps.set(steps)
     try:
         yield
@@ -174,7 +174,7 @@ def giving_up_after(steps: int) -> Iterator[None]:
         _most_steps.reset(token)
 
 
-def _counted(limit: int) -> Iterator[int]:
+def _step_numbers(limit: int) -> Iterator[int]:
     most = _most_steps.get()
     for i in range(operator.index(limit)):
         if i == most:

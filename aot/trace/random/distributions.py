@@ -112,7 +112,7 @@ def _bernoulli(x: Tensor, p: Any) -> Tensor:
 
 
 def _below(bits: Tensor, count: Tensor) -> Tensor:
-    """The high half of their product, with both taken as unsigned."""
+    """A number in [0, count): the high half of the 128-bit unsigned product."""
     (a, b), (c, d) = (((x >> 32) & _LOW_WORD, x & _LOW_WORD) for x in (bits, count))
     middle = a * d + (((b * d) >> 32) & _LOW_WORD)
     other = b * c + (middle & _LOW_WORD)
@@ -120,7 +120,7 @@ def _below(bits: Tensor, count: Tensor) -> Tensor:
 
 
 def _whole_numbers(dtype: torch.dtype) -> tuple[int, int]:
-    """The least and the greatest of the run of them that the dtype holds."""
+    """The ends of the range in which the dtype holds every integer."""
     if dtype.is_floating_point:
         return -(2 ** _digits(dtype)), 2 ** _digits(dtype)
     return (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
@@ -133,7 +133,8 @@ def _randint(x: Tensor, low: Any = 0, high: Any = None, to: Any = None) -> Tenso
     is_filled = first <= last if end is None else first < last + 1
     count = _checked(last - first + 1, is_filled & (first >= least) & (last <= most))
     bits = _bits(x)
-    return torch.where(count == 0, bits, _below(bits, count) + first)  # which stands for 2**64
+    # A count of 2**64 has wrapped round to 0.
+    return torch.where(count == 0, bits, _below(bits, count) + first)
 
 
 def _randperm(x: Tensor) -> Tensor:
@@ -165,7 +166,7 @@ def _native_dropout(x: Tensor, p: Any, train: bool | None) -> tuple[Tensor, Tens
 
 
 def dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """For a run-time `p`, by the steps of eager's own, which would compute with its example."""
+    """Eager's steps for a run-time `p`. Its own C++ would compute with the example's value."""
     if not training:
         return input
     noise = torch.empty_like(input).bernoulli_(1 - p).div_(torch.sym_max(1 - p, 2.0**-60))
