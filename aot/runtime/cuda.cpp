@@ -22,6 +22,8 @@ constexpr int kFirstSpecific = 90;
 constexpr int kCapturesEarlyStarts = 12030;
 // A handover costs each block a little. With more blocks, that outweighs the launch that it hides.
 constexpr int kMostEarlyBlocks = 2048;
+// Behind a larger kernel, the blocks of the next would crowd onto the few processors left free.
+constexpr int kFewBlocks = 66;
 constexpr Grid kMaxGrid = {INT32_MAX, 65535, 65535};
 
 struct Function {
@@ -211,11 +213,9 @@ const Function* function_of(const Kernel& kernel) {
 }
 
 uint16_t handover_for(Grid grid, Wave wave) {
-  const char* e = getenv("PDL");
-  const int mode = e ? *e - '0' : 1;
-  if (!mode || grid.x > kMostEarlyBlocks || grid.y > 1 || grid.z > 1) return 0;
-  const bool lets = mode == 1 || wave.leads || (mode == 2 && grid.x <= 66);
-  return (wave.follows ? kLastBlockWaits : kWaits) | (lets ? kLetsNextStart : 0);
+  if (grid.x > kMostEarlyBlocks || grid.y > 1 || grid.z > 1) return 0;
+  const bool lets_next_start = wave.leads || grid.x <= kFewBlocks;
+  return (wave.follows ? kLastBlockWaits : kWaits) | (lets_next_start ? kLetsNextStart : 0);
 }
 
 int read_property(int ordinal, int attribute) {

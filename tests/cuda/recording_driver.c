@@ -91,7 +91,7 @@ struct config {
 };
 
 int cuLaunchKernelEx(const struct config* config, intptr_t function) {
-  for (unsigned at = 0; at < config->count; ++at) {
+  for (unsigned at = 0; at < config->count && shows_grids; ++at) {
     printf("attribute %d = %d\n", config->attributes[at].id, config->attributes[at].value[0]);
   }
   return cuLaunchKernel(function, config->grid[0]);

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from aot.cuda.sorting.kernels import TILE
+from aot.cuda.sorting.kernels import Kernels
+from aot.ir.dtypes import DType
 from aot.reference.expected import Expected
 from aot.reference.interpreted import interpreted
 from aot.trace.model import Returns
@@ -14,6 +15,7 @@ from tests.cuda.cases import Case, Trial
 from tests.harness import build, op
 from tests.sorting.programs import OPS, calls, hard_rows
 
+TILE = Kernels(DType.int32).tile
 NOISY = op(lambda x: (torch.randn_like(x), torch.randint(9, x.shape)), {"x": "float32[M, N]"})
 
 

@@ -16,9 +16,10 @@ from aot.cuda.products.schedule import Dot, TileSchedule
 from aot.cuda.toolchain.compile import PTX
 from aot.fuse.products.codes import is_dequantized
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Checked, Expr, Load, at_least
+from aot.ir.expr import TRUE, Apply, Checked, Expr, Load, at_least
 from aot.ir.index import Index, ceil_divide, points_in
 from aot.ir.node import find
+from aot.ir.ops import MATH_FUNCTIONS
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,12 @@ NATIVE = (HOPPER, Architecture("sm_100", 227 << 10))
 FEW_ROWS = 16
 # About the blocks that keep a large GPU busy: large ones, and small ones that wait on memory.
 LARGE_BLOCKS, SMALL_BLOCKS = 100, 528
+# About the small tiles that it works on at once, with one or two on each processor.
+_ONE_WAVE = 200
 # A sum is split only from this length on.
 _LONG_SUM = 2048
+# An operand of up to so many elements comes from the cache when it is read again.
+_CACHED_ELEMENTS = 1 << 22
 # Packing repays its trip through memory once each element meets so many of the other operand.
 _REUSES_TO_PACK = 160
 # For barriers and for moving the epilogue's values between threads.
@@ -145,11 +150,21 @@ def _streamed(matmul: Matmul, targets: Sequence[str]) -> Iterator[Choice]:
     dot = Dot(32, FEW_ROWS, 4, 3, depth=512 // widest // min(len(matmul.sums), 2), transposed=True)
     if has_codes:
         dot = replace(dot, warps=2, depth=64, unroll=1 if _is_in_parts(matmul) else 2)
+    fewest = few & at_least(FEW_ROWS // 2, rows)
     if _is_in_parts(matmul):
         dot = replace(dot, rows=64, columns=FEW_ROWS // 2, warps=4, stages=4, depth=64)
+        if not has_codes:
+            yield Choice(replace(dot, rows=16, warps=1, aligned=True), fewest)
     elif has_codes:
-        fewest = few & at_least(FEW_ROWS // 2, rows)
         yield Choice(replace(dot, columns=FEW_ROWS // 2, aligned=True), fewest)
+    else:
+        # A short sum waits on latency, so each warp asks for nearly all of its part at once.
+        narrow = replace(dot, columns=FEW_ROWS // 2, depth=256 // widest, aligned=True)
+        is_short = at_least(_LONG_SUM, points_in(matmul.summed))
+        is_cached = at_least(_CACHED_ELEMENTS, columns * points_in(matmul.summed))
+        by_warps = replace(narrow, rows=16, warps=1, stages=6)
+        yield Choice(by_warps, is_short & (fewest | (few & is_cached)))
+        yield Choice(replace(narrow, warps=2, stages=4), fewest)
     yield Choice(replace(dot, aligned=True), few)
     yield Choice(replace(dot, rows=32, warps=4, stages=1, unroll=1), few)
 
@@ -163,6 +178,9 @@ def _tiled(matmul: Matmul, architecture: Architecture) -> Iterator[Choice]:
     fills = at_least(rows, 65) & at_least(columns, 65) if is_cheap else repays
     paired = _paired_tile(matmul, architecture)
     many = at_least(tile_count(matmul, paired.rows, paired.columns), LARGE_BLOCKS)
+    if architecture is HOPPER and _is_narrow(matmul):
+        for small, when in _small_tiles(matmul, paired):
+            yield Choice(small, fills & when, name)
     if name and (largest := _persistent_tile(matmul, architecture)):
         enough = at_least(tile_count(matmul, largest.rows, largest.columns), LARGE_BLOCKS)
         yield Choice(largest, fills & enough, name)
@@ -171,6 +189,19 @@ def _tiled(matmul: Matmul, architecture: Architecture) -> Iterator[Choice]:
     else:
         yield Choice(replace(paired, aligned=True), fills & (TRUE if name else many), name)
     yield Choice(replace(paired, tile_stores=False), repays, name)
+
+
+def _is_narrow(matmul: Matmul) -> bool:
+    return matmul.format.dtype.itemsize == 2 and not (_is_in_parts(matmul) or matmul.folds)
+
+
+def _small_tiles(matmul: Matmul, like: Dot) -> Iterator[tuple[Dot, Expr]]:
+    """For a product whose larger tiles would leave most of a GPU idle, as a small model's do."""
+    plain = replace(like, rows=64, stages=6, descriptors=False, tile_stores=False, aligned=True)
+    oriented = matmul.transposed if like.transposed else matmul
+    for columns in (32, 64):
+        is_few = at_least(_ONE_WAVE, tile_count(oriented, 64, columns))
+        yield _staged(matmul, replace(plain, columns=columns), HOPPER.shared_bytes // 2), is_few
 
 
 def _paired_tile(matmul: Matmul, architecture: Architecture) -> Dot:
@@ -220,6 +251,8 @@ def _convolutions(matmul: Matmul, image_side: int, targets: Sequence[str]) -> It
     for architecture in architectures_for(targets):
         dot = _paired_tile(matmul, architecture)
         dot, when = replace(dot, transposed=not image_side, tile_stores=False), TRUE
+        if architecture is HOPPER and _is_narrow(matmul):
+            yield from (Choice(*small, HOPPER.name) for small in _small_tiles(matmul, dot))
         if architecture.name and dot.rows > 64:
             few = at_least(64, filters)
             yield Choice(replace(dot, rows=64, aligned=True), few, architecture.name)
@@ -258,11 +291,20 @@ def default_attends(attention: Attention, targets: Sequence[str]) -> Iterator[Ch
             decoding = replace(
                 general, rows=FEW_ROWS, stages=3 if size == 2 else 2, split=True, grouped=True
             )
+            if size > 2 and HOPPER.name in targets:
+                deeper = replace(decoding, stages=3, native=True, descriptors=True, aligned=True)
+                yield Choice(deeper, fits & few, HOPPER.name)
             yield Choice(replace(decoding, aligned=True), fits & few)
             for architecture in architectures_for(targets):
                 tiled = _attending(general, size, architecture)
+                if _has_costly_scores(attention):  # fewer keys leave registers for more blocks
+                    tiled = replace(tiled, columns=min(tiled.columns, 32))
                 yield Choice(tiled, fits & ~few, architecture.name)
         yield Choice(replace(general, wide=True), fits)
+
+
+def _has_costly_scores(attention: Attention) -> bool:
+    return any(x.op in MATH_FUNCTIONS for x in find(Apply, *filter(None, [attention.logit])))
 
 
 def _attending(general: Attend, size: int, architecture: Architecture) -> Attend:

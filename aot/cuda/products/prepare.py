@@ -99,6 +99,8 @@ class Preparation:
 
     def _schedules(self, kernel: Kernel) -> list[Schedule]:
         """The first that can run a pack or a join is taken."""
+        if kernel.inner and self._how.split and self._how.packed:  # few parts of many results
+            return [Columns(1, 128, warps=4, unroll=4, wide=True)]
         if kernel.inner:
             return [Columns(8, 32, warps=8, unroll=2, wide=True)]
         fastest, wide = access.fastest_outer(kernel), self._how.wide

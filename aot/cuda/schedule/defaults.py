@@ -86,9 +86,11 @@ def _plain(kernels: Addressings) -> Choices:
 def _pointwise(kernels: Addressings, thinning: int) -> Choices:
     kernel = kernels.dense
     is_heavy = len(kernel.loads) >= TARGET.many_loads or thinning > 1
-    scalar = Flat(fast=256 if is_heavy else 512)
+    scalar = Flat(
+        fast=128 if len(kernel.loads) >= TARGET.very_many_loads else 256 if is_heavy else 512
+    )
     if fastest := access.fastest_outer(kernel):
-        if access.merges_collisions(kernel):
+        if access.merges_collisions(kernel) or len(kernel.loads) >= TARGET.very_many_loads:
             yield scalar, TRUE
         else:
             yield from _words(kernel, scalar, thinning)
@@ -148,7 +150,10 @@ def _stencils(kernels: Addressings, fastest: Axis, thinning: int) -> Choices:
     """Neighbouring rows in one block find each other's elements in the L1 cache."""
     kernel = kernels.dense
     if not access.crossing_axis(kernel) and (stencil := access.stencil_axis(kernel)):
-        slow = 4 if len(kernel.loads) >= TARGET.many_loads else 8
+        has_many_loads = len(kernel.loads) >= TARGET.many_loads
+        if has_many_loads:  # then their addresses take the time, and a vector has only one
+            yield replace(_vectors(kernel, thinning), dense=True), TRUE
+        slow = 4 if has_many_loads else 8
         is_joined = fastest.extent is not kernels.strided.outer[-1].extent
         large = at_least(stencil.extent, 6) & at_least(fastest.extent, 96)
         yield Tiles(slow, 128, warps=4 * thinning, dense=is_joined), large
@@ -219,7 +224,8 @@ class _RowChoices:
         if not (self._stores_rows or access.reads_own_rows(self._kernel)):
             # What it reads comes from the cache in any order, so a thread may walk a row by itself.
             short = between(length, 1, 64) & at_least(self.kernels.rows, 1 << 15)
-            yield Columns(1, 256, warps=8, unroll=2, dense=True), short
+            unroll = 8 if len(self._kernel.inner) > 1 else 2
+            yield Columns(1, 256, warps=8, unroll=unroll, dense=True), short
         splits_any_row = forms[-1].vector == 1 and not self._is_dense
         for form in forms[-1:] if forms[-1].peeled else forms:
             yield replace(self._looped(form, 8), split=True), few

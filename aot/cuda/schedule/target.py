@@ -16,6 +16,8 @@ class Target:
     busy: int = 32
     # From this many loads on, a few results take all the registers that a thread should have.
     many_loads: int = 8
+    # And from this many on, one result does.
+    very_many_loads: int = 48
 
     # The longest row that each resident schedule takes. A row that is reduced and then read again
     # gets the closer steps, since its idle lanes cost more.

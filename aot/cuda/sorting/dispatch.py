@@ -20,9 +20,6 @@ from aot.ir.tensor import Buffer, temporary
 
 _Sizes = Mapping[Size, Index | int]
 
-# The length of the sorted runs before each merge.
-_RUNS = [1 << bits for bits in range(k.TILE_BITS, LONGEST_ROW.bit_length())]
-
 
 class SortDispatch(Dispatch):
     def __init__(self, position: int, call: ExternalCall, sort: KeySort) -> None:
@@ -30,23 +27,25 @@ class SortDispatch(Dispatch):
         self._keys, *first = call.reads
         self._kernels = k.Kernels(self._keys.dtype)
         self._rows, self._length = product(self._keys.shape[:-1]), self._keys.shape[-1]
+        # The length of the sorted runs before each merge.
+        self._runs = [1 << x for x in range(self._kernels.tile_bits, LONGEST_ROW.bit_length())]
         self._kept = self._length if first else sort.count
 
     def default_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:
-        fits = at_least(int(DType.int32.highest) - k.TILE, self._rows)
+        fits = at_least(int(DType.int32.highest) - self._kernels.tile, self._rows)
         routes = (replace(x, condition=x.condition & fits) for x in self._routes())
         return filter(wanted, (x for x in routes if x.condition is not FALSE))
 
     def _routes(self) -> Iterator[Route]:
-        is_short, least = at_least(k.TILE, self._length), self._kernels.least_width_bits
-        more = {bits: self._exceeds(1 << bits) for bits in range(least, k.TILE_BITS)}
+        is_short, least = at_least(self._kernels.tile, self._length), k.HELD_BITS
+        more = {bits: self._exceeds(1 << bits) for bits in range(least, self._kernels.tile_bits)}
         width = total([1 << least, *(is_more * (1 << bits) for bits, is_more in more.items())])
         sizes = {k.WIDTH_BITS: total([least, *more.values()]), k.KEPT: self._kept}
-        sizes[k.ROWS_IN_A_TILE] = as_index(k.TILE) // width
+        sizes[k.ROWS_IN_A_TILE] = as_index(self._kernels.tile) // width
         yield Route("tiles", (self._launch("sort_tiles", sizes),), is_short, is_short)
         if is_short is not TRUE:
             # Merges go back and forth between two arrays, and the last must end in the keys.
-            spans = (within(self._length, run + 1, 2 * run + 1) for run in _RUNS[::2])
+            spans = (within(self._length, run + 1, 2 * run + 1) for run in self._runs[::2])
             yield self._merging(joined(Op.OR, [*spans]), starts_in_spare=True)
             yield self._merging(~is_short, starts_in_spare=False)
 
@@ -57,15 +56,22 @@ class SortDispatch(Dispatch):
     def _merging(self, condition: Expr, starts_in_spare: bool) -> Route:
         spare = temporary(self._keys.dtype, "spare", self._rows * self._length)
         splits = temporary(
-            DType.int64, "splits", self._rows * ceil_divide(self._length, k.MERGED_TILE)
+            DType.int64, "splits", self._rows * ceil_divide(self._length, self._kernels.merged_tile)
         )
         source, target = (spare, self._keys) if starts_in_spare else (self._keys, spare)
-        whole: _Sizes = {k.WIDTH_BITS: k.TILE_BITS, k.ROWS_IN_A_TILE: 1, k.KEPT: self._length}
+        whole: _Sizes = {
+            k.WIDTH_BITS: self._kernels.tile_bits,
+            k.ROWS_IN_A_TILE: 1,
+            k.KEPT: self._length,
+        }
         launches = [self._launch("sort_tiles", whole, target=source)]
-        for run in _RUNS:
+        for run in self._runs:
             # A merge that a row is too short for has no blocks.
             if (is_needed := self._exceeds(run)) is not ZERO:
-                sizes: _Sizes = {k.RUN: run // k.MERGED_TILE, k.ROWS: self._rows * is_needed}
+                sizes: _Sizes = {
+                    k.RUN: run // self._kernels.merged_tile,
+                    k.ROWS: self._rows * is_needed,
+                }
                 for name in ("find_splits", "merge_runs"):
                     launches.append(self._launch(name, sizes, source, target, splits))
             source, target = target, source
@@ -84,7 +90,7 @@ class SortDispatch(Dispatch):
             x: as_index(n) for x, n in given.items()
         }
         buffers = {kernels.source: source or self._keys, kernels.target: target or self._keys}
-        buffers |= {k.SPLITS: splits} if splits else {}
+        buffers |= {self._kernels.splits: splits} if splits else {}
 
         def actual(argument: Argument) -> Argument:
             if isinstance(argument, Integer):

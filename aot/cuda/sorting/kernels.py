@@ -22,12 +22,9 @@ WIDTH_BITS, ROWS_IN_A_TILE, KEPT = Size("width bits"), Size("rows in a tile"), S
 # For merging: how many merged tiles a sorted run is long.
 RUN = Size("run length")
 
-TILE_BITS = 12
-TILE = 1 << TILE_BITS
-# One warp's, so that merging needs no shared memory.
-MERGED_TILE = 1024
+# A thread holds 32 keys, all of one row.
+HELD_BITS = 5
 _SEARCHES_IN_A_BLOCK = 128
-SPLITS = temporary(DType.int64, "splits", ROWS * ceil_divide(LENGTH, MERGED_TILE))
 
 
 @dataclass(frozen=True)
@@ -43,33 +40,46 @@ class Kernels:
         return temporary(self.dtype, "target", ROWS * LENGTH)
 
     @property
-    def least_width_bits(self) -> int:
-        """A thread holds 128 bytes of keys, all of one row."""
-        return (128 // self.dtype.itemsize).bit_length() - 1
+    def tile_bits(self) -> int:
+        """For 64-bit keys, a step across warps costs more than a merge through memory."""
+        return 12 if self.dtype.itemsize <= 4 else 10
+
+    @property
+    def tile(self) -> int:
+        return 1 << self.tile_bits
+
+    @property
+    def merged_tile(self) -> int:
+        """One warp's, so that merging needs no shared memory."""
+        return 4096 // self.dtype.itemsize
+
+    @property
+    def splits(self) -> Buffer:
+        return temporary(DType.int64, "splits", ROWS * ceil_divide(LENGTH, self.merged_tile))
 
     def sort_tiles(self) -> Lowered:
         """Sorts each short row, or each tile of a long one. Source and target may be the same."""
-        out, lane, held = BlockBuilder(), Lane("row", as_index(TILE)), self.least_width_bits
-        group, chunk = out.grid(ceil_divide(ROWS, ROWS_IN_A_TILE), ceil_divide(LENGTH, TILE))
-        base, threads = group * ROWS_IN_A_TILE * LENGTH + chunk * TILE, TILE >> held
+        out, lane, held = BlockBuilder(), Lane("row", as_index(self.tile)), HELD_BITS
+        group, chunk = out.grid(ceil_divide(ROWS, ROWS_IN_A_TILE), ceil_divide(LENGTH, self.tile))
+        base, threads = group * ROWS_IN_A_TILE * LENGTH + chunk * self.tile, self.tile >> held
         bits, position = index_value(WIDTH_BITS, DType.int32), index_value(lane, DType.int32)
         # A network pairs the low bits of a rank most often, so those count a thread's registers.
-        rank = ((position & threads - 1) << held) | (position >> TILE_BITS - held)
+        rank = ((position & threads - 1) << held) | (position >> self.tile_bits - held)
 
         def place(slot: Expr, column: Expr, limit: Size) -> tuple[Index, Expr]:
             row, length = slot >> bits, index_value(LENGTH, DType.int32)
-            rows_left = minimum(ROWS - group * ROWS_IN_A_TILE, TILE)
+            rows_left = minimum(ROWS - group * ROWS_IN_A_TILE, self.tile)
             is_inside = row < index_value(rows_left, DType.int32)
-            is_inside &= column < index_value(limit - chunk * TILE, DType.int32)
+            is_inside &= column < index_value(limit - chunk * self.tile, DType.int32)
             return base + Indirect(
-                cast(row * length + column, DType.int64), LENGTH * TILE
+                cast(row * length + column, DType.int64), LENGTH * self.tile
             ), is_inside
 
         # Any order of a row will do at first, and in this one neighbouring threads load neighbours.
         in_row = (index_value(1, DType.int32) << bits) - 1
         column = ((rank & (1 << held) - 1) << bits - held) | ((rank & in_row) >> held)
         (keys,) = out.declare("keys", [self._load(base, *place(rank, column, LENGTH))], [lane])
-        for merged in range(1, TILE_BITS + 1):
+        for merged in range(1, self.tile_bits + 1):
             with out.only_if(at_least(WIDTH_BITS, merged) if merged > held else TRUE):
                 # Every other run must descend, which it does if its keys' bits are flipped.
                 flips = cast(-((rank >> merged) & (in_row >> merged) & 1), self.dtype)
@@ -85,10 +95,13 @@ class Kernels:
     def find_splits(self) -> Lowered:
         """For each tile of a merge of two runs: how many keys before it come from the first."""
         out, lane = BlockBuilder(), Lane("row", as_index(_SEARCHES_IN_A_BLOCK))
-        tiles = ceil_divide(LENGTH, MERGED_TILE)
+        tiles = ceil_divide(LENGTH, self.merged_tile)
         (block,) = out.grid(ceil_divide(ROWS * tiles, lane.count))
         number = block * lane.count + lane
-        pair, is_tile = _Pair(number // tiles, number % tiles), at_least(ROWS * tiles - 1, number)
+        pair, is_tile = (
+            _Pair(number // tiles, number % tiles, self.merged_tile),
+            at_least(ROWS * tiles - 1, number),
+        )
         ends = maximum(pair.before - pair.second_length, 0), minimum(pair.before, pair.first_length)
         low, high = out.declare("end", [select(is_tile, index_value(x), 0) for x in ends], [lane])
         with out.repeat_while(low < high):
@@ -104,29 +117,29 @@ class Kernels:
                 select(is_open & ~takes_more, middle, high),
             )
             out.assign([low, high], narrower)
-        out.store(Write(SPLITS, number, low, is_tile, (lane,)))
+        out.store(Write(self.splits, number, low, is_tile, (lane,)))
         return Lowered(out.routine([out.block]), lane.count // 32, 64)
 
     def merge_runs(self) -> Lowered:
         """A tile takes its keys of the first run and then, in reverse, those of the second."""
-        out, lane = BlockBuilder(), Lane("row", as_index(MERGED_TILE))
-        row, tile = out.grid(ROWS, ceil_divide(LENGTH, MERGED_TILE))
-        pair = _Pair(row, tile)
+        out, lane = BlockBuilder(), Lane("row", as_index(self.merged_tile))
+        row, tile = out.grid(ROWS, ceil_divide(LENGTH, self.merged_tile))
+        pair = _Pair(row, tile, self.merged_tile)
         left = pair.first_length + pair.second_length - pair.before
-        has_next, count = at_least(left, MERGED_TILE + 1), minimum(left, MERGED_TILE)
-        start = Indirect(load(SPLITS, (as_index(out.block),)), LENGTH + 1)
-        following = load(SPLITS, (out.block + 1,), has_next)
+        has_next, count = at_least(left, self.merged_tile + 1), minimum(left, self.merged_tile)
+        start = Indirect(load(self.splits, (as_index(out.block),)), LENGTH + 1)
+        following = load(self.splits, (out.block + 1,), has_next)
         end = Indirect(select(has_next, following, index_value(pair.first_length)), LENGTH + 1)
         of_first, position = index_value(end - start, DType.int32), index_value(lane, DType.int32)
         is_first = position < of_first
-        is_second = position >= MERGED_TILE - index_value(count, DType.int32) + of_first
-        last = pair.first_length + pair.before - start + MERGED_TILE - 1
+        is_second = position >= self.merged_tile - index_value(count, DType.int32) + of_first
+        last = pair.first_length + pair.before - start + self.merged_tile - 1
         in_first, in_second = (index_value(x, DType.int32) for x in (start, last))
         place = cast(select(is_first, in_first + position, in_second - position), DType.int64)
         keys = self._load(
             pair.start, pair.start + Indirect(place, LENGTH + 1), is_first | is_second
         )
-        for bit in reversed(range(MERGED_TILE.bit_length() - 1)):
+        for bit in reversed(range(self.merged_tile.bit_length() - 1)):
             keys = _exchange(keys, lane, 1 << bit)
         base = pair.start + pair.before
         self._store(out, base, base + lane, at_least(count - 1, lane), keys)
@@ -145,14 +158,14 @@ class Kernels:
 class _Pair:
     """The two runs that a tile of a row is merged from. The second may be short, or empty."""
 
-    def __init__(self, row: Index, tile: Index) -> None:
-        tiles_before, run = tile % (2 * RUN), RUN * MERGED_TILE
-        in_row = (tile - tiles_before) * MERGED_TILE
+    def __init__(self, row: Index, tile: Index, tile_length: int) -> None:
+        tiles_before, run = tile % (2 * RUN), RUN * tile_length
+        in_row = (tile - tiles_before) * tile_length
         self.start = row * LENGTH + in_row
         self.first_length = minimum(LENGTH - in_row, run)
         self.second_length = minimum(LENGTH - in_row - self.first_length, run)
         # The keys of both that come before the tile.
-        self.before = tiles_before * MERGED_TILE
+        self.before = tiles_before * tile_length
 
 
 def _exchange(keys: Expr, lane: Lane, distance: int) -> Expr:
