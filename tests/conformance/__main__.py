@@ -44,7 +44,7 @@ def parse_options():
 
 def chosen_samples(options):
     if options.count:
-        yield from samples.seeded(options.count, options.seed, options.dtypes)
+        yield from samples.seeded(options.count, options.seed, options.dtypes, options.only)
         return
     for name in options.only or samples.infos():
         dtypes = [dtype for dtype in samples.dtypes_of(name) if dtype in options.dtypes]

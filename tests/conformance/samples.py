@@ -120,11 +120,12 @@ def _as_function(operation, sample):
     return function, {f"t{n}": leaves[at].detach() for n, at in enumerate(places)}
 
 
-def seeded(count, seed=0, dtypes=DTYPES):
+def seeded(count, seed=0, dtypes=DTYPES, only=None):
     """About so many samples, spread evenly over the groups, and in each over its ops."""
     rng = random.Random(seed)
     queues = [rng.sample(names, len(names)) for names in groups().values()]
     order = sorted(((at + 0.5) / len(q), name) for q in queues for at, name in enumerate(q))
+    order = [x for x in order if not only or x[1] in only]
     chosen = []
     for at in range(count):
         name = (

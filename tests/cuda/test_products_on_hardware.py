@@ -12,8 +12,10 @@ from tests.harness import build, op
 pytestmark = pytest.mark.gpu
 
 MATRICES = ((1800, 1800, 136), (1801, 1795, 67), (200, 328, 264), (5, 3000, 520), (3, 3001, 259))
+SMALL_TILES = ((1000, 520, 72), (12, 520, 264), (5, 520, 2504))
 LONG = ((40, 24, 5000), (17, 35, 4099))
 IMAGES = ((3, 72, 136, 22, 24), (2, 5, 40, 31, 29), (1, 300, 17, 3, 5), (5, 16, 131, 13, 13))
+LARGE_IMAGES = ((8, 16, 72, 24, 24), (12, 16, 136, 40, 40), (20, 8, 40, 40, 40))
 HEADS = ((2, 2, 300, 520), (3, 1, 1, 3001), (1, 2, 7, 700))
 
 
@@ -31,10 +33,10 @@ def sizes_for(name):
         depths = [{"D": x} for x in (40, 128, 200, 264)] if "D" in first else [{}]
         yield from (dict(zip("BHMS", x, strict=True)) | y for x in HEADS for y in depths)
     elif "C" in first:
-        yield from (dict(zip("BCOHW", x, strict=True)) for x in IMAGES)
+        yield from (dict(zip("BCOHW", x, strict=True)) for x in IMAGES + LARGE_IMAGES)
     else:
         names = ("..." if "..." in first else "M", "N", "K")
-        yield from (first | dict(zip(names, x, strict=True)) for x in MATRICES + LONG)
+        yield from (first | dict(zip(names, x, strict=True)) for x in MATRICES + SMALL_TILES + LONG)
 
 
 @pytest.fixture(scope="module")
