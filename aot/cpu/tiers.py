@@ -32,7 +32,7 @@ def _with_amx(base: Target, name: str, features: tuple[str, ...]) -> Target:
         base=base,
         depth_block=256,
         row_block=512,
-        panel_bytes=512 << 10,
+        panel_bytes=256 << 10,
     )
 
 

@@ -37,7 +37,7 @@ _WARP_BYTES = 1024
 _OPEN_POINTS = 1 << 20
 
 
-@dataclass
+@dataclass(eq=False)
 class JointDispatch(Dispatch):
     position: int
     # Addressed, for contiguous arrays. Its merging stores are the columns' terms.

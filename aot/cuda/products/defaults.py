@@ -40,8 +40,8 @@ NATIVE = (HOPPER, Architecture("sm_100", 227 << 10))
 FEW_ROWS = 16
 # About the blocks that keep a large GPU busy: large ones, and small ones that wait on memory.
 LARGE_BLOCKS, SMALL_BLOCKS = 100, 528
-# About the small tiles that it works on at once, with one or two on each processor.
-_ONE_WAVE = 200
+# The processors of a large GPU.
+_ONE_WAVE = 132
 # A sum is split only from this length on.
 _LONG_SUM = 2048
 # An operand of up to so many elements comes from the cache when it is read again.
@@ -50,7 +50,7 @@ _CACHED_ELEMENTS = 1 << 22
 _REUSES_TO_PACK = 160
 # For barriers and for moving the epilogue's values between threads.
 _SPARE_SHARED_BYTES = 2 << 10
-_LONGEST_HEAD = 256
+_LONGEST_HEAD, _FEW_KEYS = 256, 256
 
 
 @dataclass(frozen=True)
@@ -179,8 +179,8 @@ def _tiled(matmul: Matmul, architecture: Architecture) -> Iterator[Choice]:
     paired = _paired_tile(matmul, architecture)
     many = at_least(tile_count(matmul, paired.rows, paired.columns), LARGE_BLOCKS)
     if architecture is HOPPER and _is_narrow(matmul):
-        for small, when in _small_tiles(matmul, paired):
-            yield Choice(small, fills & when, name)
+        for small, when in _small_tiles(matmul, replace(paired, stages=6), (32, 64)):
+            yield Choice(small, when & at_least(rows, 33) & at_least(columns, 33), name)
     if name and (largest := _persistent_tile(matmul, architecture)):
         enough = at_least(tile_count(matmul, largest.rows, largest.columns), LARGE_BLOCKS)
         yield Choice(largest, fills & enough, name)
@@ -195,11 +195,11 @@ def _is_narrow(matmul: Matmul) -> bool:
     return matmul.format.dtype.itemsize == 2 and not (_is_in_parts(matmul) or matmul.folds)
 
 
-def _small_tiles(matmul: Matmul, like: Dot) -> Iterator[tuple[Dot, Expr]]:
+def _small_tiles(matmul: Matmul, like: Dot, widths: Sequence[int]) -> Iterator[tuple[Dot, Expr]]:
     """For a product whose larger tiles would leave most of a GPU idle, as a small model's do."""
-    plain = replace(like, rows=64, stages=6, descriptors=False, tile_stores=False, aligned=True)
+    plain = replace(like, rows=64, descriptors=False, tile_stores=False, aligned=True)
     oriented = matmul.transposed if like.transposed else matmul
-    for columns in (32, 64):
+    for columns in widths:
         is_few = at_least(_ONE_WAVE, tile_count(oriented, 64, columns))
         yield _staged(matmul, replace(plain, columns=columns), HOPPER.shared_bytes // 2), is_few
 
@@ -247,12 +247,14 @@ def _convolutions(matmul: Matmul, image_side: int, targets: Sequence[str]) -> It
     filters = points_in(matmul.rows if image_side else matmul.columns)
     if not matmul.folds:
         split = Dot(64, 64, 4, 3, depth=_depth(matmul), packed=True, split=True)
-        yield Choice(_staged(matmul, split, PORTABLE.shared_bytes), _is_long_and_small(matmul, 64))
+        yield Choice(_staged(matmul, split, PORTABLE.shared_bytes), _is_long_and_small(matmul, 24))
     for architecture in architectures_for(targets):
         dot = _paired_tile(matmul, architecture)
         dot, when = replace(dot, transposed=not image_side, tile_stores=False), TRUE
         if architecture is HOPPER and _is_narrow(matmul):
-            yield from (Choice(*small, HOPPER.name) for small in _small_tiles(matmul, dot))
+            widths = (32, 64, 128) if dot.rows > 64 else (32, 64)
+            for small, is_few in _small_tiles(matmul, replace(dot, stages=4), widths):
+                yield Choice(small, is_few, HOPPER.name)
         if architecture.name and dot.rows > 64:
             few = at_least(64, filters)
             yield Choice(replace(dot, rows=64, aligned=True), few, architecture.name)
@@ -278,7 +280,7 @@ def default_attends(attention: Attention, targets: Sequence[str]) -> Iterator[Ch
     form, scores = attention.format, attention.scores
     # In bytes of shared memory for each element of a key or a value.
     size = len(form.parts(attention.value)) * form.dtype.itemsize
-    sizes = head_sizes(attention)
+    sizes, is_short = head_sizes(attention), at_least(_FEW_KEYS, attention.key.extent)
     for depth, width in sizes:
         longest = max(depth, width)
         fits = at_least(depth, points_in(scores.summed)) & at_least(
@@ -291,6 +293,8 @@ def default_attends(attention: Attention, targets: Sequence[str]) -> Iterator[Ch
             decoding = replace(
                 general, rows=FEW_ROWS, stages=3 if size == 2 else 2, split=True, grouped=True
             )
+            if size == 2:  # then joining parts would take as long as all the keys do
+                yield Choice(replace(decoding, split=False, aligned=True), fits & few & is_short)
             if size > 2 and HOPPER.name in targets:
                 deeper = replace(decoding, stages=3, native=True, descriptors=True, aligned=True)
                 yield Choice(deeper, fits & few, HOPPER.name)
@@ -299,6 +303,15 @@ def default_attends(attention: Attention, targets: Sequence[str]) -> Iterator[Ch
                 tiled = _attending(general, size, architecture)
                 if _has_costly_scores(attention):  # fewer keys leave registers for more blocks
                     tiled = replace(tiled, columns=min(tiled.columns, 32))
+                elif architecture is HOPPER and size == 2 and longest <= 64:
+                    # With one block on a processor, nothing else hides a step's latency.
+                    tiles = points_in(scores.batch) * ceil_divide(
+                        points_in(scores.rows), tiled.rows
+                    )
+                    is_sparse = at_least(3 * _ONE_WAVE // 2, tiles) & ~is_short
+                    yield Choice(
+                        replace(tiled, columns=128, stages=3), fits & ~few & is_sparse, HOPPER.name
+                    )
                 yield Choice(tiled, fits & ~few, architecture.name)
         yield Choice(replace(general, wide=True), fits)
 

@@ -124,7 +124,8 @@ class MatmulDispatch(TiledDispatch):
             matmul = self.matmul.transposed if schedule.transposed else self.matmul
             tiles = defaults.tile_count(matmul, schedule.rows, schedule.columns)
             steps = ceil_divide(flat.depth.extent, schedule.depth * schedule.unroll)
-            each = maximum(ceil_divide(steps * tiles, defaults.SMALL_BLOCKS), _FEWEST_STEPS)
+            blocks = 2 * defaults.LARGE_BLOCKS if schedule.packed else defaults.SMALL_BLOCKS
+            each = maximum(ceil_divide(steps * tiles, blocks), _FEWEST_STEPS)
             symbols = {STEPS: each, PARTS: ceil_divide(steps, each)}
         lowered = schedule.lower(flat, target, self._in_place)
         return preparation.route(lowered, when, symbols, self._in_place)
