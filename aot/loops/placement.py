@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeVar, cast
 
 from aot.ir.control.recurrence import Carry
-from aot.ir.expr import TRUE, Checked, Const, Expr, Load, all_of, checked, load
+from aot.ir.expr import FALSE, TRUE, Apply, Checked, Const, Expr, Load, all_of, checked, load
 from aot.ir.index import Axis, Index, Indirect, Minimum, Quotient
 from aot.ir.node import Node, walk
+from aot.ir.ops import Op
 from aot.ir.reduce import Fold
 from aot.loops.tiles import Rarely, rarely
 
@@ -33,6 +34,17 @@ class Placement:
 
     def within(self, known: Mapping[Any, Node], guards: Mapping[Axis, Expr] | None = None) -> Self:
         return type(self)({**self._placed, **known}, {**self._guards, **(guards or {})})
+
+    def assuming(self, conditions: Sequence[Expr]) -> Self:
+        """Where they hold. What was joined from them further out is joined again, without them."""
+        known = dict.fromkeys(conditions, TRUE) | {~x: FALSE for x in conditions}
+        place = self.within(known)
+        for node in self._placed.keys() - known.keys():
+            is_logic = isinstance(node, Apply) and node.op in (Op.AND, Op.OR, Op.NOT)
+            is_rebuilt = is_logic and all(child in self._placed for child in node.children)
+            if is_rebuilt and not known.keys().isdisjoint(walk(node)):
+                del place._placed[node]
+        return place
 
     @property
     def inside(self) -> Expr:

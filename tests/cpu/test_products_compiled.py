@@ -93,6 +93,24 @@ def test_what_a_mask_hides_still_spoils_what_it_spoils_in_eager(packages, spoilt
     assert_like_eager("windowed", packages(BEST).windowed_float32, function, inputs)
 
 
+@pytest.mark.parametrize("spoilt", ["q", "k", "v"])
+@pytest.mark.parametrize("value", [1.0, torch.nan, torch.inf, 3e38])
+def test_keys_past_a_length_are_skipped_only_where_they_change_nothing(packages, spoilt, value):
+    """Eager's fused attention is no judge here, since it skips keys too."""
+
+    def by_hand(q, k, v, length):
+        hidden = torch.arange(k.shape[1]) >= length[:, None, None]
+        scores = q @ k.mT / 3 + torch.zeros(()).masked_fill(hidden, -torch.inf)
+        return scores.softmax(-1).where(scores.amax(-1, True) != -torch.inf, 0) @ v
+
+    sizes = {"B": 7, "M": 100, "N": 150, "K": 9}
+    inputs = arrays(declared(PRODUCTS["padded"][1], "float32"), sizes)
+    inputs["length"] = torch.tensor([70, 0, -(2**63), 1, 149, 150, 2**63 - 1])
+    inputs["q"][0] *= 2
+    inputs[spoilt][0, 90, 3] = value
+    assert_like_eager("padded", packages(BEST).padded_float32, by_hand, inputs)
+
+
 @pytest.mark.parametrize("name", ["nearest", "loss"])
 def test_a_large_product_is_reduced_by_blocks_of_rows(packages, name):
     function, args = PRODUCTS[name]

@@ -194,6 +194,7 @@ F.scaled_dot_product_attention({a}, {b}, {b}, {a}[..., :1] > {b}[..., :1].mT)
 F.scaled_dot_product_attention({a}, {b}, {b}, {b}[..., :1].mT, scale=0.5)
 F.scaled_dot_product_attention({a}, {b}[:, :2], {b}[:, 2:], enable_gqa=True)
 F.scaled_dot_product_attention({a}[..., :1, :], {b}, {b}[..., :3])
+F.scaled_dot_product_attention({a}, {b}, {b}, torch.arange({b}.size(2)) < {b}.argmax())
 ({a} @ {b}.mT).tanh().masked_fill({b}[..., :1].mT > {n}, -9).softmax(-1) @ {b}
 ({a} @ {a}.mT + torch.full_like({a} @ {a}.mT, -math.inf).triu({n} * 9 + 1)).softmax(-1) @ {a}
 """)

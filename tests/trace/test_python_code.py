@@ -164,3 +164,14 @@ def test_rms_norm_has_a_gradient_at_a_run_time_eps(dtype):
 
 def test_a_third_of_a_size():
     checked(lambda x: F.interpolate(x[None], scale_factor=1 / 3), MATRIX, backward=True)
+
+
+def test_a_module_may_store_a_captured_tensor_that_it_moved_nowhere():
+    state = {"hidden": (first := torch.arange(3.0))}
+
+    def moved(x):
+        state["hidden"] = state["hidden"].to(x.device).float()
+        return x + state["hidden"]
+
+    check(moved, {"x": "float32[M, 3]"})
+    assert state["hidden"] is first

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from aot.cpu.math.legalize import legalized
 from aot.cpu.nodes import AMX_SIDE
 from aot.cpu.products.dead_columns import Skipping, column_axis
 from aot.cpu.products.lanes import RowsInLanes
@@ -112,7 +113,9 @@ class ByRows(Schedule):
             return schedule
         return replace(
             schedule,
-            margins=tuple(substitute(x, values) for x in skipping.margins),
+            margins=tuple(
+                with_offsets(substitute(x, values), plan.dense_ranks) for x in skipping.margins
+            ),
             wide=frozenset(parts[x] for x in skipping.wide),
             flags=tuple(parts[x] for x in skipping.flags),
         )
@@ -178,7 +181,10 @@ class ByRows(Schedule):
             self._write_kernels(block)
             return
         everything, live = block.columns, self._live_columns(block)
-        first, count = out.cursor("first", live.begin), out.cursor("count", maximum(live.length, 0))
+        first, count = out.cursor("first", 0), out.cursor("count", 0)
+        with self._width.block(out):  # in which a length can be loaded
+            out.move(first, legalized(live.begin, self.target))
+            out.move(count, legalized(maximum(live.length, 0), self.target))
         # First the live columns alone, and then all of them if the others were not harmless.
         with out.loop("attempt", 2):
             self._write_kernels(replace(block, columns=Span(first + 0, first + count)))

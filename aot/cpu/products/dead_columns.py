@@ -8,19 +8,39 @@ each row, and a block with a false one runs again over all its columns.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from aot.fuse.products.chain import offset_in_row
-from aot.fuse.products.sides import product_of
-from aot.ir.expr import FALSE, TRUE, Checked, Expr, NonNegative, all_of, load
-from aot.ir.index import ONE, Axis, Index, Indirect, as_index, axes_of
+from aot.fuse.products.sides import Product, product_of
+from aot.ir.expr import (
+    FALSE,
+    TRUE,
+    Apply,
+    Cast,
+    Checked,
+    Expr,
+    Load,
+    NonNegative,
+    Round,
+    all_of,
+    apply,
+    at_least,
+    const,
+    index_value,
+    load,
+)
+from aot.ir.index import ONE, Axis, Index, Indirect, as_index, axes_of, points_in
 from aot.ir.kernel import Chain, Kernel, Store, filling
 from aot.ir.node import Node, find
 from aot.ir.node import replace as replace_nodes
 from aot.ir.ops import Op
-from aot.ir.reduce import Component, Contract, Reduce, elementary, is_elementary
+from aot.ir.reduce import Component, Contract, Fold, Reduce, elementary, is_elementary
 from aot.ir.tensor import Buffer, temporary
+
+# By the operand that each looks through, and the batch axes that it keeps.
+_Preparations = dict[tuple[Expr, tuple[Axis, ...]], Kernel]
 
 
 @dataclass(frozen=True)
@@ -48,6 +68,7 @@ def skipping_dead_columns(chain: Chain) -> Skipping | None:
     wide = frozenset([*first.writes, *(x.buffer for k in others for x in k.stores if x.axes)])
     if find(Checked, *chain.kernels) or not _walks_in_step(chain, wide):
         return None
+    chain = _with_lengths_as_bounds(chain, wide)
     additions, margins = _Additions(chain, wide), []
     for margin in _bounds(chain, wide):
         if attempt := additions.for_bound(margin):
@@ -84,6 +105,32 @@ def _walks_in_step(chain: Chain, wide: frozenset[Buffer]) -> bool:
     return True
 
 
+def _with_lengths_as_bounds(chain: Chain, wide: frozenset[Buffer]) -> Chain:
+    """Turns a comparison of the column with a length that a block's rows share into a margin."""
+
+    def bounded(kernel: Kernel, column: Axis) -> Kernel:
+        position, margins = index_value(column), dict[Node, Node]()
+        for test in (x for x in find(Apply, kernel) if x.op in (Op.LT, Op.LE)):
+            length = next((x for x in test.operands if x is not position), position)
+            if position in test.operands and _is_given(length, chain):
+                clamped = apply(Op.MIN, apply(Op.MAX, length, -1), index_value(column.extent))
+                limit = as_index(Indirect(clamped + 1, column.extent + 2)) - 1
+                low, high = (column, limit)[:: 1 if test.operands[0] is position else -1]
+                margins[test] = at_least(high, low + (test.op is Op.LT))
+        return replace_nodes(kernel, margins)
+
+    columns = (column_axis(x, at == 0, wide) for at, x in enumerate(chain.kernels))
+    pairs = zip(chain.kernels, columns, strict=True)
+    return replace(chain, kernels=tuple(bounded(x, axis) if axis else x for x, axis in pairs))
+
+
+def _is_given(node: Node, chain: Chain) -> bool:
+    """Whether it is known before a block begins, and is the same for all of its rows."""
+    written = {buffer for kernel in chain.kernels for buffer in kernel.writes}
+    is_shared = {*axes_of(node)} <= {*chain.rows[:-1]} and not find(Fold, node)
+    return is_shared and written.isdisjoint(x.tensor for x in find(Load, node))
+
+
 def _bounds(chain: Chain, wide: frozenset[Buffer]) -> list[Index]:
     """Both sides of each condition that a column crosses once, and that rows move evenly."""
     column, margins = chain.kernels[0].outer[-1], []
@@ -93,7 +140,8 @@ def _bounds(chain: Chain, wide: frozenset[Buffer]) -> list[Index]:
         for margin in (x.index for x in find(NonNegative, kernel)):
             by_row = margin.stride(chain.rows[-1])
             is_even = margin.stride(axis) in (ONE, -ONE) and by_row and by_row.constant is not None
-            if is_even and {*axes_of(margin)} <= {*chain.rows, axis} and not find(Indirect, margin):
+            is_shared = all(_is_given(x, chain) for x in find(Indirect, margin))
+            if is_even and is_shared and {*axes_of(margin)} <= {*chain.rows, axis}:
                 margin = replace_nodes(margin, {axis: as_index(column)})
                 margins += [margin, -margin - 1]
     return list(dict.fromkeys(margins))
@@ -107,7 +155,7 @@ class _Additions:
     wide: frozenset[Buffer]
     added: tuple[tuple[int, Store], ...] = ()
     flags: tuple[Buffer, ...] = ()
-    preparations: dict[Expr, Kernel] = field(default_factory=dict)
+    preparations: _Preparations = field(default_factory=dict)
 
     @property
     def stores(self) -> list[Store]:
@@ -142,6 +190,8 @@ class _Additions:
             known: dict[Node, Node] = {x: x for x in find(Component, kernel)}
             known |= {x: dead[x.tensor] for x in kernel.loads if x.tensor in dead}
             known |= {alive: FALSE, ~alive: TRUE}
+            masked = _sums_with_a_mask(self.chain, kernel, known, preparations) if at else {}
+            known |= {x: const(-math.inf, x.dtype) for x in masked}
 
             def when_dead(value: Expr, known: dict[Node, Node] = known) -> Expr | None:
                 value = replace_nodes(value, known)
@@ -150,6 +200,7 @@ class _Additions:
             checks = [
                 _is_harmless(x, kernel, when_dead, preparations) for x in find(Reduce, kernel) if at
             ]
+            checks += masked.values()
             if not all(checks) or (at and kernel.outer != rows and not find(Contract, kernel)):
                 return None
             if checks:
@@ -164,7 +215,7 @@ def _is_harmless(
     reduce: Reduce,
     kernel: Kernel,
     when_dead: Callable[[Expr], Expr | None],
-    preparations: dict[Expr, Kernel],
+    preparations: _Preparations,
 ) -> Expr | None:
     """The condition under which dead terms leave the fold as it is."""
     if not isinstance(reduce, Contract):
@@ -179,12 +230,51 @@ def _is_harmless(
     if not (product and (factors := product.factors(reduce)) and (weight := when_dead(factors[0]))):
         return None
     # Zero times an infinity is NaN, so the other factor must be finite throughout.
-    other, batch = factors[1], product.batch
-    if other not in preparations:
-        summed = (*product.summed, *product.columns)
-        (zero,) = Reduce(summed, (other * 0,), elementary(Op.ADD, other.dtype)).components
-        buffer = temporary(other.dtype, f"finite{len(preparations)}", *(x.extent for x in batch))
-        preparations[other] = Kernel(
-            batch, (filling(buffer, (), tuple(map(as_index, batch)), zero),)
-        )
-    return weight.eq(0) & load(preparations[other].writes[0], batch).eq(0)
+    return weight.eq(0) & (_largest(factors[1], product, preparations) < math.inf)
+
+
+def _sums_with_a_mask(
+    chain: Chain, kernel: Kernel, known: dict[Node, Node], preparations: _Preparations
+) -> dict[Expr, Expr]:
+    """Those of a scaled score and -inf, each with the condition under which it is -inf too."""
+    first, found = chain.kernels[0], dict[Expr, Expr]()
+    product, stored = product_of(first), {x.buffer: x.value for x in first.stores}
+    if not (product and (factors := product.factors(product.reductions[0]))):
+        return {}
+
+    def largest(value: Expr) -> Expr | None:
+        """A value of at least that magnitude, for every column."""
+        match value:
+            case Component(dtype, fold) if fold is product.reductions[0] and dtype.is_float:
+                left, right = (_largest(x, product, preparations) for x in factors)
+                # Twice over, for the sum's roundings.
+                return left * right * index_value(2 * points_in(product.summed), dtype)
+            case Load(_, Buffer() as buffer) if buffer in stored:
+                return largest(stored[buffer])
+            case Cast(_, operand) | Round(_, operand) if value.dtype.is_float:
+                return (bound := largest(operand)) and replace_nodes(value, {operand: bound})
+            case Apply(_, Op.MUL | Op.DIV, (operand, scale)) if _is_given(scale, chain):
+                return (bound := largest(operand)) and apply(value.op, bound, scale)
+        return None
+
+    for total in (x for x in find(Apply, kernel) if x.op is Op.ADD and x.dtype.is_float):
+        for score, mask in (total.operands, total.operands[::-1]):
+            is_mask = replace_nodes(mask, known) is const(-math.inf, mask.dtype)
+            if is_mask and (bound := largest(score)):
+                found[total] = abs(bound) < math.inf
+    return found
+
+
+def _largest(operand: Expr, product: Product, preparations: _Preparations) -> Expr:
+    """The largest magnitude in one matrix of the batch, or NaN if it has one."""
+    batch, key = product.batch, (operand, product.batch)
+    if key not in preparations:
+        own = (x for x in (*product.rows, *product.columns, *product.summed) if x in operand.free)
+        (largest,) = Reduce(
+            tuple(own), (abs(operand),), elementary(Op.MAX, operand.dtype)
+        ).components
+        extents = (axis.extent for axis in batch)
+        buffer = temporary(operand.dtype, f"largest{len(preparations)}", *extents)
+        store = filling(buffer, (), tuple(map(as_index, batch)), largest)
+        preparations[key] = Kernel(batch, (store,))
+    return load(preparations[key].writes[0], batch)

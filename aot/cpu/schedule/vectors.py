@@ -113,10 +113,8 @@ def vector_loop(
             # It is tested at whichever end of the trip it would fail first.
             fall = minimum((bound.index.stride(axis) or ZERO) * (width.span - 1), 0)
             fits.append(at_least(place(substitute(bound.index, {axis: at + 0})) + fall, 0))
-        known: dict[Node, Node] = {axis: at + width.element}
-        known |= dict.fromkeys(bounds, TRUE) | {~x: FALSE for x in bounds}
         with out.repeat_while(all_of(*fits)):
-            yield Trip(place.within(known), width, at + 0)
+            yield Trip(place.assuming(bounds).within({axis: at + width.element}), width, at + 0)
             out.move(at, at + width.span)
 
     # A kept row is in the order of its trips, so alternating ones must be the same in every pass.

@@ -290,6 +290,8 @@ class Methods(TorchFunctionMode):
             count = self.tracer.op_count
             with self.tracer.autocasting(torch.is_autocast_enabled("cpu")):
                 found = function(*args, **kwargs)
+        if args and self._is_captured_itself(found, args[0]):
+            return args[0]  # a module may store it again, as in `self.h = self.h.to(x.device)`
         ran_no_op = self.tracer.op_count == count
         return self._answer(function, args[0], found) if args and ran_no_op else found
 
@@ -303,6 +305,13 @@ class Methods(TorchFunctionMode):
         if torch.is_tensor(value) or not any(map(is_weight, leaves(value))):
             return value
         return mapped(lambda item: self.tracer.adopt(item) if is_weight(item) else item, value)
+
+    def _is_captured_itself(self, found: Any, subject: Any) -> bool:
+        if not (isinstance(found, Traced) and torch.is_tensor(subject)) or isinstance(
+            subject, Traced
+        ):
+            return False
+        return any(alias() is self.tracer.adopt(subject) for alias in found.same_objects)
 
     def _varies(self, arguments: Sequence[Any]) -> bool:
         tensors = map(self.tracer.adopt, filter(torch.is_tensor, arguments))
