@@ -173,5 +173,5 @@ def test_a_module_may_store_a_captured_tensor_that_it_moved_nowhere():
         state["hidden"] = state["hidden"].to(x.device).float()
         return x + state["hidden"]
 
-    check(moved, {"x": "float32[M, 3]"})
+    checked(moved, {"x": "float32[M, 3]"})
     assert state["hidden"] is first

@@ -37,10 +37,6 @@ _OPERATORS = {
     Op.XOR: "^",
     Op.SHL: "<<",
     Op.SHR: ">>",
-    Op.EQ: "==",
-    Op.NE: "!=",
-    Op.LT: "<",
-    Op.LE: "<=",
 }
 _LIBM_NAMES = {Op.REM: "fmod", Op.LGAMMA: "unsigned_lgamma"}
 _FAULTS = {
@@ -285,8 +281,9 @@ def _application(node: expr.Apply, operands: Sequence[str]) -> str:
         name = _LIBM_NAMES.get(op, str(op))
         return f"each_lane(::{name}{'f' * (node.dtype is DType.float32)}, {arguments})"
     if op in _OPERATORS:
-        text = f" {_OPERATORS[op]} ".join(operands)
-        return f"convert<Mask>({text})" if op in COMPARISONS else text
+        return f" {_OPERATORS[op]} ".join(operands)
+    if op in COMPARISONS:
+        return f"{op}<Mask>({arguments})"
     if op in (Op.NEG, Op.NOT):
         return ("-" if op is Op.NEG else "~") + arguments
     return f"{op}({arguments})"

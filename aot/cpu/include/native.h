@@ -9,14 +9,6 @@
 namespace aot {
 namespace {
 
-#if defined(__AVX512F__)
-constexpr size_t kRegisterBytes = 64;
-#elif defined(__AVX2__)
-constexpr size_t kRegisterBytes = 32;
-#else
-constexpr size_t kRegisterBytes = 16;
-#endif
-
 template <class V>
 constexpr bool kIsSingle = sizeof(Lane<V>) == 4;
 template <class V>

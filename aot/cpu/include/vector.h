@@ -1,4 +1,4 @@
-// Vectors of any width over the GCC and Clang extensions. Nothing here depends on the processor.
+// Vectors of any width over the GCC and Clang extensions. Nothing here names an instruction.
 //
 // Every CPU header keeps its names in an unnamed namespace, so that the linker can never hand one
 // tier a function that was compiled for another.
@@ -14,6 +14,14 @@
 
 namespace aot {
 namespace {
+
+#if defined(__AVX512F__)
+constexpr size_t kRegisterBytes = 64;
+#elif defined(__AVX2__)
+constexpr size_t kRegisterBytes = 32;
+#else
+constexpr size_t kRegisterBytes = 16;
+#endif
 
 template <class T, int N>
 struct VectorOf {
@@ -78,11 +86,6 @@ AOT_INLINE To convert(From x) {
   return __builtin_convertvector(x, To);
 }
 
-template <class M, class V>
-AOT_INLINE V select(M mask, V if_true, V if_false) {
-  return convert<MaskOf<V>>(mask) != 0 ? if_true : if_false;
-}
-
 // The mask of the lanes in which `first + skipped + step * lane >= 0`. Only `first` is large.
 template <class M>
 AOT_INLINE M ramp_nonnegative(int64_t first, int32_t skipped, int32_t step) {
@@ -128,6 +131,40 @@ template <class V>
 AOT_INLINE auto join(V low, V high) {
   return shuffle<Ramp<0>>(low, high, Count<2 * kLanes<V>>{});
 }
+
+// GCC would compare and select lane by lane in a vector that is wider than a register.
+template <class V>
+constexpr bool kGoesByHalves =
+#ifdef __clang__
+    false;
+#else
+    sizeof(V) > kRegisterBytes;
+#endif
+
+template <class M, class V>
+AOT_INLINE V select(M mask, V if_true, V if_false) {
+  if constexpr (kGoesByHalves<V>) {
+    return join(select(half<0>(mask), half<0>(if_true), half<0>(if_false)),
+                select(half<1>(mask), half<1>(if_true), half<1>(if_false)));
+  } else {
+    return convert<MaskOf<V>>(mask) != 0 ? if_true : if_false;
+  }
+}
+
+#define AOT_COMPARISON(name, sign)                                                   \
+  template <class M, class V>                                                        \
+  AOT_INLINE M name(V a, V b) {                                                      \
+    if constexpr (kGoesByHalves<V>) {                                                \
+      using H = decltype(half<0>(M{}));                                              \
+      return join(name<H>(half<0>(a), half<0>(b)), name<H>(half<1>(a), half<1>(b))); \
+    } else {                                                                         \
+      return convert<M>(a sign b);                                                   \
+    }                                                                                \
+  }
+AOT_COMPARISON(eq, ==)
+AOT_COMPARISON(ne, !=)
+AOT_COMPARISON(lt, <)
+AOT_COMPARISON(le, <=)
 
 // Applies a scalar function to each lane, away from the loop that needs it.
 template <class T, class... Rest>
