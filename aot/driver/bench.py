@@ -52,7 +52,12 @@ def measure_op(
             measured.add(label)
             arguments = sample_arguments(op, variant, sizes, device)
             moved = _bytes_moved(variant.program, sizes)
-            times = _time(op, function, kernel, arguments, moved, device)
+            try:
+                times = _time(op, function, kernel, arguments, moved, device)
+            except (
+                NotImplementedError
+            ):  # eager lacks this dtype on this device, so there is no peer
+                continue
             inductor = times.get("inductor")
             yield Measurement(label, sizes, times["copy"], times["eager"], inductor, times["ours"])
 

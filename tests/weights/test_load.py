@@ -316,6 +316,7 @@ VIEW = LAYER.weight.T
         (lambda x: x if LAYER.bias.sum() > 0 else -x, "value into Python"),
         (lambda x: x * torch.linalg.inv(LAYER.weight.view(2, 2)).sum(), "inv.* not supported"),
         (lambda x: x * torch.Tensor([LAYER.bias]), "weight bias into Python"),
+        (lambda x: x * np.from_dlpack(LAYER.bias)[0], "weight bias into Python"),
         (lambda x: x @ VIEW, "shares memory with the weight weight"),
     ],
 )

@@ -64,7 +64,7 @@ _TAKING_LISTS = {
     "__getitem__",
     "__setitem__",
 }
-_TO_NUMBERS = {"__float__", "__int__", "__index__", "__bool__"}
+_READING = {"__float__", "__int__", "__index__", "__bool__", "__dlpack__"}
 
 _DIFFERENTIATING: dict[object, Callable[..., Any]] = {
     torch.autograd.grad: trace_grad,
@@ -207,7 +207,7 @@ class Methods(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name in _TAKING_LISTS:
             *args, kwargs = map(self._with_weights_traced, (*args, kwargs))
-        if name in _TO_NUMBERS and not isinstance(args[0], Traced):
+        if name in _READING and not isinstance(args[0], Traced):
             self.tracer.weights.check_fixed(args[0])
         if function in _FOLDS:
             self.saw_combiner = True
