@@ -98,7 +98,10 @@ def main():
     counts = Counter(verdict.status for verdict in verdicts)
     print(f"{len(verdicts)} samples:", ", ".join(f"{n} {status}" for status, n in counts.items()))
     if options.page:
-        page.update(options.page, verdicts, options.tier, options.every)
+        choice = f" --every {options.every}" * (options.every > 1)
+        if options.count:
+            choice = f" --count {options.count} --seed {options.seed}"
+        page.update(options.page, verdicts, options.tier, choice)
     return counts[judge.WRONG] > 0
 
 

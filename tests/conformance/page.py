@@ -7,14 +7,14 @@ from tests.conformance import judge, samples
 _MARK = "<!-- The rest of this page is written by `make conformance`. -->\n"
 
 
-def update(path, verdicts, tier, every):
+def update(path, verdicts, tier, choice):
+    """`choice` has the flags that picked the samples."""
     by_op = defaultdict(list)
     for verdict in verdicts:
         by_op[verdict.sample.split(":")[0]].append(verdict)
     counts = Counter(verdict.status for verdict in verdicts)
     compiled = len(verdicts) - counts[judge.REFUSED]
     where = "the IR's interpreter" if tier == "interpreter" else f"the {tier} tier"
-    share = f" --every {every}" * (every > 1)
     lines = [
         "",
         "## Ops",
@@ -22,7 +22,7 @@ def update(path, verdicts, tier, every):
         f"Of {len(verdicts):,} OpInfo samples, {compiled:,} ({compiled / len(verdicts):.1%}) are "
         f"accepted, and {counts[judge.WRONG]} differ from eager on {where}. "
         f"{counts[judge.FIXED_SIZES]:,} are accepted only with fixed sizes. "
-        f"The command was `python -m tests.conformance --tier {tier}{share}`.",
+        f"The command was `python -m tests.conformance --tier {tier}{choice}`.",
         "",
         "| Group | Ops |",
         "|---|---|",

@@ -87,6 +87,7 @@ def first_route(name, sizes, architectures=("sm_90",)):
         ("bfloat16", {"M": 64, "N": 64, "K": 1 << 20}, "split", 2),
         ("batched", {"B": 1 << 20, "M": 48, "N": 48, "K": 64}, "wide", 1),
         ("causal", {"B": 2, "H": 8, "M": 16384, "S": 16384}, "peeled", 1),
+        ("causal", {"B": 2, "H": 8, "M": 16384, "S": 16384}, "64x64", 1),
         ("causal", {"B": 2, "H": 8, "M": 1, "S": 16384}, "split", 2),
     ],
 )

@@ -10,7 +10,7 @@ from aot.cuda.products.attention import Attend
 from aot.cuda.products.block import as_plain_load
 from aot.cuda.products.chains import Attention
 from aot.cuda.products.formats import Format
-from aot.cuda.products.matmul import Matmul
+from aot.cuda.products.matmul import Matmul, Sum
 from aot.cuda.products.prepare import image_of
 from aot.cuda.products.schedule import Dot, TileSchedule
 from aot.cuda.toolchain.compile import PTX
@@ -317,7 +317,8 @@ def default_attends(attention: Attention, targets: Sequence[str]) -> Iterator[Ch
 
 
 def _has_costly_scores(attention: Attention) -> bool:
-    return any(x.op in MATH_FUNCTIONS for x in find(Apply, *filter(None, [attention.logit])))
+    operations = find(Apply, attention.logit) if attention.logit else []
+    return any(x.op in MATH_FUNCTIONS and find(Sum, x) for x in operations)
 
 
 def _attending(general: Attend, size: int, architecture: Architecture) -> Attend:

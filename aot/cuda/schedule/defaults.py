@@ -151,8 +151,9 @@ def _stencils(kernels: Addressings, fastest: Axis, thinning: int) -> Choices:
     kernel = kernels.dense
     if not access.crossing_axis(kernel) and (stencil := access.stencil_axis(kernel)):
         has_many_loads = len(kernel.loads) >= TARGET.many_loads
-        if has_many_loads:  # then their addresses take the time, and a vector has only one
-            yield replace(_vectors(kernel, thinning), dense=True), TRUE
+        # Their addresses take the time, and a vector has only one.
+        if has_many_loads and (vectors := _vectors(kernel, thinning)).vector > 1:
+            yield replace(vectors, dense=True), TRUE
         slow = 4 if has_many_loads else 8
         is_joined = fastest.extent is not kernels.strided.outer[-1].extent
         large = at_least(stencil.extent, 6) & at_least(fastest.extent, 96)
