@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from aot.dispatch_mode import DispatchMode
 from aot.trace import schema
-from aot.trace.modes import DispatchMode
 
 
 class StableTies(DispatchMode):

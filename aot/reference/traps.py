@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from aot.dispatch_mode import DispatchMode
 from aot.trace import schema
-from aot.trace.modes import DispatchMode
 
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 _POOL_GRADIENTS = {f"max_pool{rank}d_with_indices_backward": rank for rank in (2, 3)}

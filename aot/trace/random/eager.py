@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from aot.trace.modes import DispatchMode
+from aot.dispatch_mode import DispatchMode
 from aot.trace.random.distributions import draw, is_drawn
 from aot.trace.random.stream import Stream
 

@@ -8,7 +8,7 @@ import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 
-from aot.trace.modes import DispatchMode
+from aot.dispatch_mode import DispatchMode
 
 
 def resumed() -> AbstractContextManager[Any]:

@@ -12,6 +12,7 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
+from aot.dispatch_mode import DispatchMode
 from aot.errors import AuthorError, Origin
 from aot.ir.dtypes import DType
 from aot.ir.expr import Tensor, cast
@@ -22,7 +23,6 @@ from aot.ir.weights import Weight
 from aot.trace import schema
 from aot.trace.counted.operations import counting_form
 from aot.trace.dtypes import from_torch, to_torch
-from aot.trace.modes import DispatchMode
 from aot.trace.mutation import overlap
 from aot.trace.mutation.aliasing import COPY_IF_NEEDED
 from aot.trace.mutation.writes import Writes

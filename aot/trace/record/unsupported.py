@@ -8,10 +8,10 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from aot.dispatch_mode import DispatchMode
 from aot.errors import AuthorError
 from aot.trace import schema
 from aot.trace.counted.operations import is_sized_by_data
-from aot.trace.modes import DispatchMode
 from aot.trace.refusal import (
     EagerError,
     UnsupportedError,
