@@ -25,7 +25,7 @@ from aot.reference.compare import (
     usual_error,
     widened,
 )
-from aot.reference.jitter import Jittered, Rounding, unfused
+from aot.reference.jitter import Jittered, Reordering, Rounding, unfused
 from aot.reference.layouts import Layout
 from aot.reference.placement import beside
 from aot.reference.ties import StableTies
@@ -185,7 +185,11 @@ class Expected:
         gain = self._rounds * (_OWN_COMBINER_GAIN if self.traced.has_own_combiner else 1)
         for run in range(_JITTERS):
             try:
-                with Jittered(run, gain), contextlib.nullcontext() if run % 2 else unfused(run):
+                with Jittered(run, gain) as jittered, contextlib.ExitStack() as modes:
+                    if not run % 2:
+                        modes.enter_context(unfused(run))
+                    if self.traced.has_own_combiner:
+                        modes.enter_context(Reordering(jittered))
                     outputs = self._run_eagerly(self.arguments)
             except Exception:  # moved out of the function's domain
                 self._failed_runs += 1

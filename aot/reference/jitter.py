@@ -24,6 +24,7 @@ from aot.reference.compare import finite_sizes, widened
 from aot.reference.traps import Untrapped
 from aot.reference.unspecified import padding_may_spoil, scrambled, unspecified_elements
 from aot.trace import schema
+from aot.trace.eager import folds
 
 _ULPS = 4
 # A kernel adds no more terms than this one after another.
@@ -123,6 +124,7 @@ class Jittered(Untrapped):
         self._run = run
         self._gain = gain
         self._generator = torch.Generator().manual_seed(run)
+        self.is_reordered = False
 
     def compute(self, op: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
         name = schema.plain_name(op).strip("_")
@@ -173,7 +175,7 @@ class Jittered(Untrapped):
         reach = (2 * _ULPS if name in _FUNCTIONS else 2) * _eps(result) * exact.abs()
         if name in _FUNCTIONS:
             reach += _tiny(result) * (1 + finite_sizes(args[0]) if name == "silu" else 1)
-        elif name != "div" or _is_power_of_two(args[1]):
+        elif not self.is_reordered and (name != "div" or _is_power_of_two(args[1])):
             is_exact = result.double() == exact
             if result.dtype is torch.float64 and name not in ("to_copy", "copy"):
                 is_exact = _fit_float32([result]) & fits
@@ -273,6 +275,23 @@ class Jittered(Untrapped):
 
     def _scrambled(self, result: torch.Tensor, where: torch.Tensor) -> torch.Tensor:
         return scrambled(result, where, self._run, self._generator)
+
+
+class Reordering(TorchFunctionMode):
+    """A kernel combines in another order, so it may round where eager's steps are all exact."""
+
+    def __init__(self, jittered: Jittered) -> None:
+        super().__init__()
+        self._jittered = jittered
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        self._jittered.is_reordered = function in (folds.reduce, folds.scan)
+        try:
+            return function(*args, **kwargs or {})
+        finally:
+            self._jittered.is_reordered = False
 
 
 class Rounding(Untrapped):

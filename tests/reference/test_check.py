@@ -252,6 +252,26 @@ def test_lawful_combiners_pass(function, args):
     checked(function, args)
 
 
+def test_a_scan_may_round_where_eagers_order_is_exact():
+    def function(x):
+        def then(early, late):
+            return early[0] * late[0], early[1] * late[0] + late[1]
+
+        return aot.scan(then, (torch.full_like(x, 0.5), x))[1]
+
+    def one_by_one(x):
+        states = [x[0]]
+        for each in x[1:]:
+            states.append(states[-1] / 2 + each)
+        return torch.stack(states)
+
+    halves = [-471, 132, 425, -21, -354, -329, 427, 438, 393, -297, -503, 388, 404, -56, 103, -20]
+    x = torch.tensor([*halves, -510, 266, 354, -182]) / 2
+    expected = Expected(trace(function, VECTOR), function, {"x": x}, hard=True)
+    assert expected.mismatch(one_by_one) is None
+    assert expected.mismatch(lambda x: one_by_one(x) + 0.01) is not None
+
+
 def test_a_norm_may_round_its_mean():
     def function(x):
         return F.layer_norm(x, (3,))
