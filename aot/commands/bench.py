@@ -63,11 +63,16 @@ def run(arguments: argparse.Namespace) -> int:
         print(machine := _machine(device, package.runtime.info()["cpu"]))
         print(_row("microseconds", *_CONTENDERS, "speed-up"))
         for name, op in ops.items():
-            if device == "cpu" or record["ops"][name]["gpu"]:
-                for each in bench.measure_op(project, op, package, device):
-                    measurements.append(each)
-                    times = (_time_text(getattr(each, contender)) for contender in _CONTENDERS)
-                    print(_row(each.case, *times, f"{each.speed_up:.2f}"), flush=True)
+            if device == "cuda" and not record["ops"][name]["gpu"]:
+                print(_row(name) + " not timed, as it has no GPU code")
+                continue
+            for each in bench.measure_op(project, op, package, device):
+                if isinstance(each, bench.Skipped):
+                    print(_row(each.case) + f" not timed, as {each.reason}", flush=True)
+                    continue
+                measurements.append(each)
+                times = (_time_text(getattr(each, contender)) for contender in _CONTENDERS)
+                print(_row(each.case, *times, f"{each.speed_up:.2f}"), flush=True)
     if not measurements:
         raise AuthorError(f"no op runs on {device} at the manifest's `sizes`")
     print(summary := _summary(measurements))

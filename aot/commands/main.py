@@ -10,8 +10,12 @@ from aot.commands.common import reporting_mistakes
 from aot.commands.workspace import workspace
 
 _COMMANDS = (init, check, build, verify, tune, explain, inspect, bench)
-# At Python's default, an eighth of a build goes to walking torch's objects in search of garbage.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
+
+def collect_garbage_rarely() -> None:
+    """At Python's default, an eighth of a build goes to walking torch's objects."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -24,6 +28,6 @@ def main(words: Sequence[str] | None = None) -> int:
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     arguments = parser.parse_args(words)
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    collect_garbage_rarely()
     with reporting_mistakes(), workspace():
         return int(arguments.run(arguments))

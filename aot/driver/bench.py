@@ -38,9 +38,15 @@ class Measurement:
         return min(self.eager, self.inductor or self.eager) / self.ours
 
 
+@dataclass(frozen=True)
+class Skipped:
+    case: str
+    reason: str
+
+
 def measure_op(
     project: Project, op: TracedOp, package: ModuleType, device: str
-) -> Iterator[Measurement]:
+) -> Iterator[Measurement | Skipped]:
     """Each variant that serves the op's first typical size on a CPU, or its last on a GPU."""
     name = op.declaration.name
     function, kernel = load_function(project, name), getattr(ops_of(project, package), name)
@@ -54,12 +60,13 @@ def measure_op(
             moved = _bytes_moved(variant.program, sizes)
             try:
                 times = _time(op, function, kernel, arguments, moved, device)
-            except (
-                NotImplementedError
-            ):  # eager lacks this dtype on this device, so there is no peer
+            except NotImplementedError as error:  # as for a dtype that eager lacks on this device
+                yield Skipped(label, "eager cannot run it: " + str(error).partition("\n")[0])
                 continue
             inductor = times.get("inductor")
             yield Measurement(label, sizes, times["copy"], times["eager"], inductor, times["ours"])
+    if not measured:
+        yield Skipped(name, f"it takes no call of the sizes {dict(wanted)}")
 
 
 def _time(

@@ -17,6 +17,10 @@ from aot.ir.tensor import Buffer, Interface, Role
 
 WORKSPACE_ALIGNMENT = 256
 _LONGEST_REPEATED = 300
+_ESCAPES = [
+    chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
+    for byte in range(256)
+]
 _START = """\
 uint32_t start(const Frame& given) {
   const Slots slots(given);
@@ -54,6 +58,11 @@ def make_function(prefix: str, header: str, text: str) -> Unit:
     """Name the parameters and body of an `aot::Tasks`."""
     symbol = _symbol(prefix, text)
     return Unit(symbol, f'#include "{header}"\n\nnamespace aot {{\nuint32_t {symbol}{text}}}\n')
+
+
+def string(text: str | bytes) -> str:
+    data = text.encode() if isinstance(text, str) else text
+    return '"' + "".join(map(_ESCAPES.__getitem__, data)) + '"'
 
 
 def make_unit(

@@ -55,7 +55,10 @@ class Scope(Generic[T]):
 
     def _state_read_by(self, root: Node) -> frozenset[State]:
         reads = self._reads
-        for node in walk(root, into=lambda node: () if node in reads else node.children):
+        is_next = all(map(reads.__contains__, root.children))  # as it is when inputs come first
+        for node in (
+            [root] if is_next else walk(root, into=lambda x: () if x in reads else x.children)
+        ):
             if node in reads:
                 continue
             found: frozenset[State] = frozenset()

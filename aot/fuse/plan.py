@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from aot.fuse.control.close import with_loops_closed
-from aot.fuse.control.over_kernels import flattened
+from aot.fuse.control.over_kernels import flattened, without_needless_masks
 from aot.fuse.hazards import aliasable_pairs
 from aot.fuse.merge import merge_kernels
 from aot.fuse.products.chain import gather_chains
@@ -19,6 +19,7 @@ from aot.ir.index import ZERO
 from aot.ir.kernel import Chain, ExternalCall, Kernel, Plan, Step
 from aot.ir.layout import memory_shape
 from aot.ir.tensor import Buffer, Interface, Program, Role
+from aot.passes.blame import with_arguments_blamed
 from aot.passes.components import with_components_together
 from aot.passes.division import with_exact_reciprocals
 from aot.passes.pieces import cut_at_seams
@@ -44,7 +45,7 @@ def plan_of_relaxed(program: Program) -> Plan:
     interface = program.interface
     merged = _merged_steps(program)
     steps = list(flattened(_simplified(merged), _steps_of_part, itertools.count()))
-    steps, chains = gather_chains(steps)
+    steps, chains = gather_chains(with_arguments_blamed(steps, interface))
     dense_ranks = {array: _dense_rank(array, steps) for array in interface.arrays}
     may_alias = aliasable_pairs(interface, merged) - program.reads_after_writes
     if chains:  # they move steps, and write some rows before they have read the others
@@ -76,7 +77,23 @@ def _simplified(merged: Sequence[Step]) -> list[Step]:
 
 def _steps_of_part(assignments: Assignments) -> list[Step]:
     """Of a loop over kernels."""
-    return _simplified(_merged_steps(Program(Interface((), (), ()), dict(assignments))))
+    merged = _merged_steps(Program(Interface((), (), ()), dict(assignments)))
+    return _simplified([*map(without_needless_masks, _with_borders_apart(merged))])
+
+
+def _with_borders_apart(steps: list[Step]) -> list[Step]:
+    """So that a recurrence stores straight into a row with a border, as dynamic programs have."""
+    recurrences = [x for x in steps if isinstance(x, Kernel) and recurrence_of(x)]
+    rows = {x for kernel in recurrences for x in kernel.writes if x.role is Role.TEMPORARY}
+
+    def pieces(step: Step) -> Sequence[Step]:
+        if not isinstance(step, Kernel) or step in recurrences or rows.isdisjoint(step.reads):
+            return [step]
+        # Only one piece can join the recurrence, so the border goes last.
+        return sorted(cut_at_seams(step, thinnest=1), key=lambda x: rows.isdisjoint(x.reads))
+
+    cut = merge_kernels([piece for step in steps for piece in pieces(step)]) if rows else steps
+    return steps if rows <= {x for step in cut for x in step.writes} else cut
 
 
 def _is_read_by(chains: Sequence[Chain], argument: Buffer) -> bool:

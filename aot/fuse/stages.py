@@ -35,7 +35,7 @@ def _whole(tensor: Tensor) -> Expr:
     return load(tensor, positions(make_axes("i", tensor.shape)))
 
 
-def _without_copies(tensor: Tensor) -> Tensor:
+def without_copies(tensor: Tensor) -> Tensor:
     while isinstance(tensor, Computed) and isinstance(body := tensor.body, Load):
         if body.tensor.shape != tensor.shape or body is not _whole(body.tensor):
             break
@@ -45,7 +45,7 @@ def _without_copies(tensor: Tensor) -> Tensor:
 
 class _Stages:
     def __init__(self, program: Program) -> None:
-        self._outputs = {out: _without_copies(tensor) for out, tensor in program.outputs.items()}
+        self._outputs = {out: without_copies(tensor) for out, tensor in program.outputs.items()}
         tensors = Program(program.interface, self._outputs).tensors()
         self._bodies = Bodies()
         stored = stored_tensors(tensors, list(self._outputs.values()), self._bodies)

@@ -8,9 +8,10 @@ from aot.fuse.products.codes import is_dequantized
 from aot.fuse.products.find import picks_from_product
 from aot.ir.control.recurrence import Recurred, Recurrence
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Expr, Load, Round, Tensor, load
+from aot.ir.expr import TRUE, Apply, Expr, Load, Round, Tensor, load
 from aot.ir.index import ONE, ZERO, Axis, Index, axes_of, is_short, written_length
 from aot.ir.node import Node, find, walk
+from aot.ir.ops import Op
 from aot.ir.reduce import Component, Contract, Fold
 from aot.ir.tensor import Buffer, Computed, Returned, Scattered, inputs_of, make_axes, positions
 from aot.passes.components import counts_components
@@ -134,7 +135,8 @@ def stored_tensors(
             case Computed(_, _, axes):
                 body = bodies.of(tensor)
                 is_deep = beneath[tensor] > _TALLEST_VALUE and costs[tensor] > _CHEAP
-                if tensor in stored or is_deep or _is_worth_storing(body, costs[tensor], wanted):
+                is_needed = is_deep or (_adds_bias(tensor) and any(x.is_operand for x in wanted))
+                if tensor in stored or is_needed or _is_worth_storing(body, costs[tensor], wanted):
                     stored.add(tensor)
                     inner = [axis for fold in find(Fold, body) for axis in fold.axes]
                     read(tensor, tuple(dict.fromkeys((*axes, *inner))), body)
@@ -164,6 +166,16 @@ def _new_loads(expansion: Expr, access: Load) -> list[Load]:
     given = {atom for at in access.index for atom in at.children} | {access.mask}
     nodes = walk(expansion, into=lambda node: () if node in given else node.children)
     return [node for node in nodes if isinstance(node, Load) and node not in given]
+
+
+def _adds_bias(tensor: Computed) -> bool:
+    """To a product, in whose place it is stored, so that the next product reads it as it lies."""
+    if not (isinstance(body := tensor.body, Apply) and body.op is Op.ADD):
+        return False
+    whole = [x for x in find(Load, body) if len(axes_of(x)) > 1]
+    source = whole[0].tensor if len(whole) == 1 else None
+    is_product = isinstance(source, Computed) and bool(find(Contract, source.body))
+    return is_product and whole[0].index == positions(tensor.axes)
 
 
 def _is_worth_storing(body: Expr, cost: int, accesses: Sequence[_Access]) -> bool:

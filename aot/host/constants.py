@@ -5,8 +5,8 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from aot.emit.cxx import Unit
-from aot.host.statics import Statics, braces, dtype_text, string
+from aot.emit.cxx import Unit, string
+from aot.host.statics import Statics, braces, dtype_text
 from aot.ir.derived import Derived, rebound
 from aot.ir.expr import Tensor
 from aot.ir.index import evaluate, product

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from aot.host.conditions import condition_text
-from aot.ir.expr import TRUE, Apply, Expr, NonNegative, at_least
+from aot.ir.expr import TRUE, Apply, Expr, NonNegative, all_of, at_least
 from aot.ir.index import Index
 from aot.ir.node import Node
 from aot.ir.ops import Op
 from aot.ir.printer import index_text
 from aot.trace.model import BadIndex, Variant
-from aot.trace.sizes.conditions import any_of, conjuncts, follows, negated
+from aot.trace.sizes.conditions import any_of, conjuncts, follows, negated, weakest
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,26 @@ def _stated(parts: Sequence[Expr], scope: Expr) -> Iterator[Need]:
     for part in parts:
         if part in said:
             continue
+        first, *others = _alternatives(part)
         text = condition_text(part)
         if isinstance(part, NonNegative) and (other := at_least(0, part.index)) in parts:
-            left = Index(tuple(term for term in part.index.terms if term[1] > 0))
-            sides = sorted((left, left - part.index), key=lambda side: side.constant is not None)
-            text, part = " == ".join(map(index_text, sides)), part & other
+            text, part = _compared(part.index, "=="), part & other
             said.add(other)
+        elif isinstance(first, NonNegative) and others == [at_least(-2, first.index)]:
+            text = _compared(first.index + 1, "!=")
+        elif others and all(map(_is_upper_bound, others)):
+            # The need lapses where an array is empty or a loop takes no step, which is no advice.
+            yield from _stated(weakest(conjuncts(first)), all_of(scope, *map(negated, others)))
+            continue
         yield Need(text, frozenset(part.free), any_of(negated(scope), part))
+
+
+def _compared(difference: Index, relation: str) -> str:
+    left = Index(tuple(term for term in difference.terms if term[1] > 0))
+    sides = sorted((left, left - difference), key=lambda side: side.constant is not None)
+    return f" {relation} ".join(map(index_text, sides))
+
+
+def _is_upper_bound(condition: Expr) -> bool:
+    terms = condition.index.terms if isinstance(condition, NonNegative) else ()
+    return any(atoms and factor < 0 for atoms, factor in terms)

@@ -4,16 +4,6 @@ from collections.abc import Iterable
 
 from aot.ir.dtypes import DType
 
-_ESCAPES = [
-    chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
-    for byte in range(256)
-]
-
-
-def string(text: str | bytes) -> str:
-    data = text.encode() if isinstance(text, str) else text
-    return '"' + "".join(map(_ESCAPES.__getitem__, data)) + '"'
-
 
 def dtype_text(dtype: DType) -> str:
     return f"DType::{'bool_' if dtype is DType.bool else dtype.name}"

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from aot.cpu.transposed import transposable_arrays
 from aot.emit import cxx
+from aot.emit.cxx import string
 from aot.errors import AuthorError
 from aot.host.constants import Constants
-from aot.host.index_arrays import index_arrays
 from aot.host.model import CompiledVariant
 from aot.host.refusals import bad_indices, needs
 from aot.host.signature import Kind, Parameter, Shape, Signature, dimension_text
-from aot.host.statics import Statics, braces, dtype_text, string
+from aot.host.statics import Statics, braces, dtype_text
 from aot.ir.control.recurrence import has_loops
 from aot.ir.expr import TRUE, Expr, at_least, same_index
 from aot.ir.index import Index, Size, Symbol, product, total
@@ -23,7 +23,7 @@ from aot.ir.weights import Weight
 from aot.manifest.forms import LEADING_EXTENTS, LEADING_RANK, broadcast_dimensions, given_extent
 from aot.manifest.model import Dimension
 from aot.manifest.targets import CPU_TIERS
-from aot.passes.separable import separable_sizes
+from aot.passes.separable import pieces_of, separable_sizes
 from aot.trace.model import Returns, Variant
 from aot.trace.sizes.conditions import any_of
 
@@ -246,17 +246,10 @@ class OpTable:
             None if applies is TRUE else self._holds(applies),
             self._refusal(variant),
             self._statics.list("Requirement", map(self._range, ranges)),
-            self._statics.list("IndexArray", self._index_arrays(variant, arrays)),
             cpu,
             gpu,
             braces(*(self._constants.executable(x, data) if x else "{}" for x, data in units)),
         )
-
-    def _index_arrays(self, variant: Variant, arrays: list[Buffer | None]) -> Iterator[str]:
-        for found in index_arrays(variant.program):
-            ignored = None if found.ignored is None else self._formula(found.ignored)
-            extent = self._formula(found.extent)
-            yield braces(arrays.index(found.argument), extent, found.wraps, ignored)
 
     def _binding(self, plan: Plan, arrays: list[Buffer | None]) -> str:
         statics, interface = self._statics, plan.interface
@@ -267,14 +260,17 @@ class OpTable:
             for array in interface.arrays
             if array.role is not Role.CONSTANT
         }
-        separable = {
-            array: statics.array("int8_t", [self._slot(x) if x else -1 for x in sizes] or [-1])
-            for array, sizes in separable_sizes(plan).items()
-        }
-        transposable = transposable_arrays(plan)
+        separable, transposable = separable_sizes(plan), transposable_arrays(plan)
         slots = (
-            braces(at, plan.dense_ranks.get(array, 0), separable[array], array in transposable)
+            braces(
+                at,
+                plan.dense_ranks.get(array, 0),
+                statics.array("int8_t", [self._slot(x) if x else -1 for x in sizes] or [-1]),
+                pieces_of(array, sizes[-1]) if sizes else 1,
+                array in transposable,
+            )
             for array, at in operands.items()
+            for sizes in [separable[array]]
         )
         aliases = sorted((operands[written], operands[other]) for written, other in plan.may_alias)
         temporaries = dict.fromkeys(

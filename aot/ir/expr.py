@@ -215,10 +215,18 @@ class Checked(Expr):
     operand: Expr
     ok: Expr
     fault: Fault
+    # For the message, and all parts of `ok`, so that they cost nothing. Of an index: its value, its
+    # dimension's extent, and whether that was added to a negative one. Or else a `float` argument.
+    shown: tuple[Expr, ...] = ()
+    # The arguments to name, which `passes/blame.py` finds.
+    about: str = ""
 
     @classmethod
     def build(cls, *fields: Any) -> Node:
         return checked(*fields[1:])
+
+    def unless(self, excused: Expr) -> Expr:
+        return checked(self.operand, self.ok | excused, *self.fields[3:])
 
 
 class Tensor(Node):
@@ -276,8 +284,10 @@ def same_index(left: IndexLike, right: IndexLike) -> Expr:
     return at_least(left, right) & at_least(right, left)
 
 
-def checked(operand: Expr, ok: Expr, fault: Fault) -> Expr:
-    return operand if ok is TRUE else Checked(operand.dtype, operand, ok, fault)
+def checked(
+    operand: Expr, ok: Expr, fault: Fault, shown: tuple[Expr, ...] = (), about: str = ""
+) -> Expr:
+    return operand if ok is TRUE else Checked(operand.dtype, operand, ok, fault, shown, about)
 
 
 def cast(operand: Expr, dtype: DType) -> Expr:

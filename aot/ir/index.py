@@ -104,6 +104,9 @@ class Index(Arithmetic):
     def build(cls, *fields: Any) -> Node:
         return total(product(atoms) * factor for atoms, factor in fields[0])
 
+    def find_children(self) -> tuple[Node, ...]:
+        return tuple({atom: None for atoms, _ in self.terms for atom in atoms})
+
     @property
     def constant(self) -> int | None:
         """The value, if it is known at build time."""
@@ -229,8 +232,12 @@ def exact_quotient(dividend: Index, divisor: Index) -> Index | None:
 
 def axes_of(*nodes: Node) -> list[Axis]:
     """The free axes, in a stable order."""
-    axes = {axis for node in nodes for axis in node.free if isinstance(axis, Axis)}
-    return sorted(axes, key=_atom_order)
+    return list(_axes_among(frozenset().union(*[node.free for node in nodes])))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _axes_among(variables: frozenset[Node]) -> list[Axis]:
+    return sorted((x for x in variables if isinstance(x, Axis)), key=_atom_order)
 
 
 # A reduction axis up to this long is written out, so that a window costs no loop.
@@ -291,16 +298,25 @@ def _sorted(atoms: Iterable[Atom]) -> Monomial:
 
 
 def _without(atoms: Monomial, removed: Iterable[Atom]) -> Monomial:
-    return _sorted((Counter(atoms) - Counter(removed)).elements())
+    left = list(atoms)
+    for atom in removed:
+        if atom in left:
+            left.remove(atom)
+    return tuple(left)
 
 
 def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Index:
     factors: dict[Monomial, int] = {}
     for atoms, factor in terms:
         factors[atoms] = factors.get(atoms, 0) + factor
-    # Highest degree first, then by name: a monomial order, which long division needs to end.
-    order = sorted(factors, key=lambda atoms: (-len(atoms), [*map(_atom_order, atoms)]))
-    return Index(tuple((atoms, factors[atoms]) for atoms in order if factors[atoms]))
+    order = sorted(factors, key=_monomial_order)
+    return Index(tuple([(atoms, factors[atoms]) for atoms in order if factors[atoms]]))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _monomial_order(atoms: Monomial) -> tuple[int, list[tuple[bool, str, int]]]:
+    """Highest degree first, then by name. Long division needs such an order to end."""
+    return -len(atoms), [*map(_atom_order, atoms)]
 
 
 def _long_divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:

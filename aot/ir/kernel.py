@@ -204,6 +204,11 @@ class Plan:
     may_alias: frozenset[tuple[Buffer, Buffer]]
     chains: tuple[Chain, ...] = ()
 
+    def may_overlap(self, written: Buffer, other: Buffer) -> bool:
+        return written is other or not self.may_alias.isdisjoint(
+            [(written, other), (other, written)]
+        )
+
     @property
     def temporaries(self) -> list[Buffer]:
         """They are contiguous. A back end finds them room once it has scheduled the steps."""

@@ -11,45 +11,14 @@ import functools
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from operator import attrgetter
-from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, cast, dataclass_transform
 from weakref import WeakValueDictionary
 
 N = TypeVar("N", bound="Node")
 T = TypeVar("T", bound=Hashable)
 
 _is_float = float.__instancecheck__
-
-
-@dataclass_transform(frozen_default=True, eq_default=False)
-class Interned(type):
-    """Makes a class a frozen dataclass that has one instance for each tuple of fields."""
-
-    def __init__(cls, *definition: Any) -> None:
-        super().__init__(*definition)
-        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cast(type[Any], cls))
-        cls._instances: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
-        declared = dataclasses.fields(cast(type[Any], cls))
-        cls._names = [field.name for field in declared]
-        cls._defaults = [field.default for field in declared]
-        cls._fewest = cls._defaults.count(dataclasses.MISSING)
-
-    def __call__(cls, *fields: Any) -> Any:
-        # A last field that has its default is left out, so that both spellings are one node.
-        if fields and fields[-1] is cls._defaults[len(fields) - 1]:
-            fields = fields[:-1]
-        key = _key(fields) if any(map(_is_float, fields)) else fields
-        node = cls._instances.get(key)
-        if node is None:
-            assert len(fields) >= cls._fewest, f"{cls.__name__} lacks a field"
-            # Builds spend much of their time here, so this goes round the dataclass's `__init__`.
-            node = cls._instances[key] = object.__new__(cast(type[Node], cls))
-            children = tuple(dict.fromkeys([x for x in _nodes_in(fields) if not x.closed]))
-            height = 1 + max([child.height for child in children], default=0)
-            state = vars(node)
-            state.update(zip(cls._names, fields, strict=False))
-            state.update(fields=fields, children=children, height=height)
-            state["free"] = node.find_free()
-        return node
+_height = attrgetter("height")
 
 
 def _key(fields: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -75,8 +44,12 @@ def _digest(field: Any) -> int:
     return zlib.crc32(str(field).encode())
 
 
-class Node(metaclass=Interned):
-    """Construct nodes with positional fields, and through their builder where they have one."""
+@dataclass_transform(frozen_default=True, eq_default=False)
+class Node:
+    """Each subclass is a frozen dataclass that has one instance for each tuple of fields.
+
+    Construct nodes with positional fields, and through their builder where they have one.
+    """
 
     # A closed node (a tensor, a combiner) has variables of its own: traversals stop at it.
     closed: ClassVar[bool] = False
@@ -87,6 +60,37 @@ class Node(metaclass=Interned):
     height: ClassVar[int]
     # The variables that the value depends on. A set: sort it before its order can show.
     free: ClassVar[frozenset[Node]]
+
+    _instances: ClassVar[WeakValueDictionary[Hashable, Any]]
+    _names: ClassVar[list[str]]
+    _defaults: ClassVar[list[Any]]
+    _fewest: ClassVar[int]
+
+    # A metaclass would do this too, but it would slow down every `isinstance` and `match`.
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)(cls)
+        declared = dataclasses.fields(cast(Any, cls))
+        cls._instances = WeakValueDictionary()
+        cls._names = [field.name for field in declared]
+        cls._defaults = [field.default for field in declared]
+        cls._fewest = cls._defaults.count(dataclasses.MISSING)
+
+    def __new__(cls, *fields: Any) -> Self:
+        # A last field that has its default is left out, so that both spellings are one node.
+        if fields and fields[-1] is cls._defaults[len(fields) - 1]:
+            fields = fields[:-1]
+        key = _key(fields) if any(map(_is_float, fields)) else fields
+        node: Self | None = cls._instances.get(key)
+        if node is None:
+            assert len(fields) >= cls._fewest, f"{cls.__name__} lacks a field"
+            node = cls._instances[key] = object.__new__(cls)
+            state = vars(node)
+            state.update(zip(cls._names, fields, strict=False))
+            state["fields"] = fields
+            state["children"] = children = node.find_children()
+            state["height"] = 1 + max(map(_height, children), default=0)
+            state["free"] = node.find_free()
+        return node
 
     @functools.cached_property
     def digest(self) -> int:
@@ -109,6 +113,9 @@ class Node(metaclass=Interned):
     def bound(self) -> tuple[Node, ...]:
         """The variables that this node loops over."""
         return ()
+
+    def find_children(self) -> tuple[Node, ...]:
+        return tuple({x: None for x in _nodes_in(self.fields) if not x.closed})
 
     def find_free(self) -> frozenset[Node]:
         free: frozenset[Node] = frozenset()
@@ -152,8 +159,10 @@ def postorder(roots: Iterable[T], inputs: Callable[[T], Iterable[T]]) -> list[T]
         for item in stack[-1][1]:
             if item not in seen:
                 seen.add(item)
-                stack.append((item, iter(inputs(item))))
-                break
+                if (needed := inputs(item)) != ():
+                    stack.append((item, iter(needed)))
+                    break
+                order.append(item)
         else:
             if (finished := stack.pop()[0]) is not None:
                 order.append(finished)

@@ -140,6 +140,8 @@ def value_text(node: Node, name: Callable[[Node], str]) -> str:
             return f"{op}({names(operands)}){note}"
         case expr.NonNegative(_, margin):
             return f"{name(margin)} >= 0"
+        case expr.Checked(_, operand, ok):
+            return f"checked({names([operand, ok])})"
         case expr.Round(_, operand, precision):
             return f"round({name(operand)}, {precision})"
         case Fold(axes, operands, combiner):

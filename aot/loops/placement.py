@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeVar, cast
 
 from aot.ir.control.recurrence import Carry
-from aot.ir.expr import FALSE, TRUE, Apply, Checked, Const, Expr, Load, all_of, checked, load
+from aot.ir.expr import FALSE, TRUE, Apply, Checked, Const, Expr, Load, all_of, load
 from aot.ir.index import Axis, Index, Indirect, Minimum, Quotient
 from aot.ir.node import Node, walk
 from aot.ir.ops import Op
@@ -95,5 +95,5 @@ class Placement:
         if isinstance(node, Load):
             return load(node.tensor, node.index, node.mask & inside)
         if isinstance(node, Checked):
-            return checked(node.operand, node.ok | ~inside, node.fault)
+            return node.unless(~inside)
         return rarely(node.condition & inside, node.rare, node.usual)

@@ -15,7 +15,6 @@ from aot.ir.expr import (
     Parameter,
     Tensor,
     at_least,
-    checked,
     fused_factors,
     load,
 )
@@ -69,7 +68,7 @@ def _excused_if_empty(tensor: Computed) -> Expr:
         if not (isinstance(node, Checked) and node.fault is Fault.DIVISION_BY_ZERO):
             return node
         points = points_in(axis for axis in tensor.axes if axis not in node.ok.free)
-        return checked(node.operand, node.ok | at_least(0, points), node.fault)
+        return node.unless(at_least(0, points))
 
     return rewrite(tensor.body, rule)
 
@@ -109,8 +108,8 @@ def only_where(value: Expr, wanted: Expr) -> Expr:
         match node:
             case Load(_, tensor, index, mask):
                 return load(tensor, index, wanted & mask)
-            case Checked(_, operand, ok, fault):
-                return checked(operand, ok | ~wanted, fault)
+            case Checked():
+                return node.unless(~wanted)
         return node
 
     return rewrite(value, guard)

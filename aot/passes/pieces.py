@@ -11,12 +11,12 @@ _MOST_PIECES = 8
 _THINNEST = 16
 
 
-def cut_at_seams(kernel: Kernel) -> list[Kernel]:
+def cut_at_seams(kernel: Kernel, thinnest: int = _THINNEST) -> list[Kernel]:
     """The kernel's pieces. Those with equal domains share one loop, and so their loads."""
     pending, pieces = [kernel], []
     while pending:
         piece = pending.pop()
-        if piece.inner or not (seam := _find_seam(piece)):
+        if piece.inner or not (seam := _find_seam(piece, thinnest)):
             pieces.append(rename(piece, piece.outer, piece.inner))
             continue
         if len(pieces) + len(pending) + 2 > _MOST_PIECES:
@@ -37,7 +37,7 @@ def _piece(kernel: Kernel, axis: Axis, part: Axis, start: Index) -> Kernel:
     return replace_axis(kernel, axis, part + start, part)
 
 
-def _find_seam(kernel: Kernel) -> tuple[Axis, Index] | None:
+def _find_seam(kernel: Kernel, thinnest: int) -> tuple[Axis, Index] | None:
     seams: dict[Axis, list[Index]] = {}
     for condition in find(NonNegative, kernel):
         if len(axes := axes_of(condition)) != 1 or not (step := condition.index.stride(axes[0])):
@@ -51,14 +51,16 @@ def _find_seam(kernel: Kernel) -> tuple[Axis, Index] | None:
     for axis, places in seams.items():
         for at in places:
             widths = (at, axis.extent - at)
-            if all(is_nonnegative(width) and not _is_thin(width, axis) for width in widths):
+            if all(
+                is_nonnegative(width) and not _is_thin(width, axis, thinnest) for width in widths
+            ):
                 return axis, at
     return None
 
 
-def _is_thin(width: Index, axis: Axis) -> bool:
+def _is_thin(width: Index, axis: Axis, thinnest: int) -> bool:
     # A short constant axis is cut whatever the widths: its pieces mostly share one loop.
     whole = axis.extent.constant
     if whole is not None and whole <= _MOST_PIECES:
         return False
-    return width.constant is not None and width.constant < _THINNEST
+    return width.constant is not None and width.constant < thinnest

@@ -4,11 +4,13 @@ Along such a size, a call may be cut into smaller calls on slices of its arrays.
 so for arrays that kernels cannot read as they lie, to repack one block at a time in the cache.
 """
 
-from aot.ir.expr import TRUE, Load
-from aot.ir.index import Axis, Index, Size, as_index, is_nonnegative
+from aot.ir.expr import TRUE, Load, Tensor
+from aot.ir.index import ZERO, Axis, Index, Size, as_index, is_nonnegative
 from aot.ir.kernel import Kernel, Plan, Store
 from aot.ir.node import Node, walk
 from aot.ir.tensor import LEADING, LEADING_PARTS, Buffer, Role
+
+_MOST_PIECES = 16
 
 
 def separable_sizes(plan: Plan) -> dict[Buffer, tuple[Size | None, ...]]:
@@ -29,7 +31,9 @@ def separable_sizes(plan: Plan) -> dict[Buffer, tuple[Size | None, ...]]:
 def _is_separable(size: Size, plan: Plan, arrays: list[Buffer]) -> bool:
     for array in arrays:
         dims = [dim for dim, extent in enumerate(array.shape) if size in extent.free]
-        if len(dims) > 1 or any(_margin(array.shape[dim], size) is None for dim in dims):
+        if len(dims) > 1:
+            return False
+        if dims and _margin(array.shape[dims[0]], size) is None and pieces_of(array, size) == 1:
             return False
         if size is LEADING and dims not in ([], [array.leading]):
             return False
@@ -38,6 +42,13 @@ def _is_separable(size: Size, plan: Plan, arrays: list[Buffer]) -> bool:
     ):
         return False
     return all(isinstance(step, Kernel) and _slices_apart(step, size) for step in plan.steps)
+
+
+def pieces_of(array: Tensor, size: Size | None) -> int:
+    """How many times the size goes into the last dimension, as in the input of a gated unit."""
+    stride = array.shape[-1].linear_in(size) if size and size is not LEADING else None
+    count = stride[0].constant if stride and stride[1] is ZERO else None
+    return count if count and 1 < count <= _MOST_PIECES else 1
 
 
 def _margin(extent: Index, size: Size) -> int | None:
@@ -73,6 +84,9 @@ def _spans(access: Load | Store, size: Size) -> bool:
 def _place(access: Load | Store, size: Size, axis: Axis) -> int | None:
     """The one dimension that goes with the size, if the access stays in the axis's slice of it."""
     dims = [dim for dim, extent in enumerate(access.tensor.shape) if size in extent.free]
+    if len(dims) == 1 and (pieces := pieces_of(access.tensor, size)) > 1:
+        is_in_a_piece = any(access.index[-1] is axis + size * at for at in range(pieces))
+        return dims[0] if is_in_a_piece else None
     if len(dims) != 1 or (margin := _margin(access.tensor.shape[dims[0]], size)) is None:
         return None
     shift = access.index[dims[0]] - axis

@@ -36,6 +36,8 @@ class _Split:
         self.kernels: list[Kernel] = []
         self.temporaries: list[Buffer] = []
         self._tag = tag
+        # The stores that already hold a value of each part.
+        self._of_parts: dict[Expr, Store] = {}
         self._outer = kernel.outer
         self._parts: tuple[Axis, ...] = ()
         self._within: tuple[Axis, ...] = ()
@@ -86,6 +88,7 @@ class _Split:
         """Reduce each part. Returns, for each component, the reduction of its parts."""
         stores = [self._stores(x.components, (*self._parts, *self._outer)) for x in reductions]
         self.kernels.append(self._in_parts([store for group in stores for store in group]))
+        self._of_parts |= {store.value: store for store in self.kernels[-1].stores}
         joined: dict[Expr, Expr] = {}
         for reduce, group in zip(reductions, stores, strict=True):
             whole = Reduce(self._parts, _loads(group), reduce.combiner)
@@ -98,7 +101,8 @@ class _Split:
         for scan in find(Scan, kernel):
             (part,), axes = self._parts, (*self._parts, *self._outer)
             totals = self._totals(scan, axes)
-            self.kernels.append(Kernel(kernel.outer, tuple(totals)))
+            if missing := tuple(x for x in totals if x not in self._of_parts.values()):
+                self.kernels.append(Kernel(kernel.outer, missing))
             running = Scan(self._parts, _loads(totals), scan.combiner)
             sums = [
                 _looped(store, self._parts, TRUE)
@@ -119,7 +123,10 @@ class _Split:
         dtype = scan.operands[0].dtype
         commuting = (Op.ADD, Op.MUL, Op.MIN, Op.MAX) if dtype.is_float or dtype.is_integer else ()
         if any(scan.combiner is elementary(op, dtype) for op in commuting):
-            return self._stores(Reduce(*scan.fields).components, axes)
+            (total,) = Reduce(*scan.fields).components
+            return (
+                [self._of_parts[total]] if total in self._of_parts else self._stores([total], axes)
+            )
         (axis,) = scan.axes
         at_end = at_least(axis, axis.extent - 1)
         return [_looped(store, scan.axes, at_end) for store in self._stores(scan.components, axes)]

@@ -166,10 +166,13 @@ class _Task:
 
     def _over(self, node: Node, lanes: Sequence[Node]) -> Array:
         """The value, with every dimension, and spread along the lanes."""
-        nothing = np.empty([1] * len(self._dimensions))
-        return np.broadcast_arrays(self.value(node), nothing, *map(self.value, lanes))[0]
+        value, places = self.value(node), map(self.value, lanes)
+        shape = np.broadcast(value, np.empty([1] * len(self._dimensions)), *places).shape
+        return value if value.shape == shape else np.broadcast_to(value, shape)
 
     def value(self, root: Node) -> Array:
+        if root in self._values:
+            return self._values[root]
         for node in self._values.missing([root], _inputs):
             if node not in self._values:
                 value = self._value(node)
@@ -253,18 +256,32 @@ class _Task:
         values = list(np.broadcast_arrays(*values))
         for axis in node.axes:
             dim = self._dimension(axis)
-            parts: Any = zip(*(np.split(x, x.shape[dim], dim) for x in values), strict=True)
-            totals = list(
-                itertools.accumulate(parts, functools.partial(self._combined, node.combiner))
-            )
-            kept = totals if isinstance(node, Scan) else totals[-1:]
-            values = [np.concatenate(x, dim) for x in zip(*kept, strict=True)]
+            rows = [np.moveaxis(x, dim, 0) for x in values]
+            rows = (self._scanned if isinstance(node, Scan) else self._reduced)(node.combiner, rows)
+            values = [np.moveaxis(x, 0, dim) for x in rows]
+        return values
+
+    def _reduced(self, how: Combiner, values: list[Array]) -> list[Array]:
+        """Along the first dimension, as a tree of neighbours."""
+        while (count := len(values[0])) > 1:
+            pairs = self._combined(how, [x[:-1:2] for x in values], [x[1::2] for x in values])
+            values = _joined(pairs, [x[count - count % 2 :] for x in values])
+        return values
+
+    def _scanned(self, how: Combiner, values: list[Array]) -> list[Array]:
+        for gap in (1 << level for level in range((len(values[0]) - 1).bit_length())):
+            late = self._combined(how, [x[:-gap] for x in values], [x[gap:] for x in values])
+            values = _joined([x[:gap] for x in values], late)
         return values
 
     def _combined(self, how: Combiner, left: Sequence[Array], right: Sequence[Array]) -> Array:
         inner = _Task({}, {}, self._dimensions, False, self._watch, self._number)
         inner.variables.update(zip(how.left + how.right, (*left, *right), strict=True))
         return np.broadcast_arrays(*map(inner.value, how.results), *left)[: len(how.results)]
+
+
+def _joined(first: Sequence[Array], second: Sequence[Array]) -> list[Array]:
+    return [np.concatenate(pair) for pair in zip(first, second, strict=True)]
 
 
 def _inputs(node: Node) -> Sequence[Node]:

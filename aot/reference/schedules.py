@@ -20,6 +20,8 @@ from aot.trace.sizes.conditions import Sizes, conjuncts, is_met
 # Past one vector or one step, and a multiple of neither.
 _PLAIN_SIZES = (1, 3, 19, 37, 147)
 _CANDIDATES = 8
+# For a condition that needs many sizes to be moderately large.
+_MIDDLING_SIZES, _MOST_FREE = (3, 19, 43), 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +136,7 @@ def sizes_reaching(
 
 
 def _changed(schedule: Schedule, start: Mapping[str, int]) -> Iterator[Iterator[Sizes]]:
-    """With no size changed, then one, then two. The rest are as given, or short."""
+    """With no size changed, then one, then two, then all. The rest are as given, or short."""
     condition = schedule.condition
     names = {x.name for x in walk(condition) if isinstance(x, Size)}
     if any(x.name in names for x in LEADING_PARTS):
@@ -157,3 +159,6 @@ def _changed(schedule: Schedule, start: Mapping[str, int]) -> Iterator[Iterator[
             for chosen in itertools.combinations(free, count)
             for sizes in itertools.product(values, repeat=count)
         )
+    if len(free) <= _MOST_FREE:
+        every = itertools.product(_MIDDLING_SIZES, repeat=len(free))
+        yield ({**short, **dict(zip(free, sizes, strict=True))} for sizes in every)

@@ -10,6 +10,19 @@ from torch.utils._pytree import tree_leaves
 
 from aot.trace import schema
 
+_KINKED = {
+    f"{name}_backward"
+    for name in [
+        "threshold",
+        "hardtanh",
+        "leaky_relu",
+        "hardswish",
+        "elu",
+        "logit",
+        "hardshrink",
+        "softshrink",
+    ]
+}
 _INT32 = torch.iinfo(torch.int32)
 
 
@@ -37,8 +50,8 @@ def _mask(name: str, op: OpOverload, args: Sequence[Any], kwargs: Any) -> torch.
     if name in ("signbit", "copysign") and torch.is_tensor(args[-1]):
         return args[-1].isnan()
     # At a NaN, eager's vector code and its scalar code take different sides of a kink.
-    if name in ("threshold_backward", "hardtanh_backward", "leaky_relu_backward"):
-        return args[1].isnan()  # type: ignore[no-any-return]
+    if name in _KINKED:
+        return args[-1 if name == "elu_backward" else 1].isnan()  # type: ignore[no-any-return]
     # Where the quotient overflows, eager's vector code gives NaN and its scalar code does not.
     if name in ("fmod", "remainder") and torch.result_type(*args[:2]).is_floating_point:
         return torch.div(*args[:2]).isinf() & (args[1] != 0)  # type: ignore[no-any-return]

@@ -17,15 +17,19 @@ struct Array {
   int64_t strides[kMaxFrameRank];  // in elements
 };
 
-// What a kernel can find wrong; bit n - 1 stands for value n of the IR's Fault.
+// Why a kernel has stopped.
 enum Fault : uint32_t {
-  kIndexOutOfRange = 1,
-  kDivisionByZero = 2,
-  kValueOutOfDomain = 4,
-  kOutOfMemory = 8,
-  kInterrupted = 16,
+  kOutOfMemory = 1,
+  kInterrupted = 2,
   kReported = 1u << 31,  // the thread's last error is already set
 };
+
+// A kernel returns one of these at the first check that fails. Each sets the error, and returns
+// `kReported`. `about` names the arguments that are to blame, and may be empty.
+[[gnu::cold]] uint32_t refuse_index(const char* about, int64_t index, int64_t extent, bool wrapped);
+[[gnu::cold]] uint32_t refuse_divisor(const char* about);
+[[gnu::cold]] uint32_t refuse_value(const char* about);
+[[gnu::cold]] uint32_t refuse_value(const char* argument, double value);
 
 // One checked call. The first three follow the order of the program's Interface.
 struct Frame {

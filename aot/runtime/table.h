@@ -97,6 +97,8 @@ struct ArraySlot {
   // For each dimension in the frame: the integer along which the plan's slices are independent,
   // or -1. The dimension may exceed that integer by a margin, which each slice then keeps.
   const int8_t* separable_sizes;
+  // The last dimension is so many times its integer. A slice takes the same part of each piece.
+  int pieces;
   // Whether CPU code above the baseline also takes it with its last two dimensions swapped.
   bool may_be_transposed;
 };
@@ -185,21 +187,12 @@ struct Refusal {
   List<Requirement> needs;
 };
 
-// An argument whose elements are all indices.
-struct IndexArray {
-  int operand;
-  Formula extent;
-  bool wraps;       // a negative one counts from the end
-  Formula ignored;  // a value that is passed over, or null
-};
-
 struct Variant {
   const uint8_t* key;          // for each operand
   const Shape* const* shapes;  // for each operand that is a present array
   Condition applies;           // null for always
   const Refusal* refusal;      // on the last variant of its key
   List<Requirement> ranges;    // of the integers that the function computes
-  List<IndexArray> index_arrays;
   const Binding* cpu;
   const Binding* gpu;
   Executable executables[kTargetCount];

@@ -33,6 +33,8 @@ class Case:
     capabilities: Sequence[int] = ()
     # Whether it takes gradients itself, and so is run under autograd.
     uses_autograd: bool = False
+    # Whether each comparison of sizes in the author's code is a branch, and so gives a real bool.
+    has_plain_bools: bool = True
     # Whether the declaration is that of one form, with no `...` and no `B|1`.
     is_spelled_out: bool = False
 

@@ -1,5 +1,7 @@
 """Runs a function until its paths cover every size that eager takes."""
 
+import contextlib
+import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -34,6 +36,10 @@ MAX_BRANCHES = 16
 MAX_LAUNCHER_BRANCHES = 64
 
 
+class _TooManyWaysError(AuthorError):
+    pass
+
+
 @dataclass
 class Branch:
     condition: Expr
@@ -41,6 +47,7 @@ class Branch:
     # Sizes that meet the condition.
     sizes: Mapping[str, int]
     bad_indices: tuple[BadIndex, ...]
+    has_plain_bools: bool
 
     def as_variant(self, case: Case) -> Variant:
         given = case.dtypes, case.choices, case.absent
@@ -50,9 +57,21 @@ class Branch:
 
 def explore(case: Case, examples: Iterable[Sizes] | None = None) -> list[Branch]:
     """The first is for the example sizes. Sizes that none covers are refused at the call."""
+    examples, again = itertools.tee(examples or example_sizes(case.declaration))
+    try:
+        return _explore(case, examples)
+    except _TooManyWaysError as error:
+        # Comparisons that only go into tensors need not branch. They come second, since a
+        # symbolic one is no flag for torch, and would pass no test by `is`.
+        with contextlib.suppress(AuthorError):
+            return _explore(replace(case, has_plain_bools=False), again)
+        raise AuthorError(error.cause, error.way_out, error.origin) from None
+
+
+def _explore(case: Case, examples: Iterable[Sizes]) -> list[Branch]:
     given = [requirement.condition for requirement in case.declaration.require]
     given += TRUE_OF_EVERY_GPU if case.launches_kernels else ()
-    path, first = _first_run(case, given, examples or example_sizes(case.declaration))
+    path, first = _first_run(case, given, examples)
     branches = [first]
     pending = deque(_alternatives(path))
     seen: set[frozenset[Expr]] = set()
@@ -72,7 +91,7 @@ def explore(case: Case, examples: Iterable[Sizes] | None = None) -> list[Branch]
             pending += ((narrower, parent, optimistic) for narrower in _retries(fork, parent))
         pending += _alternatives(path)
         if len(branches) > limit or runs > 8 * limit:
-            raise AuthorError(
+            raise _TooManyWaysError(
                 f"the function goes more than {limit} ways, depending on its sizes",
                 "Rule out the cases that you do not need in `require`: "
                 '["N > 1"], say, or one name for sizes that are always equal.',
@@ -83,6 +102,7 @@ def explore(case: Case, examples: Iterable[Sizes] | None = None) -> list[Branch]
 
 def check_repeatable(case: Case, first: Branch) -> None:
     given = [requirement.condition for requirement in case.declaration.require]
+    case = replace(case, has_plain_bools=first.has_plain_bools)
     if _branch(case, Path(first.sizes, given, optimistic=True)).outcome != first.outcome:
         raise AuthorError(
             "the function does something else each time that it is called",
@@ -139,7 +159,8 @@ def _alternatives(path: Path) -> Iterator[tuple[Fork, Path, bool]]:
 
 def _branch(case: Case, path: Path) -> Branch:
     outcome = _simplified(run(case, path), path)
-    return Branch(all_of(*weakest(path.guards)), outcome, path.sizes, tuple(path.bad_indices))
+    condition = all_of(*weakest(path.guards))
+    return Branch(condition, outcome, path.sizes, tuple(path.bad_indices), case.has_plain_bools)
 
 
 def _simplified(outcome: Outcome, path: Path) -> Outcome:

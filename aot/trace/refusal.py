@@ -19,7 +19,8 @@ from aot.errors import AuthorError, Origin
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _NOT_THE_AUTHORS = (_TORCH, str(Path(__file__).parents[1]) + "/", "<frozen")
 _TRITON = [f"{x}/" for x in getattr(find_spec("triton"), "submodule_search_locations", ())]
-_NUMBERS_OWN = (torch.__file__, f"{_TORCH}fx/experimental/sym_node.py")
+_OPERATORS = f"{_TORCH}fx/experimental/sym_node.py"
+_NUMBERS_OWN = (torch.__file__, _OPERATORS)
 # The author's code runs inside these; whoever calls them is someone else.
 _ENTRIES = ("call_authors_function", "_gradients")
 _CALLS_MODULES = "nn/modules/module.py"
@@ -105,6 +106,13 @@ def is_asked_by_torch() -> bool:
     return False
 
 
+def is_computed_by_author() -> bool:
+    """Whether the code that applies an operator to a number is the author's own."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    skipped = (_OPERATORS, sys._getframe(1).f_code.co_filename)
+    return is_authors(next(frame for frame in frames if frame.f_code.co_filename not in skipped))
+
+
 def refuse(cause: str, way_out: str) -> AuthorError:
     return watched(AuthorError(cause, way_out, current_line()))
 
@@ -136,6 +144,9 @@ def as_authors(error: BaseException, otherwise_at: Origin | None) -> AuthorError
     origin = failing_line(error) or otherwise_at
     if isinstance(error, TypeError) and _SYMBOLIC_TYPE.search(cause):
         # Eager has a plain value there, so this says nothing about the sizes that it takes.
-        way_out = "Put bool() around a comparison of sizes, or make the number a constant."
-        return AuthorError(cause, f"That call needs a plain value. {way_out}", origin)
+        way_out = (
+            "That call needs a plain value. Use Python's operators, `math` or a tensor op, "
+            "or fix the number at build time, in `args` or `constants`."
+        )
+        return AuthorError(cause, way_out, origin)
     return EagerError(cause, "", origin)

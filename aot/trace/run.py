@@ -134,7 +134,7 @@ def _answered(case: Case, path: Path, queries: Queries) -> Outcome:
     shapes = [[dimension.extent for dimension in x.dimensions] for x in arrays]
 
     def tracer_on(path: Path, is_distorted: bool) -> Tracer:
-        numbers = Numbers(path, Integers(shapes), is_distorted)
+        numbers = Numbers(path, Integers(shapes), is_distorted, case.has_plain_bools)
         return Tracer(numbers, case.externs, case.weights, "meta" if is_huge else "cpu")
 
     try:

@@ -9,7 +9,8 @@ import torch
 
 from tests.conformance.judge import best_tier
 from tests.counted.programs import OPS
-from tests.harness import build
+from tests.cpu.tiers import RUNNABLE
+from tests.harness import build, op
 
 _CALLER = """
 #include <stdio.h>
@@ -55,6 +56,18 @@ def test_arrays_of_each_kind_come_back_contiguous_and_hold_little_else(built):
         assert type(places) is type(given)
         np.testing.assert_array_equal(places, np.argwhere(x > 0.5))
     assert places.is_contiguous() and places.untyped_storage().nbytes() == places.nbytes
+
+
+@pytest.mark.parametrize("tier", [x for x in RUNNABLE if x != "portable16"])
+def test_kept_elements_of_each_size_lie_side_by_side(tier):
+    def kept(x):
+        keep = x > 0
+        return x[keep], x.double()[keep], x.to(torch.int16)[keep], (x > 9)[keep]
+
+    function = build({"kept": op(kept, {"x": "float32[N]"})}, cpu=[tier]).module.kept
+    for length, mean in ((37, 0), (37, 99), (37, -99), (70_001, 0)):
+        x = torch.randn(length) * 9 + mean
+        torch.testing.assert_close(function(x), kept(x), rtol=0, atol=0)
 
 
 def test_an_unbounded_size_finds_its_room(built):

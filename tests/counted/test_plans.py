@@ -3,8 +3,11 @@
 import pytest
 import torch
 
+import aot
 from aot.manifest.model import DataSizes
 from aot.reference.check import check_op
+from aot.reference.interpreted import interpreted
+from aot.trace.eager.loops import plain_control_flow
 from tests.counted.programs import LABELS, LINE, OPS
 from tests.fuse.planned import planned
 from tests.trace.tracing import refusal, trace
@@ -96,3 +99,34 @@ def test_one_draw_from_picked_weights():
 def test_lengths_whose_sum_overflows_fail_the_call(function):
     with pytest.raises(ValueError):
         planned(trace(function, LABELS))(x=torch.tensor([0, 2**63 - 1, 2**63 - 1, 4]))
+
+
+def _down_to_one(n):
+    """Never ends from 0, which is what a count that has outgrown its room leads to."""
+    return torch.while_loop(lambda n: n != 1, lambda n: (n - 1,), (n,))[0]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda i, n: (n + _down_to_one(n),),
+        lambda i, n: aot.loop(2, lambda j, m: (m + _down_to_one(m),), (n,)),
+        lambda i, n: (n + 100 // n,),
+    ],
+)
+def test_a_loop_neither_hangs_nor_fails_on_a_count_that_needs_a_second_try(step):
+    def function(x):
+        return aot.loop(x.shape[0], step, (x.bincount().sum(),))[0]
+
+    x = torch.tensor([3, 5000])
+    with plain_control_flow():
+        assert interpreted(trace(function, LABELS))(x=x, capacity=4) == function(x)
+
+
+def test_an_inner_loop_does_not_hang_on_sizes_that_eager_refuses():
+    def function(x):
+        first = (x[x > 0] * x[x > 1]).amin()
+        return aot.loop(x.shape[0], lambda _, n: (_down_to_one(n),), (first,))[0]
+
+    with pytest.raises(ValueError):
+        interpreted(trace(function, LABELS))(x=torch.tensor([1, 1, 0]))

@@ -12,14 +12,17 @@ import pytest
 from aot import pipeline
 from aot.commands.common import with_ops
 from aot.commands.main import main
+from aot.cuda.fused import kernel_key
 from aot.cuda.tune import tuning
 from aot.driver.options import Options
 from aot.driver.progress import Progress
 from aot.driver.record import built_part_of
 from aot.driver.verify import import_package
 from aot.errors import AuthorError
+from aot.fuse.plan import make_plan
 from aot.link.built import open_built
 from aot.manifest.load import load_project
+from tests.trace.tracing import trace
 
 SAMPLE = Path(__file__).with_name("format1")
 RECORD = json.loads((SAMPLE / "aot-build.json").read_text())
@@ -51,6 +54,11 @@ def test_the_tuning_file():
     (entry,) = tuning.read(SAMPLE / "aot-tuning.json")
     assert entry.key == ("6b64884fd129c89c", 8192, 16384)
     assert (entry.op, entry.architecture, entry.tuned_us) == ("scale float32", "sm_90", 135.9)
+
+
+def test_what_a_check_would_report_is_no_part_of_a_tuning_entrys_key():
+    (variant,) = trace(lambda x, i: x[i], {"x": "float32[N]", "i": "int64[M]"}).variants
+    assert kernel_key(*make_plan(variant.program).steps) == "d0fd8a25419264eb"
 
 
 def test_the_record(capsys):

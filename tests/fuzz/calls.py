@@ -34,7 +34,17 @@ class _Shuffled(Layout):
         return [strides[order.index(dim)] for dim in range(array.ndim)]
 
 
-_LAYOUTS = {"padded": lambda: Padded({}), "transposed": Transposed, "shuffled": _Shuffled}
+class _Fortran(Layout):
+    def strides(self, name, array):
+        return padded_strides(array.shape[::-1], array.ndim)[::-1]
+
+
+_LAYOUTS = {
+    "padded": lambda: Padded({}),
+    "transposed": Transposed,
+    "shuffled": _Shuffled,
+    "fortran": _Fortran,
+}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Small random PyTorch programs, as text. Each follows from its seed alone."""
 
+import math
 import random
 import re
 import warnings
@@ -16,6 +17,7 @@ _BROADCAST = ("M, N", "N, M", "K, M, N", "M, N", "M, N, K", "M|1, N", "M, N|1", 
 _MATRICES = ("M, N, K", "K, M, N", "K, N, M", "K, M, N", "M, K, N", "M, N", "N, K", "K, N", "N")
 _IMAGES = ("K, 4, M, N", "K, M, N", "K, 4, M, N", "M, K, N", "K, 4, N, M", "M, N")
 _HEADS = ("K, 4, M, N", "K, M, N", "K, 4, N, M", "K, 4, M, N", "K, N, M", "K, 4, K, N", "K, K, N")
+_GATED = ("M, 2*N", "M, 3*N", "K, M, 2*N", "M, 2*N", "2*N, M", "M, N", "N", "M, 2*N", "2*N")
 # Only these, the first of each list, tell every size that the others may need.
 _FIRST_SHAPES = 5
 _FLOATS = ("float32",) * 4 + ("bfloat16", "float16", "float64")
@@ -67,6 +69,7 @@ KINDS = {
     "draws": _Kind(steps.DRAWS, _LEADING, _FLOATS, gradients=0.4),
     "counts": _Kind(steps.COUNTS),
     "windows": _Kind(steps.WINDOWS, has_offsets=True),
+    "gates": _Kind(steps.GATES, _GATED),
 }
 
 
@@ -129,7 +132,8 @@ def shape_of(dimensions, sizes, ones=()):
         if name == "...":
             shape += sizes[name]
         else:
-            shape.append(1 if at in ones else sizes[name] if name in sizes else int(name))
+            factors = (sizes[x] if x in sizes else int(x) for x in name.split("*"))
+            shape.append(1 if at in ones else math.prod(factors))
     return shape
 
 

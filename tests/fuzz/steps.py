@@ -120,6 +120,12 @@ F.pad({a}, ({big}, 0)) ; {a}[..., {big}:].add_(1) ; {a}[:{big}].zero_() ; {a}[..
 {a}.unfold(-1, {big}, {far}).sum(-1) ; {a}.chunk(2, {d})[0] ; {a}.roll({huge}, {d})
 {a} * (torch.arange({a}.shape[-1]) >= {big}) ; {a}[..., ::{huge}] ; {a}[..., -{huge}:]
 """)
+GATES = _steps("""
+{a}.unflatten(-1, (2, -1))[..., 0, :].sigmoid() * {a}.unflatten(-1, (2, -1))[..., 1, :]
+{a}.unflatten(-1, (3, -1))[..., 2, :] - {a}.unflatten(-1, (3, -1))[..., 0, :] ; F.glu({a}, {d})
+{a}.unflatten(-1, (2, -1))[..., 1, :].add_(1) ; {a}.unflatten(-1, (2, -1)).sum(-2) ; {a} + {b}
+{a}.unflatten(-1, (-1, 2))[..., 1] ; {a}.chunk(2, -1)[0] * {a}.chunk(2, -1)[-1]
+""")
 # With no clone, so eager may read what it has written.
 OVERLAPS = _steps("""
 {a}[..., {big}:].add_({a}[..., :-{big}]) ; {a}[..., :-{big}].copy_({a}[..., {big}:])
@@ -186,6 +192,7 @@ F.conv3d({a}[:, None], filters({b}, 3, 1, 2, 3, 3), None, 1, 1) ; F.max_pool2d({
 F.conv_transpose2d({a}, filters({b}, 4, 4, 3, 3), None, {n} + 1, 1, {n})
 F.conv_transpose2d({a}, filters({b}, 4, 2, 4, 2), None, 2, (1, 0), 0, 2, (1, {n} + 1))
 F.conv_transpose1d({a}, {a}.transpose(0, 1)[..., :3], None, 2, {n})
+F.conv2d(filters({a}, 2, 25, 21, 22), filters({b}, 41, 25, 3, 3), None, 1, {n})
 """)
 ATTENTION = _steps("""
 F.scaled_dot_product_attention({a}, {b}, {b}) ; ({a} @ {b}.mT).softmax(-1) @ {b}
@@ -207,6 +214,7 @@ W[0].index_copy(0, torch.tensor([4, 1]), W[3][:2]) ; W[0][W[2].long() % 6] ; W[{
 filters({b}, 6, 8) * {a} ; filters({a}, 3, 8).float() @ (W[{n}] + 1).float().mT ; {a} + {b}.amax()
 {a}[places({b}, {a}, 0)] ; filters({b}, 6, 8) + W[{n}].abs().sqrt() ; {a}.clone().add_({b}.sum())
 F.linear({a}.float().sum(-1, True).expand(*{a}.shape[:-1], 8), W[3] * W[0].sigmoid(), W[0][:, 1])
+F.linear(filters({a}, {n} * 4 + 1, 12).float(), filters(W[0].repeat(4, 7) + W[3].sum(), 110, 12))
 """)
 SORTING = _steps("""
 {a}.sort({d}).values ; {a}.sort(dim={d}, stable=True, descending=True)[1] ; {a}.argsort({d})
@@ -256,6 +264,9 @@ aot.iterate(lambda x: (x / 2,), ({a},), until=lambda x: x.abs() < {b}.abs(), lim
 aot.iterate(lambda x: (90 // x,), (whole({a}),), until=lambda x: x < 1, limit={n})[0]
 aot.iterate(lambda x: ((90 // x[..., None])[..., 0],), (whole({a}),), lambda x: x < 1, {n})[0]
 aot.iterate(lambda x: (x.flip({d}) - 1,), ({a},), until=lambda x: x.amax({d}, True) < 0, limit=4)[0]
+aot.loop({k} % 5, lambda i, old, x: (x, x.roll(1, {d}) - old), (whole({a}), whole({a}) + 1))[0]
+running(torch.maximum, running(torch.minimum, {a}, {d}, False).abs(), {d}, True)
+aot.loop({k} % 4, lambda i, x: (x - x[x > i][::2].sum() % 5,), (whole({a}).long(),))[0]
 torch.while_loop(lambda x: (x > 1).any(), lambda x: (x >> 1,), (whole({a}),))[0]
 torch.cond(({b} > 1).any(), lambda x: x + 1, lambda x: x * 2, ({a},))
 torch.cond(({b} > 0).all(), lambda x: x.cummax({d})[0], lambda x: x - x.amin(), ({a},))

@@ -40,6 +40,27 @@ def test_which_sizes_are_separable(function, expected):
     assert "".join(size.name for size in sizes if size) == expected
 
 
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: F.glu(x), "MN"),
+        (lambda x: x[:, ::2] + 1, "M"),
+        (lambda x: x[:, 1 : x.shape[1] // 2 + 1] + 1, "M"),
+        (lambda x: F.glu(x.flip(1)), "M"),
+    ],
+)
+def test_a_last_dimension_may_be_several_pieces(function, expected):
+    traced = trace(function, {"x": "float32[M, 2*N]"}, require=["M > 1", "N > 1"])
+    sizes = next(iter(separable_sizes(make_plan(traced.variants[0].program)).values()))
+    assert "".join(size.name for size in sizes if size) == expected
+
+
+def gate(x, y):
+    first, second, third = x.unflatten(1, (3, -1)).unbind(1)
+    second.add_(y)
+    return first * third
+
+
 def stencil(u):
     return u[:-2, 1:-1] + u[2:, 1:-1] - u[1:-1, :-2] * u[1:-1, 2:]
 
@@ -52,6 +73,8 @@ OPS = {
     "stencil": op(stencil, {"u": "int32[M+2, N+2]"}),
     "centre": op(lambda x, w: (x - x.amax(-1, True)) * w, {"x": "int32[..., N]", "w": "int32[N]"}),
     "step": op(step, {"x": "int32[..., N]!", "y": "int16[..., N]"}),
+    "gate": op(gate, {"x": "int32[M, 3*N]!", "y": "int32[M, N]"}),
+    "same": op(lambda x: x.clone(), {"x": "T[M, N]"}, dtypes={"T": ["int8", "int16", "int64"]}),
     "pick": op(lambda x, at: x.gather(1, at), {"x": "int32[M, N]", "at": "int64[M, 1]"}),
 }
 
@@ -80,6 +103,24 @@ def test_blocks_give_the_whole_result(blocks, shape, threads):
     at[-1] = shape[1]
     with pytest.raises(IndexError):
         blocks.pick(x, at)
+
+
+@pytest.mark.parametrize("is_reversed", [False, True])
+@pytest.mark.parametrize("shape", [(40, 9001), (33, 4096), (1500, 70)])
+def test_a_block_takes_the_same_part_of_each_piece(blocks, shape, is_reversed):
+    x, y = reversed_layout(shape[0], 3 * shape[1]), reversed_layout(*shape)
+    x = x if is_reversed else x.contiguous()
+    expected = x.clone()
+    assert torch.equal(blocks.gate(x, y), gate(expected, y))
+    assert torch.equal(x, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int64])
+@pytest.mark.parametrize("shape", [(16, 17), (31, 33), (127, 2047), (130, 2048), (2049, 65)])
+def test_every_width_is_transposed_both_ways(blocks, shape, dtype):
+    x = reversed_layout(*shape, dtype=dtype)
+    assert torch.equal(blocks.same(x), x)
+    assert torch.equal(blocks.same(x.contiguous(), out=torch.empty_like(x)), x)
 
 
 @pytest.mark.parametrize("agree", [False, True])

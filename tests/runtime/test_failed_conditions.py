@@ -2,17 +2,30 @@
 
 import numpy as np
 import pytest
+import torch
 import torch.nn.functional as F
 
-from aot.host.index_arrays import index_arrays
+import aot
 from tests.harness import build, op
-from tests.trace.tracing import trace
 
 
 def halves_or_peak(x, y):
     return x.amax() + y[:2].sum() if y.shape[0] > 4 else x.amax() * 2
 
 
+def moving_total(x, n):
+    return aot.loop(n, lambda i, total: (total + x[i : i + 2],), (x.new_zeros(2),))[0]
+
+
+def chase(links, start, n):
+    return aot.loop(n, lambda i, at: (links[at],), (start,))[0]
+
+
+def chase_together(links, start, n):
+    return aot.loop(n, lambda i, at: (links[at] + at.flip(0).cumsum(0) * 0,), (start,))[0]
+
+
+LINKS = {"links": "int64[N]", "start": "int64[M]", "n": "int"}
 OPS = {
     "peaks": op(lambda x, y: x.amax() + y.amax(), {"x": "float32[M]", "y": "float32[N]"}),
     "inner": op(lambda x, y: x @ y, {"x": "float32[M]", "y": "float32[N]"}),
@@ -20,6 +33,16 @@ OPS = {
     "next": op(lambda x, y, at: y[at + 1] * x, {"x": "float32[M]", "y": "float32[N]", "at": "int"}),
     "picked": op(lambda x, at: x[at.long()], {"x": "float32[N]", "at": "int8[..., M]"}),
     "same": op(lambda x, at: x[at], {"x": "int64[N]", "at": "int64[M]"}),
+    "shifted": op(lambda x, ids: x[ids + 1], {"x": "float32[N]", "ids": "int64[M]"}),
+    "tail": op(lambda x, ids: F.embedding(ids[1:], x), {"x": "float32[N, 2]", "ids": "int32[M]"}),
+    "chase": op(chase, LINKS),
+    "chase_together": op(chase_together, LINKS),
+    "moving_total": op(moving_total, {"x": "float32[N]", "n": "int"}),
+    "quotient": op(lambda a, b: a // (b - 1), {"a": "int32[N]", "b": "int32[N]"}),
+    "noisy": op(
+        lambda x, gain, spread: x * gain + torch.empty_like(x).normal_(0, spread),
+        {"x": "float32[N]", "gain": "float", "spread": "float"},
+    ),
     "loss": op(
         lambda x, target: F.nll_loss(x, target, reduction="none"),
         {"x": "float32[M, V]", "target": "int64[M]"},
@@ -52,36 +75,51 @@ def test_a_computed_index_is_shown_with_its_argument(module):
         module.next(np.ones(1, "float32"), np.ones(3, "float32"), 2)
 
 
-def test_an_index_from_an_array_is_shown_with_its_place_and_its_bounds(module):
-    at = np.int8([[[-3, 2], [1, 0]], [[0, -4], [3, 0]]])
-    with pytest.raises(IndexError, match=r"at\[0, 1, 1\] = 3, but must be from -3 to 2$"):
+def test_a_loops_slice_states_the_bound_that_it_passes(module):
+    with pytest.raises(ValueError, match=r"needs N >= n \+ 1, but got N = 3 \(from x\), n = 3$"):
+        module.moving_total(np.ones(3, "float32"), 3)
+
+
+def test_an_index_from_an_array_is_shown_with_its_argument_and_its_bounds(module):
+    at = np.int8([[[-3, 2], [1, 0]], [[0, -4], [2, 0]]])
+    with pytest.raises(IndexError, match=r"got -4 \(from at\), but must be from -3 to 2$"):
         module.picked(np.ones(3, "float32"), at.transpose(2, 1, 0))
-    with pytest.raises(IndexError, match=r"at\[0, 0, 0\] = -3, but its dimension is empty$"):
+    with pytest.raises(IndexError, match=r"got -3 \(from at\), but its dimension is empty$"):
         module.picked(np.ones(0, "float32"), at)
-    with pytest.raises(IndexError, match=r"target\[2\] = -1, but must be from 0 to 4$"):
+    with pytest.raises(IndexError, match=r"got -1 \(from target\), but must be from 0 to 4$"):
         module.loss(np.ones((3, 5), "float32"), np.int64([-100, 4, -1]))
+    with pytest.raises(IndexError, match=r"got 5 \(from ids\), but must be from 0 to 2$"):
+        module.tail(np.ones((3, 2), "float32"), np.int32([9, 1, 5]))
 
 
-def test_an_index_that_the_call_has_overwritten_is_not_blamed(module):
+def test_an_index_is_shown_even_if_the_call_overwrites_its_array(module):
     at = np.int64([0, 7])
-    with pytest.raises(IndexError, match="out of range for the dimension"):
+    with pytest.raises(IndexError, match=r"got 7 \(from at\)"):
         module.same(np.int64([99]), at, out=at)
 
 
-@pytest.mark.parametrize(
-    ("function", "is_searched"),
-    [
-        (lambda x, at: F.embedding(at, x), True),
-        (lambda x, at: x.gather(0, at.t()), True),
-        (lambda x, at: x.index_select(1, at.flatten()), True),
-        (lambda x, at: F.one_hot(at, 5), True),
-        (lambda x, at: x.index_put((at,), x.new_ones(())), True),
-        (lambda x, at: x[at[:, 1:]], False),
-        (lambda x, at: x[at.diagonal()], False),
-        (lambda x, at: x[at - 1], False),
-        (lambda x, at: x[at.int()], False),
-    ],
-)
-def test_an_array_is_searched_only_if_each_of_its_elements_must_be_in_range(function, is_searched):
-    variant = trace(function, {"x": "float32[N, D]", "at": "int64[M, 3]"}).variants[0]
-    assert [x.argument.name for x in index_arrays(variant.program)] == ["at"] * is_searched
+@pytest.mark.parametrize("name", ["chase", "chase_together"])
+def test_an_index_in_a_loop_is_traced_to_its_arguments(module, name):
+    with pytest.raises(IndexError, match=r"got 8 \(computed from links and start\), but .* to 2$"):
+        getattr(module, name)(np.int64([1, 2, 8]), np.int64([0, 0]), 4)
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+@pytest.mark.parametrize("first", [70_001, 899_999])
+def test_the_first_bad_index_is_shown_whichever_thread_meets_it(module, threads, first):
+    ids = np.zeros(1_000_000, "int64")
+    ids[first::1000] = 50
+    ids[first] = 7
+    module.runtime.set_num_threads(threads)
+    try:
+        with pytest.raises(IndexError, match=r"got 8 \(computed from ids\), but .* -5 to 4$"):
+            module.shifted(np.ones(5, "float32"), ids)
+    finally:
+        module.runtime.set_num_threads(0)
+
+
+def test_a_zero_divisor_and_a_float_out_of_range_name_their_arguments(module):
+    with pytest.raises(ZeroDivisionError, match=r"a divisor that depends on b$"):
+        module.quotient(np.int32([4, 4]), np.int32([2, 1]))
+    with pytest.raises(RuntimeError, match=r"^noisy: spread = -0\.1 is outside the range"):
+        module.noisy(np.ones(3, "float32"), 2.0, -0.1)

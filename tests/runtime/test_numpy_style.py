@@ -244,6 +244,21 @@ def test_tensors_stay_tensors_with_gradients_and_compile(pkg):
     assert pkg.dot([1, 2], torch.ones(2)).dtype is torch.float64
 
 
+def test_a_tensor_of_no_dimensions_is_a_number_unless_it_needs_a_gradient(pkg):
+    assert pkg.weighted(torch.ones(2), "each", shift=torch.tensor(2.0)).tolist() == [3, 3]
+    with pytest.raises(TypeError, match="must be a float"):
+        pkg.weighted(torch.ones(2), "each", shift=torch.tensor(2.0, requires_grad=True))
+
+
+def test_jax_arrays_widen_as_numpys_do_even_without_x64(pkg):
+    jax = pytest.importorskip("jax")
+    a, b = values(3, 4), np.int32([2**24 + 1, 1, 0])
+    with jax.default_device(jax.devices("cpu")[0]):
+        found = pkg.dot(jax.numpy.asarray(a), jax.numpy.asarray(b), axis=0)
+    assert isinstance(found, jax.Array)
+    assert_same(np.asarray(found), b @ a)
+
+
 def test_an_unknown_style_is_refused():
     with pytest.raises(AuthorError, match="`numba` is not a style"):
         build({"f": op(abs, {"x": "float32[N]"}, style="numba")})

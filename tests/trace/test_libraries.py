@@ -162,10 +162,98 @@ def test_the_product_of_a_mixture_of_experts():
     agrees(traced, experts, x=torch.randn(5, 8), ends=torch.tensor([2, 2, 5], dtype=torch.int32))
 
 
-def test_a_flag_that_torch_cannot_parse_is_not_taken_for_eagers_refusal():
-    def total(x, plain):
-        return x.sum(0, keepdim=plain(x.shape[0] < 4)) if x.shape[0] < 3 else x.sum(0)[None]
+def test_a_comparison_of_sizes_serves_as_a_flag():
+    def total(x):
+        return x.sum(0, keepdim=x.shape[0] < 4) if x.shape[0] < 3 else x.sum(0)[None]
 
     args = {"x": "float32[N, 4]"}
-    assert "bool()" in refusal(lambda x: total(x, lambda flag: flag), args).way_out
-    checked(lambda x: total(x, bool), args)
+    checked(total, args)
+    traced = checked(lambda x: x.sort(1, descending=x.shape[0] > 3)[0], args, backward=True)
+    assert len(traced.variants) == 2
+    error = refusal(lambda x, s: x.sum(0, keepdim=s > 0), args | {"s": "float"})
+    assert "`constants`" in error.way_out
+
+
+def test_a_comparison_of_sizes_is_a_real_bool():
+    def tested(x):
+        is_long = x.shape[0] > 2
+        return x * {True: 2, False: 3}[is_long] + (1 if is_long is True else 5)
+
+    traced = trace(tested, {"x": "float32[N]"})
+    for size in (1, 4):
+        agrees(traced, tested, x=torch.ones(size))
+
+
+def test_many_comparisons_that_only_go_into_tensors_need_no_variants():
+    def counted(x):
+        return x * torch.tensor([x.shape[0] > limit for limit in range(20)]).sum()
+
+    assert len(checked(counted, {"x": "float32[N]"}).variants) == 1
+
+
+def test_a_list_of_indices_may_hold_tensors_and_sizes():
+    def pick(x, at, k):
+        y = x.clone()
+        y[:, [at, -1]] = 1.0
+        return x[:, [at, 0]], x[[x.shape[0] - 1, k]], x[:, [[at, k], [0, 1]]], x[[at, 0]], y
+
+    args = {"x": "float32[M, N]", "at": "int32[]", "k": "int"}
+    checked(pick, args, samples={"at": [0, 2], "k": [0, 2]}, require=["M > 2", "N > 2"])
+
+
+def test_a_gradient_at_a_nan_may_follow_either_of_eagers_loops():
+    def kinks(x, eps):
+        f = nn.functional
+        return x.logit(eps) + f.hardswish(x) + f.elu(x) + f.hardshrink(x) + f.softshrink(x)
+
+    checked(kinks, {"x": "float32[N]", "eps": "float"}, backward=True)
+    checked(lambda x, eps: x.logit(eps), {"x": "float32[N]", "eps": "float"}, backward=True)
+
+
+def test_a_padding_row_reaches_no_gradient():
+    words = torch.tensor([[0, 1], [1, 1]])
+
+    def bags(table, shares):
+        return nn.functional.embedding_bag(
+            words, table, mode="sum", per_sample_weights=shares, padding_idx=1
+        )
+
+    given = {
+        "table": torch.tensor([[2], [torch.inf]]),
+        "shares": torch.tensor([[3, torch.inf]] * 2),
+    }
+    traced = trace(bags, {"table": "float32[2, 1]", "shares": "float32[2, 2]"}, backward=True)
+    total = interpreted(traced)(**{name: x.requires_grad_() for name, x in given.items()}).sum()
+    gradients = [x.tolist() for x in torch.autograd.grad(total, [*given.values()])]
+    assert gradients == [[[3], [0]], [[2, 0], [0, 0]]]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: nn.functional.bilinear(x.double(), x, w),
+        lambda x, w: nn.functional.bilinear(x, x, w, x[0].double()),
+        lambda x, w: nn.functional.embedding_bag(
+            x.long(), w[0], mode="sum", per_sample_weights=x.double()
+        ),
+        lambda x, w: nn.functional.embedding_bag(x.long(), w[0].long(), mode="sum"),
+        lambda x, w: torch.segment_reduce(x[0].long(), "max", offsets=x[1].long()),
+        lambda x, w: torch.segment_reduce(x[0], "sum", offsets=x[1]),
+    ],
+)
+def test_a_layer_in_our_own_terms_refuses_what_eager_does(function):
+    with pytest.raises((RuntimeError, IndexError)):
+        function(torch.zeros(2, 2), torch.zeros(2, 2, 2))
+    assert "raises" in refusal(function, {"x": "float32[2, 2]", "w": "float32[2, 2, 2]"}).cause
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_attention_outside_eagers_fused_kernel_keeps_eagers_range(dtype):
+    def attend(q, v):
+        return nn.functional.scaled_dot_product_attention(q, q, v)
+
+    traced, kind = trace(attend, dict.fromkeys("qv", f"{dtype}[1, 4, 16]")), getattr(torch, dtype)
+    ones = torch.ones(1, 4, 16, dtype=kind)
+    agrees(traced, attend, q=ones, v=ones * 2e38)
+    if dtype == "float32":
+        agrees(traced, attend, q=ones * 2.0**62, v=ones)

@@ -35,7 +35,7 @@ def test_an_int_that_becomes_a_float_need_not_fit(function, a, b):
         lambda x, a, b: x * (a**3 % b),
         lambda x, a, b: x * (a**3 // b / 2),
         lambda x, a, b: x + a * a * a,
-        lambda x, a, b: x * (a**3 > b),
+        lambda x, a, b: x * (torch.tensor(a**3) > b),
         lambda x, a, b: x.roll(a**3),
     ],
 )

@@ -1,5 +1,6 @@
 """An op that cannot be compiled is named, and the way round that is offered works."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -49,6 +50,31 @@ def test_the_rewrite_that_is_offered_builds_and_gives_the_same(name, function):
     x = torch.tensor([4, 1, 1, 0])
     for y in (x, x.flip(0)):
         agrees(traced, function, x=x, y=y)
+
+
+def test_a_size_that_torch_itself_pins_is_not_blamed_on_the_authors_python():
+    error = refusal(lambda x: torch.kron(x, x), SQUARE)
+    assert "inside torch's kron" in error.cause and "len(x)" not in error.way_out
+    assert "len(x)" in refusal(lambda x: x * len(x), SQUARE).way_out
+    checked(lambda x: torch.kron(x, x), SQUARE, require=["N in (2, 3)"])
+
+
+def test_a_distribution_is_told_not_to_validate():
+    def entropy(x, **options):
+        return torch.distributions.Categorical(logits=x, **options).entropy()
+
+    # Spelled out, since `torch.compile` changes the default for the whole process.
+    validating = refusal(lambda x: entropy(x, validate_args=True), SQUARE)
+    assert "validate_args=False" in validating.way_out
+    checked(lambda x: entropy(x, validate_args=False), SQUARE)
+
+
+def test_a_numpy_function_is_answered_with_torchs():
+    assert "torch.exp" in refusal(lambda x: np.exp(x), SQUARE).way_out
+
+
+def test_divmod_takes_sizes():
+    checked(lambda x: x * divmod(x.shape[0], 3)[1] + divmod(50, x.shape[0] + 1)[0], SQUARE)
 
 
 def test_an_extern_is_offered():

@@ -317,12 +317,22 @@ VIEW = LAYER.weight.T
         (lambda x: x * torch.linalg.inv(LAYER.weight.view(2, 2)).sum(), "inv.* not supported"),
         (lambda x: x * torch.Tensor([LAYER.bias]), "weight bias into Python"),
         (lambda x: x * np.from_dlpack(LAYER.bias)[0], "weight bias into Python"),
+        (lambda x: x * (LAYER.bias.data_ptr() > 0), "weight bias into Python"),
         (lambda x: x @ VIEW, "shares memory with the weight weight"),
     ],
 )
 def test_no_value_of_a_replaceable_weight_is_built_in(function, message):
     with pytest.raises(AuthorError, match=message):
         build({"f": op(function, {"x": "float32[4]"})}, weights=LAYER)
+
+
+def test_the_text_of_a_replaceable_weight_shows_no_values():
+    def function(x):
+        for text in (str(LAYER.bias), repr(LAYER.bias), f"{LAYER.bias}"):
+            assert text.endswith("<traced float32 tensor of shape [1]>")
+        return x + 1
+
+    assert not build({"f": op(function, {"x": "float32[4]"})}, weights=LAYER).failures
 
 
 def test_a_weight_in_a_list_of_numbers_stays_replaceable():

@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from aot.fuse.stages import without_copies
 from aot.ir.control.loop import ENDLESS, Loop, LoopResult, broadcast_load
 from aot.ir.control.steps import Again, Assignments, Repeat, Repetition, Test, alternating
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Cast, Load, Tensor, const, index_value, load, select
-from aot.ir.index import ONE, ZERO, Indirect, as_index
+from aot.ir.index import ONE, ZERO, Indirect, as_index, is_nonnegative
 from aot.ir.kernel import ExternalCall, Kernel, Step, with_buffers
-from aot.ir.node import N, Node, find, postorder
+from aot.ir.node import N, Node, find, postorder, rewrite
 from aot.ir.ops import Op
 from aot.ir.reduce import Component, Reduce, elementary
 from aot.ir.tensor import (
@@ -27,6 +28,9 @@ from aot.ir.tensor import (
     sources_of,
     temporary,
 )
+
+# The step's number is in memory, so that no choice of kernel or workspace depends on it.
+_COUNTER = Buffer(DType.int64, (), "counter", Role.ARGUMENT, None)
 
 
 def over_kernels(
@@ -64,9 +68,7 @@ class _Parts:
         self._body: dict[Buffer, Tensor] = {}
         self._finish: dict[Buffer, Tensor] = {}
         self._swaps: list[tuple[Buffer, Buffer]] = []
-        # The step's number is in memory, so that no choice of kernel or workspace depends on it.
-        self._counter = Buffer(DType.int64, (), "counter", Role.ARGUMENT, None)
-        self._taken = load(self._counter, ())
+        self._taken = load(_COUNTER, ())
         # A count that an outer loop's step gives is not known to the host, and so is tested.
         self._count = ENDLESS if find(Load, loop.count) else loop.count
         taken = ZERO if loop.count is ONE else as_index(Indirect(self._taken, self._count))
@@ -81,8 +83,14 @@ class _Parts:
         needed = [(*loop.state, *loop.outputs)[at] for at in wanted]
         reached = postorder([*needed, *filter(None, [loop.condition])], self._inputs)
         read = {x for tensor in reached for x in inputs_of(tensor)}.union(loop.body)
-        for at, state in enumerate(loop.state):
-            if state in reached and (home := self._carry(at, state in read, at in wanted)):
+        carried = [at for at, state in enumerate(loop.state) if state in reached]
+        while carried:
+            at = carried.pop(0)
+            if pair := self._two_levels(at, carried):
+                carried = [x for x in carried if x not in pair]
+                self._leapfrog(*pair)
+                homes |= {x: self._final(x) for x in pair if x in wanted}
+            elif home := self._carry(at, loop.state[at] in read, at in wanted):
                 homes[at] = home
         proceeds = load(_any(self._closed(loop.condition)), ()) if loop.condition else TRUE
         if self._count is not loop.count:
@@ -90,11 +98,11 @@ class _Parts:
         if proceeds is not TRUE:
             flag = compute((), lambda _: proceeds)
             self._test[_buffer(flag, "proceeds", Role.RESULT)] = flag
-        if self._counter in postorder([*self._body.values(), *self._test.values()], inputs_of):
-            self._start[_as_result(self._counter)] = compute((), lambda _: const(0, DType.int64))
-            spare = _buffer(self._counter, "next counter", Role.RESULT)
+        if _COUNTER in postorder([*self._body.values(), *self._test.values()], inputs_of):
+            self._start[_as_result(_COUNTER)] = compute((), lambda _: const(0, DType.int64))
+            spare = _buffer(_COUNTER, "next counter", Role.RESULT)
             self._body[spare] = compute((), lambda _: self._taken + 1)
-            self._swaps.append((self._counter, spare))
+            self._swaps.append((_COUNTER, spare))
         return [homes[at] for at in wanted]
 
     def repetition(self) -> Repetition:
@@ -135,8 +143,29 @@ class _Parts:
         spare = _buffer(state, f"next{at}", Role.RESULT)
         self._body[spare] = following
         self._swaps.append((state, spare))
-        if not is_wanted:
-            return None
+        return self._final(at) if is_wanted else None
+
+    def _two_levels(self, at: int, others: Sequence[int]) -> tuple[int, int] | None:
+        """This state and another, if one only takes the other's last value. The older is first."""
+        loop = self._loop
+        is_uniform = not (loop.condition and loop.condition.shape)
+        for old, new in (x for other in others for x in ((at, other), (other, at)) if is_uniform):
+            if without_copies(loop.next[old]) is loop.state[new]:
+                return old, new
+        return None
+
+    def _leapfrog(self, old: int, new: int) -> None:
+        """The next value overwrites the older one, and the two change places."""
+        loop = self._loop
+        older, newer = (self._new[loop.state[at]] for at in (old, new))
+        self._start[_as_result(older)] = self._closed(loop.initial[old])
+        self._start[_as_result(newer)] = self._closed(loop.initial[new])
+        self._body[older] = self._closed(loop.next[new])
+        self._swaps.append((older, newer))
+
+    def _final(self, at: int) -> Buffer:
+        """For a state that is swapped."""
+        state = self._new[self._loop.state[at]]
         self.outputs.append(final := _buffer(state, f"final{at}", Role.RESULT))
         self._finish[final] = _whole(state)
         return final
@@ -188,6 +217,23 @@ def _scattered_base(tensor: Tensor) -> Tensor:
     while isinstance(tensor, Scattered):
         tensor = tensor.base
     return tensor
+
+
+def without_needless_masks(step: Step) -> Step:
+    """In a part's step. A mask on the counter would make each index of it differ among lanes."""
+
+    def rule(node: Node) -> Node:
+        if not isinstance(node, Load) or node.mask is TRUE:
+            return node
+        read = find(Load, *node.index, node.mask) if node.index else ()
+        is_known = all(x is load(_COUNTER, ()) for x in read)
+        margins = (
+            x for at, n in zip(node.index, node.tensor.shape, strict=True) for x in (at, n - 1 - at)
+        )
+        is_safe = is_known and all(map(is_nonnegative, margins))
+        return load(node.tensor, node.index) if is_safe else node
+
+    return rewrite(step, rule) if isinstance(step, Kernel) else step
 
 
 def flattened(

@@ -47,6 +47,16 @@ class Product:
         operands = self.column_operands, self.row_operands
         return Product(self.kernel, self.batch, self.columns, self.rows, *operands)
 
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether it is one matrix times its own transpose."""
+        if not len(self.rows) == len(self.columns) == len(self.reductions) == 1:
+            return False
+        (row,), (column,), factors = self.rows, self.columns, self.factors(self.reductions[0])
+        if not factors or row.extent is not column.extent:
+            return False
+        return substitute(factors[0], {row: as_index(column)}) is factors[1]
+
     def at(self, positions: Mapping[Axis, Index]) -> Product:
         """At one point of the batch's axes, and maybe of some of the columns'."""
         summed = [Axis(x.name, substitute(x.extent, positions)) for x in self.summed]

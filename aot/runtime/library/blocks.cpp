@@ -11,20 +11,24 @@ namespace {
 
 // A block's share of all arrays, which should stay in the second-level cache.
 constexpr int64_t kBlockBytes = 1 << 19;
+// Kernels stream through their rows, and so want spans this many times as long as a copy does.
+constexpr int64_t kStreamedSpans = 128;
 // A block is not cut where that would split cache lines. Past this, one whole copy is better.
 constexpr int64_t kMostRepackedBytes = 1 << 22;
 
 // One array, by the dimensions of the frame.
 struct Slices {
   const Operand& array;
+  const ArraySlot& slot;
   const int8_t* sizes;
   int rank = 0;
   int64_t extents[kMaxFrameRank];
 
   Slices(const Call& call, int at)
       : array(call.operands[call.binding->arrays[at].operand]),
-        sizes(call.binding->arrays[at].separable_sizes) {
-    const Shape& shape = *call.variant->shapes[call.binding->arrays[at].operand];
+        slot(call.binding->arrays[at]),
+        sizes(slot.separable_sizes) {
+    const Shape& shape = *call.variant->shapes[slot.operand];
     for (int dim = 0; dim < shape.rank; ++dim) {
       if (dim != shape.leading) {
         extents[rank++] = array.shape[position(array, shape, dim)];
@@ -39,14 +43,25 @@ struct Slices {
   // Narrows it to a block with these sizes. A stencil's margin stays.
   Slices& within(const Call& call, const int64_t* block) {
     for (int dim = 0; dim < rank; ++dim) {
-      if (sizes[dim] >= 0) extents[dim] += block[sizes[dim]] - call.integers[sizes[dim]];
+      if (sizes[dim] < 0) continue;
+      extents[dim] += (block[sizes[dim]] - call.integers[sizes[dim]]) * pieces(dim);
     }
     return *this;
   }
 
+  int pieces(int dim) const { return dim == rank - 1 ? slot.pieces : 1; }
+
+  // The elements that a dimension takes in a copy. Rows that were a multiple of 1 KiB apart would
+  // compete for a few sets of the cache.
+  int64_t room(int dim) const {
+    const bool is_row = dim == rank - 1 && rank > 1 && slot.dense_rank == 1;
+    const bool is_padded = is_row && extents[dim] * array.itemsize() % 1024 == 0;
+    return extents[dim] + (is_padded ? kLineBytes / array.itemsize() : 0);
+  }
+
   int64_t bytes() const {
     int64_t bytes = array.itemsize();
-    for (int dim = 0; dim < rank; ++dim) bytes *= extents[dim];
+    for (int dim = 0; dim < rank; ++dim) bytes *= room(dim);
     return bytes;
   }
 
@@ -68,16 +83,21 @@ void join_leading_parts(int64_t* integers) {
 // The largest power of two below the extent, so that blocks start on whole cache lines.
 int64_t halved(int64_t extent) { return int64_t{1} << (63 - __builtin_clzll(extent - 1)); }
 
-// The shortest span of memory that halving the block along a size would leave in any array.
-int64_t span_if_halved(const Call& call, int size) {
+// The shortest span of memory that halving the block along a size would leave in any array. That of
+// an array which is not repacked is first divided by the discount.
+int64_t span_if_halved(const Call& call, int size, int64_t discount) {
   if (call.block[size] < 2) return 0;
   int64_t span = kMaxBytes;
   for (int at = 0; at < call.binding->arrays.count; ++at) {
     const Slices slices(call, at);
     const int dim = slices.dim_of(size);
-    if (dim < 0 || !call.arrays[at].strides[dim]) continue;
+    if (dim < 0) continue;
+    const bool is_repacked = slices.array.packed_at >= 0;
+    // Only a copy can bring the parts of several pieces together.
+    if (slices.pieces(dim) > 1 && !is_repacked) return 0;
     const int64_t stride = magnitude(call.arrays[at].strides[dim]) * slices.array.itemsize();
-    span = minimum(span, stride * halved(call.block[size]));
+    if (stride)
+      span = minimum(span, stride * halved(call.block[size]) / (is_repacked ? 1 : discount));
   }
   return span;
 }
@@ -131,18 +151,25 @@ class Scratch {
 };
 
 // Points the frame's array at a contiguous copy, which this describes but does not make.
-Copy repack(const Slices& slices, Array& array, char* packed) {
+Copy repack(const Call& call, const Slices& slices, Array& array, char* packed) {
   Copy copy;
   copy.target = packed;
   copy.source = static_cast<char*>(array.data);
   copy.itemsize = slices.array.itemsize();
   copy.rank = slices.rank;
   int64_t stride = 1;
-  for (int dim = slices.rank - 1; dim >= 0; stride *= slices.extents[dim--]) {
+  for (int dim = slices.rank - 1; dim >= 0; stride *= slices.room(dim--)) {
     copy.shape[dim] = slices.extents[dim];
     copy.source_strides[dim] = array.strides[dim] * copy.itemsize;
     copy.target_strides[dim] = stride * copy.itemsize;
     array.strides[dim] = stride;
+  }
+  if (const int pieces = slices.slot.pieces; pieces > 1) {
+    const int last = copy.rank++ - 1;
+    copy.shape[last] /= pieces;
+    copy.shape[last + 1] = pieces;
+    copy.source_strides[last + 1] = copy.source_strides[last] * call.integers[slices.sizes[last]];
+    copy.target_strides[last + 1] = copy.target_strides[last] * copy.shape[last];
   }
   array.data = packed;
   return copy;
@@ -192,7 +219,7 @@ uint32_t run_block(const Call& call, Frame frame, int64_t number, Scratch* scrat
     array.data = slices.array.data + offset * slices.array.itemsize();
     if (slices.array.packed_at < 0) continue;
     const int operand = binding.arrays[at].operand;
-    const Copy copy = repack(slices.within(call, block), array, packed);
+    const Copy copy = repack(call, slices.within(call, block), array, packed);
     packed += aligned(slices.bytes());
     if (operand < call.op->parameter_count) make_copy(copy, false);
     if (call.op->operands[operand].written) outward[written++] = copy;
@@ -208,7 +235,7 @@ uint32_t run_block(const Call& call, Frame frame, int64_t number, Scratch* scrat
 uint32_t run_blocks(const Call& call, const Frame& frame, int64_t begin, int64_t end) {
   Scratch scratch[2];
   uint32_t faults = 0;
-  for (; begin < end; ++begin) faults |= run_block(call, frame, begin, scratch);
+  for (; begin < end && !faults; ++begin) faults = run_block(call, frame, begin, scratch);
   return faults;
 }
 
@@ -271,9 +298,12 @@ bool cut_into_blocks(Call& call) {
   while (block_bytes(call, false) > kBlockBytes) {
     int best = -1;
     // Memory delivers lines faster in pairs.
-    int64_t longest = (block_bytes(call, true) > kBlockBytes ? 1 : 2) * kLineBytes - 1;
+    const bool overflows = block_bytes(call, true) > kBlockBytes + kBlockBytes / 8;
+    const int64_t shortest = (overflows ? 1 : 2) * kLineBytes;
+    int64_t longest = -1;
     for (int size = 0; size < kMaxIntegers; ++size) {
-      const int64_t span = separable >> size & 1 ? span_if_halved(call, size) : 0;
+      if (!(separable >> size & 1) || span_if_halved(call, size, 1) < shortest) continue;
+      const int64_t span = span_if_halved(call, size, kStreamedSpans);
       if (span <= longest || traffic_if_halved(call, size) > most_traffic) continue;
       longest = span;
       best = size;

@@ -117,13 +117,10 @@ bool copy_array(const Operand& array, char* packed, bool inward, void* stream) {
   return true;
 }
 
-aot_status explain(const Call& call, uint32_t faults) {
+aot_status explain(uint32_t faults) {
   if (faults & kReported) return last_status();
   if (faults & kInterrupted) return fail(AOT_RUNTIME_ERROR, "the call was interrupted");
-  if (faults & kOutOfMemory) return fail(AOT_MEMORY_ERROR, "cannot allocate a copy of a row");
-  if (faults & kIndexOutOfRange) return refuse_index(call);
-  if (faults & kDivisionByZero) return fail(AOT_ZERO_DIVISION_ERROR, "integer division by zero");
-  return fail(AOT_RUNTIME_ERROR, "a value is outside the range that its operation accepts");
+  return fail(AOT_MEMORY_ERROR, "cannot allocate a copy of a row");
 }
 
 // A call of many kernels starts its threads, or goes to the GPU's driver, once for all of them.
@@ -159,7 +156,7 @@ aot_status launch(void* data) {
   }
   if (call.runs_in_blocks) {
     const uint32_t faults = run_in_blocks(call, frame);
-    return faults ? explain(call, faults) : AOT_OK;
+    return faults ? explain(faults) : AOT_OK;
   }
   for (int at = 0; at < binding.arrays.count; ++at) {
     const int operand = binding.arrays[at].operand;
@@ -171,7 +168,7 @@ aot_status launch(void* data) {
   }
   frame.workspace = workspace + call.packed_bytes;
   frame.stream = stream;
-  if (const uint32_t faults = run_code(call, frame)) return explain(call, faults);
+  if (const uint32_t faults = run_code(call, frame)) return explain(faults);
   for (const ArraySlot& slot : binding.arrays) {
     const Operand& array = call.operands[slot.operand];
     if (array.packed_at < 0 || !call.op->operands[slot.operand].written) continue;

@@ -1,6 +1,10 @@
 // The one strided copy, which repacks any layout that kernels cannot take.
 #include <string.h>
 
+// Vectors wider than the baseline's pass only between inlined functions.
+#pragma GCC diagnostic ignored "-Wpsabi"
+
+#include "cpu/include/tile.h"
 #include "runtime/library/steps.h"
 
 namespace aot {
@@ -8,8 +12,8 @@ namespace {
 
 constexpr int64_t kTile = 64, kBlockElements = kTile * kTile, kWidest = 1024;
 
-// A task is a block of the last two dimensions. Where the two sides run different ways, it is a
-// tile.
+// A task is a block of the last two dimensions, and the last along each also takes what is left.
+// Where the two sides run different ways, it is a tile.
 struct Blocks {
   Copy copy;
   int64_t height, width;
@@ -40,80 +44,63 @@ void copy_row(char* target, int64_t target_step, const char* source, int64_t sou
   }
 }
 
-using Bytes = uint8_t __attribute__((vector_size(16)));
+// Elements that are contiguous down the source and across the target. Steps count elements.
+template <class T>
+struct Tile {
+  T* target;
+  const T* source;
+  int64_t target_step, source_step;
+  int64_t height, width;
+  bool ends_its_rows;  // so the next tile is below the first, and not beside this one
+  int64_t left;
+};
 
-// Byte `at` of the vector that alternates the elements in one half of two others.
-constexpr int zipped(int itemsize, int half, int at) {
-  const int element = at / itemsize;
-  return element % 2 * 16 + half * 8 + element / 2 * itemsize + at % itemsize;
-}
-
-template <int kBytes, int kHalf, int... kAt>
-Bytes zip(Bytes a, Bytes b) {
-  if constexpr (sizeof...(kAt) < 16) {
-    return zip<kBytes, kHalf, kAt..., sizeof...(kAt)>(a, b);
-  } else {
-    return __builtin_shufflevector(a, b, zipped(kBytes, kHalf, kAt)...);
-  }
-}
-
-// Transposes a square with one vector a side, by zipping rows that are half the square apart.
-template <int kBytes>
-void transpose_square(char* target, int64_t target_step, const char* source, int64_t source_step) {
-  constexpr int kSide = 16 / kBytes;
-  Bytes rows[kSide], next[kSide];
-#pragma GCC unroll 16
-  for (int row = 0; row < kSide; ++row) memcpy(&rows[row], source + row * source_step, 16);
-#pragma GCC unroll 4
-  for (int round = 1; round < kSide; round *= 2) {
-#pragma GCC unroll 8
-    for (int row = 0; row < kSide / 2; ++row) {
-      next[2 * row] = zip<kBytes, 0>(rows[row], rows[row + kSide / 2]);
-      next[2 * row + 1] = zip<kBytes, 1>(rows[row], rows[row + kSide / 2]);
-    }
-    memcpy(rows, next, sizeof rows);
-  }
-#pragma GCC unroll 16
-  for (int row = 0; row < kSide; ++row) memcpy(target + row * target_step, &rows[row], 16);
-}
-
-// In strips as wide as a cache line of the target, so that each line is used up at once. The
-// processor does not fetch ahead across the source's long steps by itself.
-template <int kBytes>
-void transpose_tile(char* target, int64_t target_step, const char* source, int64_t source_step,
-                    int64_t height, int64_t width) {
-  constexpr int kSide = 16 / kBytes, kStrip = kLineBytes / kBytes, kAhead = 32;
-  for (int64_t strip = 0; strip < width; strip += kStrip) {
-    // The last square of each side steps back to stay inside.
-    for (int64_t row = 0; row < height; row += kSide) {
-      const int64_t top = minimum(row, height - kSide);
-      const char* ahead = source + (strip + kAhead + row % kStrip) * source_step;
-      ahead += minimum(row | (kStrip - 1), height - 1) * kBytes;
-#pragma GCC unroll 16
-      for (int at = 0; at < kSide; ++at) __builtin_prefetch(ahead + at * source_step, 0, 2);
-      for (int64_t column = strip; column < minimum(strip + kStrip, width); column += kSide) {
-        const int64_t left = minimum(column, width - kSide);
-        transpose_square<kBytes>(target + top * target_step + left * kBytes, target_step,
-                                 source + left * source_step + top * kBytes, source_step);
+// Down a few of the source's runs at a time, as `fill_tile` goes. But this target is too large for
+// the first-level cache, and has no room to spare.
+template <class T, int kVectorBytes>
+AOT_INLINE void transpose(const Tile<T> tile) {
+  using B = Block<T, kVectorBytes>;
+  constexpr int64_t kLine = kLineBytes / sizeof(T);
+  // Of the target's lines, each strip of blocks fetches its share of those that come next.
+  constexpr int kStripsInLine = kLine / B::kRows, kShare = B::kSide / kStripsInLine;
+  for (int64_t column = 0; column < tile.width; column += B::kRows) {
+    const int64_t left = block_start(column, tile.width, B::kRows);
+    const T* const source = tile.source + left * tile.source_step;
+    T* const target = tile.target + left;
+    const bool wraps = tile.ends_its_rows && column + B::kRows >= tile.width;
+    const T* const next_source = wraps ? tile.source - tile.left * tile.source_step + tile.height
+                                       : source + B::kRows * tile.source_step;
+    const int64_t first_shared = column / B::kRows % kStripsInLine * kShare;
+    const T* const next_target = target + kLine + first_shared * tile.target_step;
+    AOT_ROLLED for (int64_t row = 0; row < tile.height; row += B::kSide) {
+      const int64_t top = block_start(row, tile.height, B::kSide);
+      prefetch_rows<B>(next_source, tile.source_step, row, tile.height);
+      AOT_UNROLL for (int at = 0; at < kShare; ++at) {
+        prefetch<1, true>(next_target + (top + at) * tile.target_step);
       }
-    }
-    if (reinterpret_cast<uintptr_t>(source) % kLineBytes == 0 && source_step % kLineBytes == 0) {
-      continue;
-    }
-    for (int at = 0; at < kStrip; ++at) {
-      __builtin_prefetch(source + (strip + kAhead + at) * source_step, 0, 2);
+      B().to_tile(target + top * tile.target_step, tile.target_step,
+                  [&](int at) AOT_ALWAYS { return source + top + at * tile.source_step; });
     }
   }
 }
 
-template <int kBytes>
+template <class T>
+#ifdef __x86_64__
+[[gnu::target("avx2")]]
+#endif
+void transpose_with_avx2(const Tile<T>& tile) {
+  transpose<T, 32>(tile);
+}
+
+template <class T>
 uint32_t copy_blocks(const Word* arguments, int64_t begin, int64_t end) {
+  constexpr int kBytes = sizeof(T);
   const Blocks& blocks = *static_cast<const Blocks*>(arguments[0].pointer);
   const Copy& copy = blocks.copy;
   const int rows = copy.rank - 2, columns = copy.rank - 1;
   for (int64_t task = begin; task < end; ++task) {
-    const int64_t left = task % blocks.across * blocks.width;
-    const int64_t top = task / blocks.across % blocks.down * blocks.height;
+    const int64_t across = task % blocks.across, down = task / blocks.across % blocks.down;
+    const int64_t left = across * blocks.width, top = down * blocks.height;
     char* target = copy.target + left * copy.target_strides[columns];
     const char* source = copy.source + left * copy.source_strides[columns];
     int64_t outer = task / blocks.across / blocks.down;
@@ -121,12 +108,23 @@ uint32_t copy_blocks(const Word* arguments, int64_t begin, int64_t end) {
       target += outer % copy.shape[dim] * copy.target_strides[dim];
       source += outer % copy.shape[dim] * copy.source_strides[dim];
     }
-    const int64_t bottom = minimum(top + blocks.height, copy.shape[rows]);
-    const int64_t width = minimum(blocks.width, copy.shape[columns] - left);
-    if (blocks.transposes && minimum(bottom - top, width) >= 16 / kBytes) {
-      transpose_tile<kBytes>(target + top * copy.target_strides[rows], copy.target_strides[rows],
-                             source + top * kBytes, copy.source_strides[columns], bottom - top,
-                             width);
+    const int64_t bottom = down + 1 < blocks.down ? top + blocks.height : copy.shape[rows];
+    const int64_t width = across + 1 < blocks.across ? blocks.width : copy.shape[columns] - left;
+    if (blocks.transposes) {
+      const int64_t target_step = copy.target_strides[rows] / kBytes;
+      const Tile<T> tile = {reinterpret_cast<T*>(target) + top * target_step,
+                            reinterpret_cast<const T*>(source) + top,
+                            target_step,
+                            copy.source_strides[columns] / kBytes,
+                            bottom - top,
+                            width,
+                            across + 1 == blocks.across,
+                            left};
+      if (width >= Block<T, 32>::kRows && cpu_target() >= kAvx2) {
+        transpose_with_avx2(tile);
+      } else {
+        transpose<T, 16>(tile);
+      }
       continue;
     }
     for (int64_t row = top; row < bottom; ++row) {
@@ -182,7 +180,8 @@ void copy_on_cpu(const Copy& simplified) {
   // The inner loop should be the long one.
   const bool narrow = copy.shape[columns] < 8 && copy.shape[rows] > copy.shape[columns];
   if (narrow) move_dimension(copy, columns, rows);
-  blocks.transposes = copy.source_strides[rows] == copy.itemsize &&
+  const int64_t steps = copy.source_strides[columns] | copy.target_strides[rows];
+  blocks.transposes = copy.source_strides[rows] == copy.itemsize && steps % copy.itemsize == 0 &&
                       copy.target_strides[columns] == copy.itemsize &&
                       minimum(copy.shape[rows], copy.shape[columns]) >= 16 / copy.itemsize;
   const bool tiled = nearest != columns || narrow;
@@ -190,12 +189,13 @@ void copy_on_cpu(const Copy& simplified) {
   blocks.width =
       minimum(copy.shape[columns], blocks.transposes ? kWidest : kBlockElements / height);
   blocks.height = blocks.transposes ? kTile : kBlockElements / blocks.width;
-  blocks.across = (copy.shape[columns] + blocks.width - 1) / blocks.width;
-  blocks.down = (copy.shape[rows] + blocks.height - 1) / blocks.height;
+  blocks.across = copy.shape[columns] / blocks.width;
+  blocks.down = maximum(copy.shape[rows] / blocks.height, 1);
   int64_t planes = 1;
   for (int dim = 0; dim < rows; ++dim) planes *= copy.shape[dim];
 
-  constexpr Tasks kByItemsize[] = {copy_blocks<1>, copy_blocks<2>, copy_blocks<4>, copy_blocks<8>};
+  constexpr Tasks kByItemsize[] = {copy_blocks<uint8_t>, copy_blocks<uint16_t>,
+                                   copy_blocks<uint32_t>, copy_blocks<uint64_t>};
   launch(kByItemsize[__builtin_ctz(copy.itemsize)], planes * blocks.down * blocks.across,
          planes * copy.shape[rows] * copy.shape[columns] / 2, static_cast<void*>(&blocks));
 }

@@ -2,6 +2,7 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "aot/extern.h"
@@ -38,6 +39,36 @@ uint32_t report(const char* format, ...) {
   set_error(AOT_RUNTIME_ERROR, format, arguments);
   va_end(arguments);
   return kReported;
+}
+
+uint32_t refuse_index(const char* about, int64_t index, int64_t extent, bool wrapped) {
+  Text text;
+  text.add("got %ld", wrapped && index < 0 ? index - extent : index);
+  if (*about) text.add(" (%s)", about);
+  if (extent > 0) {
+    text.add(", but must be from %ld to %ld", wrapped ? -extent : 0, extent - 1);
+  } else {
+    text.add(", but its dimension is empty");
+  }
+  fail(AOT_INDEX_ERROR, "an index is out of range: %s", text.get());
+  return kReported;
+}
+
+uint32_t refuse_divisor(const char* about) {
+  fail(AOT_ZERO_DIVISION_ERROR, "integer division by zero%s%s",
+       *about ? ", with a divisor that depends on " : "", about);
+  return kReported;
+}
+
+uint32_t refuse_value(const char* about) {
+  return report("a value%s%s is outside the range that its operation accepts",
+                *about ? " that depends on " : "", about);
+}
+
+uint32_t refuse_value(const char* argument, double value) {
+  const bool is_short = strtod(Text().add("%.15g", value).get(), nullptr) == value;
+  return report("%s = %.*g is outside the range that its operation accepts", argument,
+                is_short ? 15 : 17, value);
 }
 
 const char* last_error() { return message; }

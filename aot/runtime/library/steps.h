@@ -19,8 +19,6 @@ aot_status check_results(Call&);
 aot_status check_overlaps(const Call&);
 // Gives the frame its strides, and a place in the workspace to each array that needs repacking.
 aot_status lay_out(Call&);
-// After a kernel has met an index out of range: fails, and names the index if it can.
-[[gnu::cold]] aot_status refuse_index(const Call&);
 
 // Where arrays need repacking only for their strides, these may spare a whole copy. The first
 // reorders the dimensions of an elementwise op, if all its arrays agree on a contiguous one.

@@ -67,6 +67,10 @@ def library_of(value: Any) -> Any:
     return None
 
 
+def is_jax(value: Any) -> bool:
+    return isinstance(value, sys.modules["jax"].Array)
+
+
 def read(op: str, name: str, value: Any, is_written: bool, variable: str) -> Argument:
     library, is_untyped = library_of(value), False
     if library is None and is_written:
@@ -173,10 +177,7 @@ def convert(op: str, argument: Argument, dtype: str, model: Any) -> Any:
             numbers = value.tolist() if _is_array(value) else value
             return library.tensor(numbers, dtype=getattr(library, dtype), device=model.device)
         return value.to(getattr(library, dtype))
-    converted = library.asarray(value, numpy_dtype(dtype))
-    if library is not numpy and _dtype_of(converted) != dtype:  # as in JAX without x64
-        raise TypeError(f"{op}: {library.__name__} cannot convert {argument.name} to {dtype}")
-    return converted
+    return library.asarray(value, numpy_dtype(dtype))
 
 
 def _check_range(op: str, argument: Argument, dtype: str) -> None:

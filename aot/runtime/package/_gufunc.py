@@ -1,6 +1,7 @@
 """For `style = "numpy"`: gives a call the habits of a generalized ufunc, around the plain op."""
 
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy
 
 from . import _casting
 from ._casting import library_of
+from ._other_arrays import Jax
 
 
 class Layout(NamedTuple):
@@ -54,9 +56,15 @@ class Gufunc:
         self._known: dict[tuple[Any, ...], tuple[list[Array], list[Any]]] = {}
 
     def call(self, given: dict[str, Any], axis: Any, out: Any) -> Any:
+        if "jax" in sys.modules and any(map(_casting.is_jax, given.values())):
+            with Jax.wide_dtypes():  # or each cast and each view of 64 bits would narrow to 32
+                return self._call(given, axis, out)
+        return self._call(given, axis, out)
+
+    def _call(self, given: dict[str, Any], axis: Any, out: Any) -> Any:
         for name in self._scalars:
-            if isinstance(given[name], numpy.ndarray) and not given[name].ndim:
-                given[name] = given[name][()]
+            if library_of(given[name]) is not None and not given[name].ndim:
+                given[name] = _number_in(given[name])
         present = self._convert(given)
         if axis is not None:
             axis = self._move_arguments(present, given, axis)
@@ -209,6 +217,13 @@ class Gufunc:
 
     def _packed(self, results: Sequence[Any]) -> Any:
         return tuple(results) if self._returns_tuple else results[0] if results else None
+
+
+def _number_in(array: Any) -> Any:
+    """One that needs a gradient is left for the op to refuse, since it would get none."""
+    if isinstance(array, numpy.ndarray):
+        return array[()]
+    return array if getattr(array, "requires_grad", False) else array.item()
 
 
 def _has_axis(layout: Layout, array: Any, rank: int) -> bool:

@@ -154,18 +154,18 @@ class Jax(DLPackProducer):
             size = math.prod(shape) * element.itemsize
             memory = sys.modules["numpy"].empty(size + 64, "uint8")
             return memory[-memory.ctypes.data % 64 :][:size].view(element).reshape(shape)
-        with self._wide_dtypes(), jax.ensure_compile_time_eval():
+        with self.wide_dtypes(), jax.ensure_compile_time_eval():
             made = jax.numpy.zeros(shape, element, device=device)
             # One of no dimensions may be a cached constant, which must never be written.
             return (made if shape else made.copy()).block_until_ready()
 
     def finish(self, model: Any, filled: Any) -> Any:
         jax, (device,) = sys.modules["jax"], model.devices()
-        with self._wide_dtypes():
+        with self.wide_dtypes():
             return jax.device_put(filled, device) if device.platform == "cpu" else filled
 
     @staticmethod
-    def _wide_dtypes() -> Any:
+    def wide_dtypes() -> Any:
         jax = sys.modules["jax"]
         return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)
 

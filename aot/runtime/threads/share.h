@@ -3,11 +3,12 @@
 #pragma once
 
 #include "runtime/frame.h"
+#include "runtime/threads/failure.h"
 #include "runtime/threads/waiting.h"
 
 namespace aot {
 
-inline constexpr int kMostChunksPerThread = 16;
+inline constexpr int kMostChunksPerThread = 64;
 
 struct Loop {
   Tasks tasks;
@@ -39,7 +40,7 @@ class alignas(64) Share {
   void close() { announce(kClosed); }
 
   // Runs chunks until none is left. Returns how many threads their loop has, or 0 if it ran none.
-  int work(bool is_owner, uint32_t& faults) {
+  int work(bool is_owner, Failure& failure) {
     int threads = 0;
     for (int chunk; (chunk = take(is_owner)) >= 0; finish()) {
       // While a chunk is running, the loop stays.
@@ -47,7 +48,7 @@ class alignas(64) Share {
       threads = loop_.threads;
       const int64_t begin = loop_.start_of(chunk), end = loop_.start_of(chunk + 1);
       if (const uint32_t found = loop_.tasks(loop_.arguments, begin, end)) {
-        __atomic_fetch_or(&faults, found, __ATOMIC_RELAXED);
+        failure.add(found, begin);
       }
     }
     return threads;

@@ -83,18 +83,16 @@ class Crew {
 
   // The thread's own share of a loop of so many threads, and then what is left of the others.
   void work(int thread, int threads) {
-    threads = maximum(threads, shares_[thread].work(true, faults_));
+    threads = maximum(threads, shares_[thread].work(true, failure_));
     for (int step = 1; step < threads; ++step) {
-      shares_[(thread + step) % threads].work(false, faults_);
+      shares_[(thread + step) % threads].work(false, failure_);
     }
     if (!thread && Watching::current()) watch_others(threads);
   }
 
   uint32_t finish(int threads) {
     for (int thread = 0; thread < threads; ++thread) shares_[thread].wait_until_finished();
-    const uint32_t faults = get(faults_);
-    if (faults) set(faults_, 0);
-    return faults;
+    return failure_.take();
   }
 
   void help_until_closed(int thread) {
@@ -139,7 +137,7 @@ class Crew {
   }
 
   const int size_;
-  uint32_t faults_ = 0;
+  Failure failure_;
   Share shares_[kMaxThreads];
 };
 

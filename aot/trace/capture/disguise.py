@@ -32,7 +32,7 @@ def disguised(substitutes: Substitutes) -> Iterator[None]:
     by_identity = {id(getattr(*place)): new for place, new in substitutes.items()}
     with contextlib.ExitStack() as stack:
         for place, new in (*substitutes.items(), *_CORRECTIONS.items()):
-            stack.enter_context(mock.patch.object(*place, new))
+            stack.enter_context(mock.patch.object(*place, new, create=place in _CORRECTIONS))
         # `from math import sqrt` has kept the original.
         for scope in _authors_scopes():
             names = {x: by_identity[id(old)] for x, old in scope.items() if id(old) in by_identity}
@@ -167,5 +167,7 @@ _CORRECTIONS: dict[tuple[type, str], Callable[..., Any]] = {
         for name in ("__floordiv__", "__rfloordiv__")
     },
     (torch.SymInt, "__round__"): _rounded,
+    (torch.SymInt, "__divmod__"): lambda a, b: (a // b, a % b),
+    (torch.SymInt, "__rdivmod__"): lambda b, a: (a // b, a % b),
     (torch.SymInt, "__hash__"): _hashed,
 }

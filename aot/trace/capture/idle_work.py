@@ -17,7 +17,6 @@ from aot.ir.expr import (
     Tensor,
     all_of,
     at_least,
-    checked,
     index_value,
     load,
     within,
@@ -41,7 +40,8 @@ def with_idle_work_excused(
     risky = {x for x in inside if isinstance(x, LoopResult) or find(Checked, x)}
     if not risky:
         return loop
-    steps, alignments, new = open_steps(loop.body), _alignments(loop, inside), Unchanged()
+    steps = open_steps([*loop.body, *inside])
+    alignments, new = _alignments(loop, inside), Unchanged()
     takes_a_step = at_least(loop.count, 1)
 
     def excused(proceeds: Expr, node: Node) -> Node:
@@ -50,7 +50,7 @@ def with_idle_work_excused(
         read = (steps.get(x.tensor, ()) for x in find(Load, node.ok))
         varies = any(loop.step in each for each in (node.ok.free, *read))
         is_needed = proceeds if varies else proceeds & takes_a_step
-        return checked(node.operand, node.ok | ~is_needed, node.fault)
+        return node.unless(~is_needed)
 
     for old in [*asked, *(x for x in inside if x not in asked)]:
         tensor, proceeds = with_inputs(old, new), TRUE

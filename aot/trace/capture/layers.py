@@ -15,7 +15,16 @@ _encode = nn.TransformerEncoder.forward
 _attend = F.scaled_dot_product_attention
 
 
+def _require_one_dtype(*tensors: Tensor | None) -> None:
+    """As eager's layer does, where the ops that stand for it would promote."""
+    if len(dtypes := {str(x.dtype) for x in tensors if x is not None}) > 1:
+        raise TypeError(f"expected one dtype, but got {' and '.join(sorted(dtypes))}")
+
+
 def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    _require_one_dtype(input1, input2, weight, bias)
+    if weight.ndim != 3:
+        raise ValueError("the weight has to be 3D")
     torch._check(input1.shape[:-1] == input2.shape[:-1], lambda: "the batch dimensions differ")
     torch._check(input1.shape[-1] == weight.shape[1], lambda: "input1 does not fit the weight")
     torch._check(bias is None or bias.shape[0] == weight.shape[0], lambda: "the bias does not fit")
@@ -43,12 +52,12 @@ def _embedding_bag(
         raise ValueError("mode has to be one of sum, mean or max, and sum with per_sample_weights")
     if input.ndim != (2 if offsets is None else 1) or (offsets is not None and offsets.ndim != 1):
         raise ValueError("input has to be 2D, or 1D with 1D offsets")
+    if not weight.is_floating_point():
+        raise TypeError("the weight has to hold floats")
+    _require_one_dtype(weight, per_sample_weights)
     if scale_grad_by_freq and torch.is_grad_enabled() and weight.requires_grad:
         raise refuse("scale_grad_by_freq has no compiled gradient", "Leave it out.")
     rows = F.embedding(input, weight, None, max_norm, norm_type)
-    if per_sample_weights is not None:
-        torch._check(input.shape == per_sample_weights.shape, lambda: "a weight for each index")
-        rows = rows * per_sample_weights.unsqueeze(-1)
     is_counted = torch.ones_like(input, dtype=torch.bool).unsqueeze(-1)
     if padding_idx is not None:
         size = weight.shape[0]
@@ -58,7 +67,16 @@ def _embedding_bag(
     counts = bags.fold(is_counted.long(), "sum")
     if mode == "max":
         return _maxima(bags, rows, is_counted).where(counts > 0, 0)
-    total = bags.fold(rows if padding_idx is None else rows.where(is_counted, 0), "sum")
+
+    def counted(factor: Tensor) -> Tensor:
+        """Padding is taken out of each factor, or it would reach the other's gradient."""
+        return factor if padding_idx is None else factor.where(is_counted, 0)
+
+    rows = counted(rows)
+    if per_sample_weights is not None:
+        torch._check(input.shape == per_sample_weights.shape, lambda: "a weight for each index")
+        rows = rows * counted(per_sample_weights.unsqueeze(-1))
+    total = bags.fold(rows, "sum")
     return total / counts.clamp(min=1) if mode == "mean" else total
 
 

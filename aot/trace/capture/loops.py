@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from aot.ir.control.loop import ENDLESS, Carried, Loop, StepNumber, carried
+from aot.ir.control.loop import ENDLESS, Carried, Loop, LoopResult, StepNumber, carried
 from aot.ir.expr import TRUE, Checked, Expr, Fault, Tensor, all_of, at_least, checked, const, load
-from aot.ir.index import ONE, Axis, Index, as_index, minimum
+from aot.ir.index import ONE, Axis, Index, Size, as_index, minimum
 from aot.ir.launch import TritonLaunch
 from aot.ir.node import find, postorder
 from aot.ir.reduce import Component
@@ -21,6 +21,7 @@ from aot.trace.record.standin import Traced
 from aot.trace.record.tracer import Tracer
 from aot.trace.refusal import EagerError, current_line, refuse, watched
 from aot.trace.rules.build import is_of_sizes
+from aot.trace.sizes.counts import Count
 from aot.trace.tensors.maps import Selected, Shape, spliced
 from aot.trace.tensors.view import Storage, View
 from aot.trace.transform import Unchanged, with_inputs
@@ -127,6 +128,10 @@ class _Body:
     ) -> None:
         self._tracer, self._step, self._count, self._reverse = tracer, step, count, reverse
         self._earlier = set(tracer.origins)
+        self._earlier_counts, self._earlier_guards = (
+            set(tracer.path.counts),
+            set(tracer.path.guards),
+        )
         self._initial = tuple(map(_contents, given))
         self._state = tuple(carried(x, step, at) for at, x in enumerate(self._initial))
         self._dtypes = [x.dtype for x in given]
@@ -222,15 +227,35 @@ class _Body:
         def is_new(tensor: Tensor) -> bool:
             return tensor not in self._earlier and not isinstance(tensor, Buffer)
 
-        reached = postorder(roots, lambda x: inputs_of(x) if is_new(x) else ())
-        return dict.fromkeys(filter(is_new, reached))
+        def inputs(tensor: Tensor) -> list[Tensor]:
+            counts = (x.value for size, x in self._counts.items() if size in tensor.free)
+            return [*counts, *inputs_of(tensor)] if is_new(tensor) else []
+
+        return dict.fromkeys(filter(is_new, postorder(roots, inputs)))
+
+    @property
+    def _counts(self) -> dict[Size, Count]:
+        """The sizes that depend on data, and that the body has made."""
+        counts = self._tracer.path.counts.items()
+        return {size: x for size, x in counts if size not in self._earlier_counts}
+
+    def _refuse_unsafe_counts(self) -> None:
+        """A call learns of one value of each count, and its checks cannot be excused."""
+        path, way_out = self._tracer.path, "Keep the shape, and mask with torch.where."
+        extents = (n for x in (*self._state, *self._next, *self._outputs) for n in x.shape)
+        if any(n.free & path.unknowns for n in (self._count, *extents)):
+            raise refuse(
+                "the length of this loop, or the size of its results, depends on the data", way_out
+            )
+        is_relied_on = any(map(path.is_counted, {*path.guards} - self._earlier_guards))
+        behind = self._inside([x.value for x in self._counts.values()])
+        is_risky = any(isinstance(x, LoopResult) or find(Checked, x) for x in behind)
+        if is_relied_on or is_risky or any(x.bound is None for x in self._counts.values()):
+            raise refuse("a size in this loop depends on the data, and needs a check", way_out)
 
     def _refuse_unsupported(self, inside: Iterable[Tensor]) -> None:
-        path, step = self._tracer.path, self._step
-        has_unknowns = any(x.free & path.unknowns for x in (self._count, *self._state))
-        if has_unknowns or any(x.free & path.counts.keys() for x in inside):
-            way_out = "Keep the shape, and mask with torch.where."
-            raise refuse("a size in this loop depends on the data", way_out)
+        self._refuse_unsafe_counts()
+        step = self._step
         for tensor in inside:
             line = self._tracer.origins.get(tensor) or current_line()
             if isinstance(tensor, Returned) and isinstance(tensor.call.callee, TritonLaunch):

@@ -26,10 +26,16 @@ from aot.trace.capture.composites import (
     ADAPTIVE_MAX_POOLS,
     DIFFERENTIABLE_FORMS,
     adaptive_max_pool,
-    number_as_tensor,
 )
 from aot.trace.capture.dataflow import Dataflow
 from aot.trace.capture.layers import LAYERS
+from aot.trace.capture.lists import (
+    has_symbols,
+    lists_tensors,
+    numbers_in,
+    tensor_of,
+    with_lists_joined,
+)
 from aot.trace.capture.loops import LOOPS
 from aot.trace.capture.quantiles import QUANTILES, quantile
 from aot.trace.capture.queries import Queries
@@ -44,7 +50,6 @@ from aot.trace.record.standin import Traced
 from aot.trace.record.tracer import Tracer
 from aot.trace.record.unsupported import assigns_data, reads_a_value
 from aot.trace.refusal import is_asked_by_torch, is_authors, refuse
-from aot.trace.sizes.numbers import SYMBOLIC
 
 _FOLDS: dict[object, Callable[..., Any]] = {folds.reduce: trace_reduce, folds.scan: trace_scan}
 _LAYOUT = {"stride", "storage_offset", "data_ptr", "untyped_storage", "storage", "__dlpack__"}
@@ -64,7 +69,8 @@ _TAKING_LISTS = {
     "__getitem__",
     "__setitem__",
 }
-_READING = {"__float__", "__int__", "__index__", "__bool__", "__dlpack__"}
+_READING = {"__float__", "__int__", "__index__", "__bool__", "data_ptr", "__dlpack__"}
+_PRINTING = {"__repr__", "__format__"}
 
 _DIFFERENTIATING: dict[object, Callable[..., Any]] = {
     torch.autograd.grad: trace_grad,
@@ -90,47 +96,15 @@ def _is_authors_call(function: Any) -> bool:
     return False
 
 
-def _tensor(data: Any, dtype: torch.dtype | None = None, **_: object) -> torch.Tensor:
-    """`torch.tensor`, of run-time numbers and tensors of one element."""
-    if dtype is None:
-        with _disable_current_modes():
-            dtype = torch.tensor([*map(_hint, _numbers_in(data))]).dtype
-    if isinstance(data, torch.Tensor):
-        return data.detach().reshape(()).to(dtype)
-    if isinstance(data, list | tuple):
-        return torch.stack([_tensor(item, dtype) for item in data])
-    return number_as_tensor(data, dtype)
-
-
-def _hint(number: Any) -> Any:
-    if isinstance(number, Traced):
-        return torch.zeros((), dtype=number.dtype)
-    return number.node.hint if isinstance(number, SYMBOLIC) else number
-
-
-def _lists_tensors(*values: Any) -> bool:
-    lists = [value for value in values if isinstance(value, list | tuple)]
-    return any(isinstance(item, Traced) for item in _numbers_in(lists))
-
-
 def _is_gpu(value: Any) -> bool:
     return isinstance(value, str | torch.device) and str(value).startswith("cuda")
-
-
-def _numbers_in(value: Any) -> list[Any]:
-    is_nested = isinstance(value, list | tuple)
-    return [x for item in value for x in _numbers_in(item)] if is_nested else [value]
-
-
-def _has_symbols(*values: Any) -> bool:
-    return any(isinstance(value, SYMBOLIC) for value in _numbers_in(values))
 
 
 def _pool(op: Any, input: Any, *ordered: Any, return_indices: bool = False, **named: Any) -> Any:
     def fitted(name: str, value: Any) -> Any:
         if name not in ("kernel_size", "stride", "padding", "dilation"):
             return value
-        return [] if value is None else _numbers_in(value)
+        return [] if value is None else numbers_in(value)
 
     names = [formal.name for formal in op._schema.arguments[1:]]
     settings = dict(zip(names, ordered, strict=False)) | named
@@ -138,10 +112,10 @@ def _pool(op: Any, input: Any, *ordered: Any, return_indices: bool = False, **na
 
 
 _FROM_NUMBERS: dict[object, Callable[..., torch.Tensor]] = {
-    torch.tensor: _tensor,
-    torch.as_tensor: _tensor,
-    torch.asarray: _tensor,
-    torch.Tensor.new_tensor: lambda x, data, dtype=None, **_: _tensor(data, dtype or x.dtype),
+    torch.tensor: tensor_of,
+    torch.as_tensor: tensor_of,
+    torch.asarray: tensor_of,
+    torch.Tensor.new_tensor: lambda x, data, dtype=None, **_: tensor_of(data, dtype or x.dtype),
 }
 
 # Functions whose argument parser would pin a run-time number, as calls of their ATen ops.
@@ -209,6 +183,8 @@ class Methods(TorchFunctionMode):
             *args, kwargs = map(self._with_weights_traced, (*args, kwargs))
         if name in _READING and not isinstance(args[0], Traced):
             self.tracer.weights.check_fixed(args[0])
+        if name in _PRINTING and (shown := self._with_weights_traced(args[:1])[0]) is not args[0]:
+            return getattr(shown, name)(*args[1:], **kwargs)
         if function in _FOLDS:
             self.saw_combiner = True
             with self:
@@ -234,15 +210,15 @@ class Methods(TorchFunctionMode):
             )
         if name == "cuda" or any(map(_is_gpu, given if name == "to" else [kwargs.get("device")])):
             raise refuse("this names a device, and an op runs on any", "Write x.device.")
-        if function in _FROM_NUMBERS and (_has_symbols(given) or _lists_tensors(*given)):
+        if function in _FROM_NUMBERS and (has_symbols(given) or lists_tensors(*given)):
             return _FROM_NUMBERS[function](*args, **kwargs)
         if function is torch.segment_reduce and self._varies(given):
             return segment_reduce(*args, **kwargs)
         if function in QUANTILES and self._varies(given):
             return quantile(name == "nanquantile", *args, **kwargs)
-        if function is F.dropout and _has_symbols(given):
+        if function is F.dropout and has_symbols(given):
             return dropout(*args, **kwargs)
-        if function in _UNPARSED and _has_symbols(given):
+        if function in _UNPARSED and has_symbols(given):
             op, ordered, keywords = _UNPARSED[function](*args, **kwargs)
             if not any(isinstance(x, Traced) and x.requires_grad for x in ordered):
                 with _disable_current_modes():
@@ -281,14 +257,18 @@ class Methods(TorchFunctionMode):
             if name == "contiguous":
                 return self._contiguous(*args, **kwargs)
         if name in ("__getitem__", "__setitem__"):
-            args = *with_places_selected(self.tracer, *args[:2]), *args[2:]
+            args = (
+                *with_places_selected(self.tracer, args[0], with_lists_joined(args[1])),
+                *args[2:],
+            )
             if name == "__setitem__" and assigned_as_copy(*args):
                 return None
         with self.tracer.running_torch() if inspect.isfunction(function) else nullcontext():
             if self.tracer.has_autograd:
                 function = DIFFERENTIABLE_FORMS.get(function, function)
             count = self.tracer.op_count
-            with self.tracer.autocasting(torch.is_autocast_enabled("cpu")):
+            is_autocasting = torch.is_autocast_enabled("cpu")
+            with self.tracer.autocasting(is_autocasting), self.tracer.path.calling(name):
                 found = function(*args, **kwargs)
         if args and self._is_captured_itself(found, args[0]):
             return args[0]  # a module may store it again, as in `self.h = self.h.to(x.device)`
@@ -315,7 +295,7 @@ class Methods(TorchFunctionMode):
 
     def _varies(self, arguments: Sequence[Any]) -> bool:
         tensors = map(self.tracer.adopt, filter(torch.is_tensor, arguments))
-        return _has_symbols(arguments) or any(x.known is None for x in tensors)
+        return has_symbols(arguments) or any(x.known is None for x in tensors)
 
     def _answer(self, function: Any, subject: Any, found: Any) -> Any:
         """A call that ran no op, and gives something else than its own tensors, is a query."""

@@ -7,9 +7,11 @@ The report is one more result, of int64:
 - for each dimension that depends on data: its result's position, itself, and its true extent.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from aot.errors import AuthorError
+from aot.ir.control.loop import open_steps
 from aot.ir.dtypes import DType
 from aot.ir.expr import (
     Expr,
@@ -28,7 +30,7 @@ from aot.ir.tensor import LEADING, Buffer, Program, Role, compute
 from aot.manifest.forms import LEADING_EXTENTS
 from aot.manifest.model import DataSizes
 from aot.trace.counted.padding import Padding, given_shape
-from aot.trace.sizes.counts import NeedsDataSizes
+from aot.trace.sizes.counts import Count, NeedsDataSizes
 from aot.trace.sizes.integers import Integers
 from aot.trace.sizes.path import Path
 from aot.trace.transform import Rewritten, rewritten
@@ -46,7 +48,7 @@ def with_fixed_shapes(
                 conditions.append(same_index(true, extent))
                 path.sizes[extent.atom.name] = path.example(true)
                 given.append(extent.atom)
-    padding = Padding(counts, conditions)
+    padding = Padding(counts, conditions, [*program.outputs.values(), *program.interface.arrays])
     integers.checked = dict.fromkeys(map(padding.capacity, integers.checked))
     counted = tuple(
         (position, dim)
@@ -80,11 +82,21 @@ def with_fixed_shapes(
         interface=replace(program.interface, integers=(*program.interface.integers, *given)),
     )
     if level < DataSizes.REPORTED:
-        return program
+        return _without_leaks(program, counts.values())
     is_met = cast(all_of(*map(padding.true_value, conditions)), DType.int64)
     need = joined(Op.MAX, [index_value(0), *padding.needs.values()])
     report = _listing([is_met, need, *map(index_value, lengths)])
-    return _with_result(replace(program, counted=counted), report)
+    return _without_leaks(_with_result(replace(program, counted=counted), report), counts.values())
+
+
+def _without_leaks(program: Program, counts: Collection[Count]) -> Program:
+    """Only now do the loads show which tensors depend on a count that a step has made."""
+    outputs = program.outputs.values()
+    steps = open_steps([*outputs, *(x.value for x in counts)])
+    if any(map(steps.get, outputs)):
+        origin = next(x.origin for x in counts if steps[x.value])
+        raise AuthorError("this size is used outside its loop", "Carry it in the state.", origin)
+    return program
 
 
 def _counted_from(result: Buffer, dim: int) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 from aot.errors import AuthorError
 from aot.ir import expr
-from aot.ir.control.loop import LoopResult
+from aot.ir.control.loop import Carried, LoopResult
 from aot.ir.dtypes import DType
 from aot.ir.expr import FALSE, TRUE, Checked, Const, Expr, Load, Tensor, all_of, at_least, load
 from aot.ir.index import Axis, Index, Indirect, Quotient, Size, as_index, maximum
@@ -28,7 +28,9 @@ Position = tuple[Index, ...]
 class Padding:
     """Indices rely on the conditions on the counts, but a call learns late whether they hold."""
 
-    def __init__(self, counts: Mapping[Size, Count], conditions: Sequence[Expr]) -> None:
+    def __init__(
+        self, counts: Mapping[Size, Count], conditions: Sequence[Expr], roots: Sequence[Tensor]
+    ) -> None:
         self._counts, self._conditions = counts, conditions
         limits = {size: count.bound or as_index(CAPACITY) for size, count in counts.items()}
         self.capacity = Capacities(limits)
@@ -38,6 +40,7 @@ class Padding:
         self.needs: dict[Size, Expr] = {}
         # The counts that each tensor depends on.
         self._sources: dict[Tensor, frozenset[Size]] = {}
+        self._find_sources(postorder([*(x.value for x in counts.values()), *roots], inputs_of))
         for size, count in counts.items():
             self._settle(size, count)
 
@@ -54,16 +57,27 @@ class Padding:
         for old in postorder([root], lambda x: () if x in self.tensors else inputs_of(x)):
             if old in self.tensors:
                 continue
-            sizes = self._sizes_in(old)
-            below = [*inputs_of(old), *(self._counts[size].value for size in sizes)]
-            sources = frozenset(sizes).union(*(self._sources[x] for x in below))
-            self._sources[old] = sources
+            sizes, sources = self._sizes_in(old), self._sources[old]
             is_touched = sizes or not sources.isdisjoint(self.needs)
             new = self._rebuilt(old) if is_touched else with_inputs(old, self.tensors)
             if isinstance(new, LoopResult):  # a call that will fail or be repeated has wrong values
                 new = new.only_if(self._has_room(sources) & self._is_sound(sources))
             self.tensors[old] = new
         return self.tensors[root]
+
+    def _find_sources(self, tensors: Sequence[Tensor]) -> None:
+        """A loop's state depends on all that the loop does, which takes a turn for each nesting."""
+        loops = {x.loop.step: x for x in tensors if isinstance(x, LoopResult)}
+        sources, is_growing = self._sources, True
+        while is_growing:
+            is_growing = False
+            for tensor in tensors:
+                sizes = self._sizes_in(tensor)
+                below = [*inputs_of(tensor), *(self._counts[size].value for size in sizes)]
+                below += [loops.get(tensor.step, tensor)] if isinstance(tensor, Carried) else []
+                found = frozenset(sizes).union(*(sources.get(x, ()) for x in below))
+                is_growing |= bool(loops) and found != sources.get(tensor)
+                sources[tensor] = found
 
     def true_value(self, root: Any) -> Any:
         """An index or a condition on sizes, with each count read from the data."""
@@ -141,8 +155,9 @@ class Padding:
                     return as_index(Indirect(new[value], self.capacity(limit)))
                 case Quotient(dividend, divisor) if not divisor.free.isdisjoint(self._counts):
                     return new[dividend] // maximum(new[divisor], 1)  # type: ignore[no-any-return]
-                case Checked(_, operand, ok, fault):
-                    return expr.checked(new[operand], new[ok] | ~inside | is_outgrown, fault)
+                case Checked(_, operand, ok, fault, shown):
+                    excused = new[ok] | ~inside | is_outgrown
+                    return expr.checked(new[operand], excused, fault, tuple(new[x] for x in shown))
                 case Load(_, tensor, index, mask):
                     source, place = self.tensors[tensor], tuple(new[at] for at in index)
                     needed = inside if place else TRUE

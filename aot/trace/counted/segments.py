@@ -40,6 +40,8 @@ def segment_reduce(
     axis, given = axis % data.ndim, lengths if offsets is None else offsets
     if given is None or indices is not None or axis != given.ndim - 1:
         raise ValueError("segment_reduce needs lengths or offsets, whose last dimension is `axis`")
+    if not data.is_floating_point() or given.dtype not in (torch.int32, torch.int64):
+        raise TypeError("segment_reduce takes floats, with lengths or offsets of int32 or int64")
     how, empty = _REDUCTIONS[reduce.removeprefix("a")]
     size = data.shape[axis]
     if offsets is None:

@@ -1,6 +1,7 @@
 """What cannot be compiled, and the ways round."""
 
 import contextlib
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -31,6 +32,7 @@ _EXTERN = (
 _SORTING = {"sort", "argsort", "msort", "topk", "kthvalue", "median", "nanmedian"}
 _SORTING |= {"quantile", "nanquantile"}
 _VALUE_TESTS = {"equal", "allclose", "_is_all_true", "_is_any_true"}
+_INTO_NUMPY = {"__array__", "numpy"}
 
 # What gives the same values, where something that compiles does.
 REWRITES = {
@@ -44,6 +46,11 @@ def reads_a_value(name: str) -> AuthorError:
     way_out = way_round_loop(current_line()) or way_out
     if name in REWRITES:
         way_out = f"Write {REWRITES[name]}, which is a tensor, and branch with torch.where."
+    if name in _INTO_NUMPY:
+        name, way_out = "NumPy", "Use torch's function in its place, as torch.exp for np.exp."
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    if name == "_is_all_true" and any("/distributions/" in x.f_code.co_filename for x in frames):
+        name, way_out = "the distribution's check of its arguments", "Pass validate_args=False."
     cause = f"{name} reads a tensor's value into Python, which is not known at build time"
     return watched(ValueReadError(cause, way_out, current_line()))
 

@@ -12,6 +12,7 @@ from aot.ir.expr import (
     at_least,
     cast,
     checked,
+    const,
     index_value,
     round_to,
     same_index,
@@ -257,5 +258,6 @@ def checked_index(
     if wraps:
         value = select(value < 0, value + extent, value)
     ok = (value >= 0) & (value < extent)
-    safe = checked(select(ok, value, 0), ok | ~needed, Fault.INDEX_OUT_OF_RANGE)
+    shown = (value, extent, const(wraps, DType.bool))
+    safe = checked(select(ok, value, 0), ok | ~needed, Fault.INDEX_OUT_OF_RANGE, shown)
     return as_index(Indirect(safe, limit)), ok & needed

@@ -34,7 +34,7 @@ from aot.ir.index import Index, as_index, product, total
 from aot.ir.node import find, substitute
 from aot.ir.ops import Op
 from aot.ir.printer import index_text
-from aot.trace.refusal import is_asked_by_torch, refuse
+from aot.trace.refusal import is_asked_by_torch, is_computed_by_author, refuse
 from aot.trace.sizes.conditions import any_of, negated
 from aot.trace.sizes.integers import Integers, check_constants
 from aot.trace.sizes.nesting import check_nesting
@@ -308,7 +308,11 @@ class Number:
         if integers.stays_below(difference - constant, abs(constant)):
             return self.wrap_bool(hint)  # no call comes near the constant
         check_constants(*find(Index, difference))
-        return self._new(on_indices(difference, 0), hint)
+        outcome = self._new(on_indices(difference, 0), hint)
+        is_early = outcome.value.free.isdisjoint((*self.path.unknowns, *self.path.steps))
+        if self.numbers.has_plain_bools and is_early and is_computed_by_author():
+            return self.wrap_bool(outcome.guard_bool())
+        return outcome
 
     def _calculate(self, name: str, *others: Number) -> Number:
         on_hints, on_values, on_indices = _ARITHMETIC[name]
@@ -370,10 +374,13 @@ _ARITHMETIC |= {"truediv": _ARITHMETIC["float_truediv"], "pow": _ARITHMETIC["flo
 class Numbers:
     """Makes one run's numbers, and follows the floats that torch turns into C++ doubles."""
 
-    def __init__(self, path: Path, integers: Integers, is_distorted: bool) -> None:
+    def __init__(
+        self, path: Path, integers: Integers, is_distorted: bool, has_plain_bools: bool
+    ) -> None:
         self.path = path
         self.integers = integers
         self.is_distorted = is_distorted
+        self.has_plain_bools = has_plain_bools
         # A lent float is known again by its example value, when that reaches a rule.
         self.lent: dict[float, Expr] = {}
         self.first_loan: Exception | None = None

@@ -4,7 +4,8 @@ A function is run at example sizes. Whenever it, or a rule, depends on a size, t
 and the condition is kept. Each fork is then explored by a run at sizes that go the other way.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from aot.errors import Origin
@@ -63,6 +64,8 @@ class Path:
         # The loops whose bodies are being traced, outermost first, and their counts.
         self.steps: dict[StepNumber, Index] = {}
         self.asked_about_layout = False
+        # The name of the function of torch's that is running, if the author has called one.
+        self.callee = ""
         self._facts = dict.fromkeys(self.given)
 
     def example(self, index: IndexLike) -> int:
@@ -214,6 +217,15 @@ class Path:
     def maximum(self, left: IndexLike, right: IndexLike) -> Index:
         return -self.minimum(-left, -right)
 
+    @contextmanager
+    def calling(self, name: str) -> Iterator[None]:
+        is_pythons = name.startswith("__") or name == "unbind"  # as in len(x), or `for row in x`
+        outer, self.callee = self.callee, "" if is_pythons else name
+        try:
+            yield
+        finally:
+            self.callee = outer
+
     def pin(self, index: IndexLike) -> int:
         """The value as a Python integer, which is refused unless it can have only a few."""
         index = as_index(index)
@@ -233,9 +245,12 @@ class Path:
                 self.holds(same_index(index, self.example(index)))
                 return self.example(index)
         name = symbols_of(index)[0].name
+        where = f"inside torch's {self.callee}" if self.callee else "here"
+        instead = f"Write {self.callee} with other ops." if self.callee else _AS_A_NUMBER
         raise refuse(
-            f"{index_text(index)} is used as a Python number here, which would pin it to one value",
-            f"{way_round_loop(current_line()) or _AS_A_NUMBER} "
+            f"{index_text(index)} is used as a Python number {where}, "
+            "which would pin it to one value",
+            f"{way_round_loop(current_line()) or instead} "
             "Or fix it at build time: as a number in `args`, in `constants`, "
             f'or by require = ["{name} in (8, 32)"].',
         )

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from aot.errors import AuthorError, Origin
-from aot.ir.expr import Checked, Expr, Tensor, all_of, checked, index_value
+from aot.ir.expr import Checked, Expr, Tensor, all_of, index_value
 from aot.ir.index import Index, Size, as_index, product, unravel
 from aot.ir.node import Node, rewrite
 from aot.ir.tensor import Computed, positions
@@ -98,7 +98,7 @@ class Selections:
 
         def excused(node: Node) -> Node:
             if isinstance(node, Checked):
-                return checked(node.operand, node.ok | is_dropped, node.fault)
+                return node.unless(is_dropped)
             return node
 
         guarded = rewrite(tensor, excused)

@@ -18,7 +18,7 @@ uint32_t count_runs(const aot::Word* arguments, int64_t begin, int64_t end) {
   // Long enough that whoever waits for this chunk stops spinning and sleeps.
   if (arguments[1].integer) usleep(600);
   for (int64_t task = begin; task < end; ++task) ++static_cast<char*>(arguments[0].pointer)[task];
-  return begin == 0 ? aot::kIndexOutOfRange : 0;
+  return begin == 0 ? aot::kOutOfMemory : 0;
 }
 
 void run_loop(int64_t turn) {
@@ -26,7 +26,7 @@ void run_loop(int64_t turn) {
   const aot::Word arguments[] = {static_cast<void*>(runs.data()), int64_t{turn % 50 == 0}};
   const uint32_t faults =
       aot::parallel_for(count_runs, arguments, runs.size(), turn % 400 * 2000 + 2000);
-  mistakes += faults != aot::kIndexOutOfRange;
+  mistakes += faults != aot::kOutOfMemory;
   for (const char count : runs) mistakes += count != 1;
   if (turn % 40 == 0) usleep(2000);
 }

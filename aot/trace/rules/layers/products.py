@@ -252,12 +252,15 @@ def _attention(
         return NotImplemented  # type: ignore[no-any-return]
     if is_grouped:
         key, value = (_shared_heads(step, x, query.shape[-3]) for x in (key, value))
+    # Outside its fused kernel, eager shrinks each product's factors first, and so overflows later.
+    is_fused = query.rank == key.rank == value.rank == 4 and value.shape[-1] is query.shape[-1]
+    shrinks = scale is None or (isinstance(scale, int | float) and abs(scale) < 1)
     if scale is None:
         scale = apply(Op.RSQRT, index_value(maximum(query.shape[-1], 1), step.working))
+    if shrinks and not (is_fused or step.dtype.is_narrow_float):
+        query, scale = elementwise(step, times, query, scale), 1
     products = elementwise(step, times, matmul(step, query, transpose(step, key, -2, -1)), scale)
     spread = mask and broadcast(step.path, mask, products.shape)
-
-    is_fused = query.rank == key.rank == value.rank == 4 and value.shape[-1] is query.shape[-1]
 
     def score(index: Position) -> Expr:
         """Eager adds its masks, so a NaN gets through. Only its fused kernel skips later keys."""
@@ -279,9 +282,13 @@ def _attention(
     peak = mapped(reduce_dims(Op.MAX, scores, last), lambda x: select(x.eq(-math.inf), 0, x))
     powers = elementwise(step, lambda x, peak: apply(Op.EXP, x - peak), scores, peak)
     sums = mapped(reduce_dims(Op.ADD, powers, last), lambda x: select(x.eq(0), 1, x))
+    # No sum of float16 values overflows, and its smallest weights would not survive the division.
+    divides_last = is_fused or step.dtype is DType.float16
+    weights = powers if divides_last else elementwise(step, Expr.__truediv__, powers, sums)
     if step.dtype.is_narrow_float:  # as eager's fused kernels do, for the sake of matrix units
-        powers = mapped(powers, lambda x: round_to(x, step.dtype))
-    return elementwise(step, Expr.__truediv__, matmul(step, powers, value), sums)
+        weights = mapped(weights, lambda x: round_to(x, step.dtype))
+    totals = matmul(step, weights, value)
+    return elementwise(step, Expr.__truediv__, totals, sums) if divides_last else totals
 
 
 def _shared_heads(step: Step, x: View, heads: Index) -> View:

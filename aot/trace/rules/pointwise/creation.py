@@ -4,7 +4,17 @@ import math
 from collections.abc import Sequence
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import Expr, Fault, at_least, checked, index_value, same_index, select, within
+from aot.ir.expr import (
+    FALSE,
+    Expr,
+    Fault,
+    at_least,
+    checked,
+    index_value,
+    same_index,
+    select,
+    within,
+)
 from aot.ir.index import Index, IndexLike, as_index, ceil_divide
 from aot.trace.dtypes import Scalar, convert
 from aot.trace.refusal import refuse
@@ -117,10 +127,9 @@ def one_hot(step: Step, labels: View, classes: IndexLike) -> View:
     step.path.require(at_least(classes, 1))
 
     def at(index: Position) -> Expr:
-        label = labels.load(index[:-1])
-        ok = (label >= 0) & (label < index_value(classes))
-        return convert(
-            checked(label, ok, Fault.INDEX_OUT_OF_RANGE).eq(index_value(index[-1])), step.dtype
-        )
+        label, extent = labels.load(index[:-1]), index_value(classes)
+        ok = (label >= 0) & (label < extent)
+        label = checked(label, ok, Fault.INDEX_OUT_OF_RANGE, (label, extent, FALSE))
+        return convert(label.eq(index_value(index[-1])), step.dtype)
 
     return generate((*labels.shape, classes), at)
