@@ -3,6 +3,8 @@
 python tools/fit_polynomials.py > aot/cpu/math/coefficients.py && ruff format aot/cpu
 """
 
+import math
+import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -39,6 +41,14 @@ FORMS = {
         -HALF_LN2,
         HALF_LN2,
         {"coarse": (2, 0), "float32": (4, 0), "float64": (10, 0)},
+    ),
+    "EXP_EIGHTH": Form(
+        "exp(r) = 1 + r P(r), over an eighth of an octave",
+        lambda r: mp.expm1(r) / r,
+        lambda r: r / mp.exp(r),
+        -HALF_LN2 / 8,
+        HALF_LN2 / 8,
+        {"float32": (2, 0)},
     ),
     "EXPM1": Form(
         "expm1(r) = r + r^2 P(r)",
@@ -96,6 +106,14 @@ FORMS = {
         10.25,
         {"float64": (6, 5)},
     ),
+    "LOG2_ERFC_COARSE": Form(
+        "erfc(x) = 2^(x P(x)), for 16-bit results",
+        lambda x: mp.log(mp.erfc(x), 2) / x,
+        lambda x: x * mp.log(2),
+        0,
+        4,
+        {"float32": (5, 0)},
+    ),
     "LOG2_ERFC": Form(
         "erfc(x) = 2^(x P(x) / Q(x))",
         lambda x: mp.log(mp.erfc(x), 2) / x,
@@ -132,6 +150,29 @@ def fit(form: Form, top: int, bottom: int) -> tuple[list[Any], list[Any], Any]:
     return p, q, max(errors)
 
 
+def erf_step() -> float:
+    """Eight pieces of this width reach 4, and erf is almost a float32 at the middle of each."""
+
+    def single(x: float) -> float:
+        return float(struct.unpack("f", struct.pack("f", x))[0])
+
+    def worst(step: float) -> float:
+        return max(abs(single(y) - y) / math.ulp(y) for y in (math.erf(k * step) for k in range(8)))
+
+    return min((single(0.534) + k * 2.0**-24 for k in range(40_000)), key=worst)
+
+
+def erf_piece(middle: Any, radius: Any) -> Form:
+    return Form(
+        "",
+        lambda t: (mp.erf(middle + t) - mp.erf(middle)) / t,
+        lambda t: t / mp.erf(middle + t),
+        -radius if middle else 0,
+        radius,
+        {},
+    )
+
+
 def main() -> None:
     print('"""Written by tools/fit_polynomials.py. The lowest power comes first."""\n')
     for name, form in FORMS.items():
@@ -143,6 +184,13 @@ def main() -> None:
             if bottom:
                 print(f'    "{precision} divisor": {tuple(map(float, q))},')
         print("}")
+    step = mp.mpf(erf_step())
+    print(f"# erf(k ERF_STEP + t) = P(t), for each k\nERF_STEP = {float(step)}\nERF_PIECES = (")
+    for k in range(8):
+        p, _, error = fit(erf_piece(k * step, step / 2), 5, 0)
+        print(f"    # relative error {float(error):.1e}")
+        print(f"    {tuple(map(float, (mp.erf(k * step), *p)))},")
+    print(")")
 
 
 if __name__ == "__main__":

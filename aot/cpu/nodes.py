@@ -6,12 +6,13 @@ One lane of a tile, named VECTOR, lies in a register. Its other lanes count regi
 import functools
 
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Expr, apply, at_least, cast, const, index_value, load
-from aot.ir.index import ZERO, Axis, Index, as_index, ceil_divide
+from aot.ir.expr import TRUE, Const, Expr, apply, at_least, cast, const, index_value, load, select
+from aot.ir.index import ZERO, Axis, Index, Indirect, as_index, ceil_divide
 from aot.ir.ops import Op
+from aot.ir.reduce import Reduce, Scan, elementary
 from aot.ir.tensor import Buffer
-from aot.loops.statements import Block, Body, For, If, Primitive, Store, Write
-from aot.loops.tiles import Intrinsic, Lane, Mma
+from aot.loops.statements import Assign, Block, Body, For, If, Primitive, Store, Write
+from aot.loops.tiles import Cursor, Intrinsic, Lane, Mma
 
 VECTOR = "lane"
 # A constant stride up to this is loaded whole and shuffled.
@@ -31,7 +32,7 @@ class Vectors(Block):
 
 
 class FirstLanes(Intrinsic):
-    """The mask of a loop's tail. The count is from 1 to the number of lanes."""
+    """The mask of a loop's tail. Outside scratch, the count is from 1 to the number of lanes."""
 
     lane: Lane
     count: Index
@@ -54,6 +55,30 @@ class Native(Intrinsic):
         x, exponent = (cast(operand, DType.float64) for operand in self.operands)
         half = apply(Op.FLOOR, exponent * 0.5)
         return cast(x * apply(Op.EXP2, half) * apply(Op.EXP2, exponent - half), self.dtype)
+
+
+class Lookup(Intrinsic):
+    """One of eight constants of 32 bits, by the lowest three bits of a uint32."""
+
+    place: Expr
+    table: tuple[Const, ...]
+
+    @property
+    def meaning(self) -> Expr:
+        value: Expr = self.table[0]
+        for at, entry in enumerate(self.table[1:], 1):
+            value = select((self.place & 7).eq(at), entry, value)
+        return value
+
+
+class Search(Reduce):
+    """The first position at which the term of a minimum or maximum is its result."""
+
+    extremum: Reduce
+
+
+class InOrder(Reduce):
+    """Its combiner does not commute, so one lane must take all its terms, first to last."""
 
 
 class Prefetch(Primitive):
@@ -93,6 +118,8 @@ class Transpose(Primitive):
     columns: Index
     pitch: Index
     fills_tile: bool
+    # A hint: how far the next tile's corner is from this one's.
+    onward: Index = ZERO
 
     @functools.cached_property
     def meaning(self) -> Body:
@@ -107,6 +134,25 @@ class Transpose(Primitive):
         (source, offset), target = reversed(places) if self.fills_tile else places
         write = Write(*target, load(source, (offset,), inside), inside, (lane,))
         return (For((For((Store((write,)),), block),), i),)
+
+
+class Compress(Primitive):
+    """Stores the lanes where the mask holds side by side, and moves the cursor past them."""
+
+    buffer: Buffer
+    at: Cursor
+    value: Expr
+    mask: Expr
+    lane: Lane
+
+    @functools.cached_property
+    def meaning(self) -> Body:
+        fold = (self.lane,), (cast(self.mask, DType.int64),), elementary(Op.ADD, DType.int64)
+        so_far, count = (
+            Indirect(kind(*fold).components[0], self.lane.extent + 1) for kind in (Scan, Reduce)
+        )
+        write = Write(self.buffer, self.at + so_far - 1, self.value, self.mask, (self.lane,))
+        return Store((write,)), Assign((self.at,), (self.at + count,))
 
 
 class SortRanks(Primitive):
@@ -149,6 +195,16 @@ class SplitKeys(Primitive):
         return whole, Store((Write(self.splits, self.at, middle, TRUE, ()),))
 
 
+class AddProduct(Intrinsic):
+    """A multiply-add into a sum that stays in its register."""
+
+    operands: tuple[Expr, ...]
+
+    @property
+    def meaning(self) -> Expr:
+        return apply(Op.FMA, *self.operands)
+
+
 class PairProducts(Intrinsic):
     """Each word is two int16. The sum of the products of the low ones and of the high ones."""
 
@@ -171,10 +227,10 @@ class PairProducts(Intrinsic):
 AMX_SIDE, AMX_WORDS = 32, 16
 
 
-class MultiplyTiles(Primitive):
+class TileProduct(Primitive):
     """Adds a product to a square of sums, or stores it if `is_first`. Offsets count elements.
 
-    `left` is row-major. In `right`, each column's elements of one word lie together.
+    In `right`, each column's elements of one word lie together.
     """
 
     sums: Buffer
@@ -182,27 +238,23 @@ class MultiplyTiles(Primitive):
     sums_pitch: Index
     left: Buffer
     left_start: Index
-    left_pitch: Index
     right: Buffer
     right_start: Index
     steps: Index
     is_first: Expr
-    # A hint: so many rows, as long as those of `left`, are read next.
-    upcoming: Buffer
-    upcoming_start: Index
-    upcoming_pitch: Index
-    upcoming_rows: Index
+
+    def offsets(self, step: Axis, row: Lane, depth: Lane, word: Index) -> tuple[Index, Index]:
+        """Of an element of `left`, and of a row of words of `right`."""
+        raise NotImplementedError
 
     @functools.cached_property
     def meaning(self) -> Body:
         group, dtype = 4 // self.left.dtype.itemsize, self.sums.dtype
         row, column = (Lane(name, as_index(AMX_SIDE)) for name in ("tile_row", "tile_column"))
         depth, step = Lane("tile_depth", as_index(AMX_WORDS * group)), Axis("tile_step", self.steps)
-        k = step * depth.extent + depth
-        left = load(self.left, (self.left_start + row * self.left_pitch + k,))
-        right = load(
-            self.right, (self.right_start + (k // group * AMX_SIDE + column) * group + k % group,)
-        )
+        in_left, in_right = self.offsets(step, row, depth, depth // group)
+        left = load(self.left, (self.left_start + in_left,))
+        right = load(self.right, (self.right_start + in_right + column * group + depth % group,))
         offset = self.sums_start + row * self.sums_pitch + column
 
         def store(value: Expr) -> Body:
@@ -210,3 +262,29 @@ class MultiplyTiles(Primitive):
 
         total = Mma(dtype, left, right, load(self.sums, (offset,)), depth)
         return If(store(const(0, dtype)), self.is_first), For(store(total), step)
+
+
+class MultiplyTiles(TileProduct):
+    """`left` is row-major, and `right` is one tile after another."""
+
+    left_pitch: Index
+    # A hint: so many rows, as long as those of `left`, are read next.
+    upcoming: Buffer
+    upcoming_start: Index
+    upcoming_pitch: Index
+    upcoming_rows: Index
+
+    def offsets(self, step: Axis, row: Lane, depth: Lane, word: Index) -> tuple[Index, Index]:
+        first, group = step * depth.count, depth.count // AMX_WORDS
+        return row * self.left_pitch + first + depth, (first + word * group) * AMX_SIDE
+
+
+class MultiplyWindows(TileProduct):
+    """`left` is one tile after another. A table has where each step's part of `right` starts."""
+
+    right_pitch: Index
+    places: Buffer
+
+    def offsets(self, step: Axis, row: Lane, depth: Lane, word: Index) -> tuple[Index, Index]:
+        place = Indirect(load(self.places, (as_index(step),)), as_index(1 << 40))
+        return (step * AMX_SIDE + row) * depth.count + depth, place + word * self.right_pitch

@@ -10,14 +10,16 @@ from aot.cpu.schedule.sorting import sort_variants
 from aot.cpu.schedule.variants import Variant, nest_of, reachable, variants_of
 from aot.cpu.segments import segments_variant, term_kernels
 from aot.cpu.sliding import Sliding, sliding_windows
+from aot.cpu.sweeps import Sweeps, sweeps_of
 from aot.cpu.target import Target
 from aot.cpu.transposed import transposable_arrays, transposed_variants
 from aot.ir.control.steps import Control
-from aot.ir.derived import rebound
-from aot.ir.expr import FALSE, TRUE, Expr
-from aot.ir.index import Size
+from aot.ir.derived import is_constant, rebound
+from aot.ir.expr import FALSE, TRUE, Expr, Tensor
+from aot.ir.index import Indirect, Size
 from aot.ir.kernel import Chain, ExternalCall, Kernel, Plan, Step, with_buffers
 from aot.ir.layout import rotated
+from aot.ir.node import find
 from aot.ir.reduce import SegmentSums
 from aot.ir.sort import KeySort
 from aot.ir.tensor import Buffer, Role
@@ -56,9 +58,13 @@ def scheduled_steps(
     scheduler, chains = _Scheduler(plan, target), {x.start: x for x in plan.chains}
     chained: dict[int, _Chained] = {}
     slid = {at: x for x in sliding_windows(plan) for at in x.positions}
+    swept = {at: x for x in sweeps_of(plan) for at in x.positions}
     sources = term_kernels(plan)
     for at, given in enumerate(plan.steps):
         if at in sources.values():
+            continue
+        if at in swept:
+            yield from [scheduler.sweeps(swept[at])] if at == swept[at].start else ()
             continue
         if at in slid:
             yield from scheduler.sliding(at, slid[at])
@@ -86,12 +92,14 @@ class _Scheduler:
         self._target = target
         self._transposable = transposable_arrays(plan) if target.is_tuned else frozenset()
         self._tables = _tables(plan)
+        self._embeddings = _embeddings(plan)
         self._variants = functools.cache(self._find_variants)
         self._chain_variant = functools.cache(lambda chain: chain_variant(chain, plan, target))
 
     def kernel(self, position: int, kernel: Kernel, chained: _Chained) -> ScheduledKernel:
         stand_ins, is_table = with_stand_ins([kernel]), self._tables.issuperset(kernel.writes)
-        variants = self._variants(stand_ins.kernels[0], chained, is_table)
+        may_pack = chained.condition is FALSE and self._embeddings.isdisjoint(kernel.reads)
+        variants = self._variants(stand_ins.kernels[0], chained, is_table, may_pack)
         views: dict[Buffer, Buffer] = {
             rotated(x): x for x in self._transposable.intersection(kernel.reads)
         }
@@ -126,9 +134,16 @@ class _Scheduler:
             variant = window.variant(stand_ins, self._plan, self._target.without_amx)
             yield ScheduledKernel(position, [variant], {new: x for x, new in stand_ins.items()})
 
-    def _find_variants(self, kernel: Kernel, chained: _Chained, is_table: bool) -> list[Variant]:
+    def sweeps(self, sweeps: Sweeps) -> ScheduledKernel:
+        stand_ins = stand_in_buffers(sweeps.kernels)
+        variants = reachable(sweeps.variants(stand_ins, self._plan, self._target.without_amx))
+        return ScheduledKernel(sweeps.start, [*variants], {new: x for x, new in stand_ins.items()})
+
+    def _find_variants(
+        self, kernel: Kernel, chained: _Chained, is_table: bool, may_pack: bool
+    ) -> list[Variant]:
         plan, target, has_few_rows = self._plan, self._target, chained.leaves_few_rows
-        own = product_variants(kernel, plan, target, has_few_rows)
+        own = product_variants(kernel, plan, target, has_few_rows, may_pack)
         if has_few_rows and not own:
             nest = nest_of(
                 addressed(kernel, plan, dense=False), target.without_amx, target.is_tuned
@@ -150,6 +165,12 @@ def _tables(plan: Plan) -> set[Buffer]:
         else:
             tables.difference_update(step.writes)
     return tables
+
+
+def _embeddings(plan: Plan) -> set[Tensor]:
+    """The constants whose rows are looked up. A language model's last layer may share one."""
+    loads = (x for step in plan.steps if isinstance(step, Kernel) for x in step.loads)
+    return {x.tensor for x in loads if is_constant(x.tensor) and find(Indirect, *x.index)}
 
 
 def _scheduled(

@@ -50,7 +50,7 @@ class Target:
     prefetched_bytes: int = 2048
     # A product's block: its words along the depth, its rows, and the bytes of its packed columns.
     depth_block: int = 384
-    row_block: int = 384
+    row_block: int = 576
     panel_bytes: int = 192 << 10
     # How many of the next rows each of its register tiles prefetches.
     prefetched_rows: int = 1
@@ -76,6 +76,11 @@ class Target:
     @property
     def has_avx512(self) -> bool:
         return "avx512f" in self.features
+
+    @property
+    def uses_tables(self) -> bool:
+        """Whether a lookup in a register runs beside the multiply-adds, and so can replace some."""
+        return "avx2" in self.features and not self.has_avx512
 
     @property
     def has_amx(self) -> bool:

@@ -98,6 +98,52 @@ def warping(a, b):
     return aot.recur(row, (first,), (a,))[0][0][:, -1]
 
 
+def edit_distance(a, b):
+    def cell(left, items):
+        best = torch.minimum(left[0] + 1, items[0])
+        return (best,), (best,)
+
+    def row(i, above):
+        first, others = above[0] + 1, torch.minimum(above[1:] + 1, above[:-1] + (a[i] != b))
+        return (torch.cat([first[None], *aot.recur(cell, (first,), (others,))[1]]),)
+
+    return aot.loop(a.shape[0], row, (torch.arange(b.shape[0] + 1),))[0]
+
+
+def there_and_back(x):
+    """The second sweep starts where the first ends."""
+
+    def step(state, items):
+        new = state[0] / 2 + items[-1]
+        return (new,), (new, new > 0)
+
+    end, (values, signs) = aot.recur(step, (x.new_zeros(x.shape[:-1]),), (x,))
+    return aot.recur(step, end, (values.where(signs, x),), reverse=True)[1][0]
+
+
+def wave(u, n):
+    return aot.loop(n, lambda _, old, u: (u, (u.roll(1) + u.roll(-1)) / 2 - old), (u / 2, u))
+
+
+def elimination(a):
+    def step(k, a):
+        a = a - a[:, k, None] * a[k].tanh() / 4
+        a[:, k] = a[k, k]
+        return (a,)
+
+    return aot.loop(a.shape[0], step, (a,))[0]
+
+
+def clipped(x, n):
+    """Each step picks the values that are near the last one's mean."""
+
+    def step(i, centre, count):
+        near = x[(x - centre).abs() < 2 / (i + 1)]
+        return near.mean(), count + near.shape[0]
+
+    return aot.loop(n, step, (x.new_zeros(()), x.new_zeros(())))
+
+
 def substitution(lower, b):
     """It writes one element of its state at each step."""
 
@@ -185,6 +231,13 @@ OPS = {
         samples={"table": [0, 4], "text": [0, 3]},
     ),
     "warping": op(warping, {"a": "float32[B, M]", "b": "float32[B, N]"}),
+    "edit_distance": op(
+        edit_distance, {"a": "int32[M]", "b": "int32[N]"}, samples={"a": [0, 3], "b": [0, 3]}
+    ),
+    "there_and_back": op(there_and_back, {"x": "float32[B, T]"}),
+    "wave": op(wave, {"u": "float32[N]", "n": "int"}, **_STEPS),
+    "elimination": op(elimination, {"a": "float64[N, N]"}),
+    "clipped": op(clipped, {"x": "float32[N]", "n": "int"}, samples={"n": [0, 4]}),
     "substitution": op(substitution, {"lower": "float64[N, N]", "b": "float64[N]"}),
     "triangle": op(triangle, {"x": "int64[N]"}),
     "windows": op(windows, {"x": "float32[N]", "n": "int"}, **_STEPS),

@@ -62,6 +62,12 @@ def test_past_a_strip_and_with_nothing_to_do(built, name):
     assert_right(built, name, (530, 140), (140, 530), (0, 3), (3, 0))
 
 
+def test_a_stencils_last_whole_trip_may_end_anywhere(built):
+    for length in range(60, 135):
+        u = torch.randn(length)
+        torch.testing.assert_close(built.module.heat(u, 2), OPS["heat"]["function"](u, 2))
+
+
 @pytest.mark.parametrize("tier", [tier for tier in RUNNABLE if tier != _BEST])
 def test_the_other_tiers(tier):
     other = build({name: OPS[name] for name in _ON_EVERY_TIER}, cpu=[tier])

@@ -12,6 +12,7 @@ from aot.cuda.tune.replay import Call
 from aot.fuse.plan import make_plan
 from aot.ir.control.recurrence import recurrence_of
 from aot.ir.control.steps import Alternating, Control
+from aot.ir.expr import TRUE
 from aot.ir.kernel import Kernel
 from aot.reference.control import in_order
 from aot.reference.expected import Expected
@@ -24,7 +25,8 @@ from tests.trace.tracing import trace
 
 _IN_ONE_KERNEL = "mandelbrot gcd points_to_rest fibonacci along_rows backwards down_columns"
 _IN_ONE_KERNEL += " one_row smoothed_in_place automaton windows walk narrow"
-_SMALL = [name for name in OPS if name not in ("lstm", "gru", "medians", "warping", "triangle")]
+_LARGE = "lstm gru medians warping triangle edit_distance elimination"
+_SMALL = [name for name in OPS if name not in _LARGE.split()]
 
 
 @functools.cache
@@ -61,10 +63,34 @@ def test_a_stencil_swaps_two_buffers_and_copies_nothing_between_steps():
     assert [type(x) for x in plan.temporaries] == [Alternating] * 2
 
 
+def body_of(name):
+    steps = plan_of(name).steps
+    first, last = (at for at, x in enumerate(steps) if isinstance(x, Control))
+    return steps[first + 1 : last]
+
+
+def test_a_state_that_only_takes_anothers_last_value_is_not_copied():
+    assert [len(step.stores) for step in body_of("wave")] == [1]
+
+
+def test_a_row_with_a_border_is_stored_by_its_recurrence():
+    assert not any(step.outer for step in body_of("edit_distance"))
+
+
+def test_the_steps_number_is_the_same_in_every_lane():
+    loads = [x for step in body_of("elimination") for x in step.loads]
+    assert all(x.mask is TRUE for x in loads)
+
+
+def test_two_sweeps_share_a_task_and_its_memory(monkeypatch):
+    monkeypatch.setattr("aot.cpu.schedule.recurrence._STEPS_IN_A_TILE", 4)
+    kernel = scheduled(traced("there_and_back"), TIERS["avx2"], reached := set())
+    assert_right("there_and_back", lambda *_: kernel, (35, 9))
+    assert reached == {"any strides, in sweeps"}
+
+
 def test_a_step_that_writes_one_element_copies_no_state():
-    steps = plan_of("substitution").steps
-    body = steps[next(at for at, x in enumerate(steps) if isinstance(x, Control)) :]
-    assert not any(step.outer for step in body if isinstance(step, Kernel))
+    assert not any(step.outer for step in body_of("substitution"))
 
 
 @pytest.mark.parametrize("name", _SMALL)

@@ -72,7 +72,9 @@ def looping(step):
         (looping(lambda i, s, x: (s[1:],)), "must keep the state's shapes and dtypes"),
         (looping(lambda i, s, x: (s.double(),)), "turns float32[N] into float64[N]"),
         (looping(lambda i, s, x: s), "must be a tuple of tensors"),
-        (looping(lambda i, s, x: (s + x[x > 0].sum(),)), "depends on the data"),
+        (looping(lambda i, s, x: (s + x[x > 0].max(),)), "depends on the data"),
+        (looping(lambda i, s, x: (s + x.long().bincount().sum(),)), "depends on the data"),
+        (looping(lambda i, s, x: (s + x[x[x.long()] > i].sum(),)), "depends on the data"),
         (lambda x, n: (y := x + 1, aot.loop(n, lambda _, s: (s + y.mul_(2),), (x,)))[1], "outside"),
         (lambda x, n: aot.loop(x.sum().long(), lambda _, s: (s,), (x,)), "count is a tensor"),
         (

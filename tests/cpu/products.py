@@ -39,7 +39,12 @@ def accumulate(total, a, b):
     return total.neg()
 
 
+def masked(q, k, v, bias):
+    return (q @ k.mT + bias).softmax(-1) @ v
+
+
 FILTERS = torch.randint(-1, 2, (64, 45, 3, 3), generator=torch.Generator().manual_seed(0)).float()
+GATE, UP = FILTERS.flatten()[: 2 * 104 * 34].view(2, 104, 34).clone()
 
 MATRICES = {"a": "T[M, K]", "b": "T[K, N]"}
 LINEAR = {"x": "T[M, K]", "w": "T[N, K]"}
@@ -62,6 +67,7 @@ PRODUCTS = {
     "wrapping": (lambda x, w: x @ w.T, CODES),
     "nibbles": (unpacked, {"x": "T[M, 32*K]", "packed": "uint8[N, K, 16]", "scales": "T[N, K]"}),
     "fixed_vector": (lambda x, w: F.linear(x, w), {"x": "T[1, 75]", "w": "T[37, 75]"}),
+    "layers": (lambda x: F.linear(x + 1, GATE).relu() * F.linear(x + 1, UP), {"x": "T[M, 34]"}),
     "convolution": (lambda x, w: F.conv2d(x, w, padding=1), IMAGES),
     "strided": (lambda x, w: F.conv2d(x, w, stride=2, padding=2, dilation=2), IMAGES),
     "small_images": (lambda x: F.conv2d(x, FILTERS, padding=1).relu(), {"x": "T[B, 45, 1, 7]"}),
@@ -86,9 +92,10 @@ PRODUCTS = {
     "windowed": (windowed, HEADS),
     "faintly_masked": (faintly_masked, HEADS),
     "padded": (padded, {**HEADS, "length": "int64[B]"}),
+    "masked": (masked, {**HEADS, "bias": "T[M, N]"}),
     "grouped": (grouped, {"q": "T[B, 4, M, K]", "k": "T[B, 1, N, K]", "v": "T[B, 1, N, K]"}),
 }
-ROUNDED = {"loss", "causal", "windowed", "faintly_masked", "padded", "grouped"}
+ROUNDED = {"loss", "causal", "windowed", "faintly_masked", "padded", "masked", "grouped"}
 BYTES = (lambda x, w: torch._int_mm(x, w.T), CODES)
 
 

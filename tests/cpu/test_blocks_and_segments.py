@@ -56,7 +56,9 @@ def _plain_sums(offsets, columns, values, x):
 
 
 @pytest.mark.parametrize("function", [_sparse_product, _row_means, _plain_sums])
-def test_segments(function):
+def test_segments(function, monkeypatch):
+    monkeypatch.setattr("aot.cpu.segments._BATCH", 16)
+    monkeypatch.setattr("aot.cpu.segments._SEGMENTS_IN_A_TASK", 64)
     args = {"offsets": "int32[M+1]", "columns": "int64[K]", "values": "float32[K]"}
     traced = trace(function, args | {"x": "float32[7]"}, samples={"offsets": [0, 1]})
     given = {"columns": torch.randint(7, [45]), "values": torch.randn(45), "x": torch.randn(7)}

@@ -61,6 +61,7 @@ def package(request):
         "to_float8": op(to_float8, {"x": "bfloat16[M, N]"}),
         "odds": op(lambda x: 1 / (1 - x / x.sum(1, keepdim=True)), matrix),
         "transposed_argmax": op(lambda x: x.t().argmax(), matrix),
+        "peaks": op(lambda x, y: (*x.max(1), *y.min(0)), {**matrix, "y": "float32[N, M]"}),
         "add_to_only_row": op(
             add_to_only_row, {"row": "float32[D]!", "at": "int64[N]", "x": "float32[N, D]"}
         ),
@@ -141,6 +142,19 @@ def test_a_cast_to_float8_gives_eagers_codes(package):
 def test_a_divisor_that_cancels_is_zero(package):
     x = torch.diag(torch.arange(1.0, 100))
     assert torch.equal(package.odds(x), 1 / (1 - torch.eye(99)))
+
+
+@pytest.mark.parametrize("length", [1025, 3075, 40_000])
+def test_the_first_peak_wins_in_whichever_block_and_lane(package, length):
+    generator, pairs = torch.Generator().manual_seed(0), [(9, 9), (torch.nan, 9), (torch.nan,) * 2]
+    x = torch.randint(-50, 0, (30, length), generator=generator).float()
+    x[:2] = -torch.inf
+    for row, pair in zip(x[1:], [*pairs, (0.0, -0.0)] * 7, strict=False):
+        row[torch.randint(length, (2,), generator=generator)] = torch.tensor(pair).float()
+    x[-1, -1] = 1
+    y = -x.T.contiguous()
+    expected = (*x.max(1), *y.min(0))
+    torch.testing.assert_close(package.peaks(x, y), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_tie_goes_to_the_lowest_position_not_the_lowest_address(package):

@@ -16,7 +16,7 @@ EDGES = [1, 2, 3, 8, 9, 17, 33, 65]
 SIZES = [
     *((m, n, 19) for m, n in zip(EDGES, reversed(EDGES), strict=True)),
     *((m, 21, k) for m, k in itertools.product([1, 4, 13], [1, 7, 70])),
-    (390, 19, 3),
+    (580, 19, 3),
     (20, 270, 3),
     (10, 9, 390),
 ]
@@ -63,6 +63,14 @@ def test_products_give_eagers_values(packages, tier, name, dtype):
         assert_like_eager(name, kernel, function, arrays(declared(args, dtype), sizes, at % 2))
 
 
+def test_matrix_tiles_take_large_images_with_any_number_of_channels(packages):
+    function, args = PRODUCTS["convolution"]
+    kernel = packages("portable_amx").convolution_bfloat16
+    for width, outputs, channels in [(171, 33, 24), (200, 3, 129)]:
+        sizes = {"B": 1, "M": width, "N": outputs, "K": channels}
+        assert_like_eager("", kernel, function, arrays(declared(args, "bfloat16"), sizes, True))
+
+
 @pytest.mark.parametrize("tier", CASES)
 def test_products_of_bytes_never_saturate(packages, tier):
     for m, n, k in [*SIZES, *EMPTY, *LONG]:
@@ -100,13 +108,13 @@ def test_keys_past_a_length_are_skipped_only_where_they_change_nothing(packages,
 
     def by_hand(q, k, v, length):
         hidden = torch.arange(k.shape[1]) >= length[:, None, None]
-        scores = q @ k.mT / 3 + torch.zeros(()).masked_fill(hidden, -torch.inf)
+        scores = q / 3 @ k.mT + torch.zeros(()).masked_fill(hidden, -torch.inf)
         return scores.softmax(-1).where(scores.amax(-1, True) != -torch.inf, 0) @ v
 
     sizes = {"B": 7, "M": 100, "N": 150, "K": 9}
     inputs = arrays(declared(PRODUCTS["padded"][1], "float32"), sizes)
     inputs["length"] = torch.tensor([70, 0, -(2**63), 1, 149, 150, 2**63 - 1])
-    inputs["q"][0] *= 2
+    inputs["q"][0] *= 8
     inputs[spoilt][0, 90, 3] = value
     assert_like_eager("padded", packages(BEST).padded_float32, by_hand, inputs)
 
@@ -116,6 +124,20 @@ def test_a_large_product_is_reduced_by_blocks_of_rows(packages, name):
     function, args = PRODUCTS[name]
     inputs = arrays(declared(args, "float32"), {"M": 700, "N": 801, "K": 11})
     assert_like_eager(name, getattr(packages(BEST), f"{name}_float32"), function, inputs)
+
+
+def test_codes_times_a_scale_round_as_in_eager():
+    function, args = PRODUCTS["nibbles"][0], declared(PRODUCTS["nibbles"][1], "bfloat16")
+    args = {name: text.replace("M", "2").replace("K", "1") for name, text in args.items()}
+    scales = torch.arange(1 << 16).short().view(torch.bfloat16)[:, None]
+    scales = scales[(scales.abs() < 1e30)[:, 0]]
+    packed = torch.randint(256, (len(scales), 1, 16), dtype=torch.uint8)
+    # The two terms nearly cancel, so that each one's rounding shows.
+    x = torch.tensor([[1, -1] + [0] * 30, [0] * 30 + [-1, 1]], dtype=torch.bfloat16)
+    codes = torch.stack((packed & 15, packed >> 4), -1).flatten(1).bfloat16()
+    wanted = x.float() @ ((codes - 8) * scales).float().T
+    kernel = build({"nibbles": op(function, args)}, cpu=(BEST,)).module.nibbles
+    assert torch.equal(kernel(x, packed, scales), wanted.bfloat16())
 
 
 def test_layers_that_read_their_own_slices_of_a_cache_share_their_code():

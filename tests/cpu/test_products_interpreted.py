@@ -58,9 +58,25 @@ def test_matrix_tiles_are_sound_and_right(name):
     assert run_case(name, function, declared(args, "bfloat16"), AMX, sizes)
 
 
+def test_matrix_tiles_are_loaded_from_a_band_of_many_channels():
+    filters = torch.randint(-1, 2, (9, 25, 3, 3)).bfloat16()
+
+    def function(x):
+        return F.conv2d(x, filters, stride=(1, 2), padding=1)
+
+    assert run_case(
+        "", function, {"x": "bfloat16[1, 25, 2, M]"}, TIERS["portable_amx"], [{"M": 5}]
+    ) == {"in words"}
+
+
 def test_dot_products_fit_vectors_of_two_lanes():
     function, args = PRODUCTS["fixed_vector"]
     assert run_case("", function, declared(args, "float64"), TIERS["baseline"], [{}]) == {"one row"}
+
+
+def test_a_block_on_the_diagonal_is_mirrored():
+    sizes, target = [{"M": 23, "K": 33}], replace(SMALL, row_block=24, panel_bytes=4096)
+    assert run_case("", lambda x: (x - 1).T @ (x - 1), {"x": "float32[K, M]"}, target, sizes)
 
 
 def test_an_authors_sizes_are_not_a_schedules():

@@ -41,6 +41,15 @@ def test_every_way_to_sort():
         _check(every_op, name)
 
 
+def test_one_thread_sorts_a_long_row_whole(built):
+    x, runtime = torch.randn(1, 70_001), built.module.runtime
+    runtime.set_num_threads(1)
+    try:
+        assert torch.equal(built.module.values(x), OPS["values"]["function"](x))
+    finally:
+        runtime.set_num_threads(0)
+
+
 def test_every_short_length(built):
     for length in range(600):
         x = hard_rows(length, torch.int64).T.contiguous()

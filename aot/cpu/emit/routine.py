@@ -6,11 +6,22 @@ from dataclasses import dataclass
 from aot.cpu.emit.memory import Memory
 from aot.cpu.emit.types import element_type, vector_type
 from aot.cpu.emit.values import Function, points
-from aot.cpu.nodes import MultiplyTiles, Poll, Prefetch, SortRanks, SplitKeys, Transpose, Vectors
+from aot.cpu.nodes import (
+    Compress,
+    MultiplyTiles,
+    MultiplyWindows,
+    Poll,
+    Prefetch,
+    SortRanks,
+    SplitKeys,
+    TileProduct,
+    Transpose,
+    Vectors,
+)
 from aot.emit.writer import Writer
 from aot.ir.dtypes import signed
 from aot.ir.expr import Parameter
-from aot.ir.index import Axis, Index, Symbol, ceil_divide
+from aot.ir.index import ZERO, Axis, Index, Symbol, ceil_divide
 from aot.ir.node import Node
 from aot.ir.tensor import Buffer
 from aot.loops import statements as s
@@ -47,13 +58,12 @@ def routine_code(routine: s.Routine) -> Code:
                 value = f"static_cast<{element_type(argument.dtype)}*>({value})"
             out.line(f"const auto {names[argument]} = {value};")
         statements.allocate(scratch)
-        if any(isinstance(x, MultiplyTiles) for x in routine.nodes):
+        if any(isinstance(x, TileProduct) for x in routine.nodes):
             out.line("const TileRegisters tile_registers;")
-        out.line("uint32_t faults = 0;")
         if Poll() in routine.nodes:
             out.line("Poll poll;")
         statements.tasks(routine.grid, routine.body)
-        out.line("return faults;")
+        out.line("return 0;")
     return Code(out.text(), arguments)
 
 
@@ -142,16 +152,24 @@ class _Statements(Memory):
                     self.out.line(f"AOT_VECTORS({lanes}, {element_type(signed(mask_bytes))});")
                     _Statements(self.function, lanes).body(body)
             case Poll():
-                self.out.line("if (poll(faults)) return faults;")
+                self.out.line("if (poll()) return kInterrupted;")
             case Prefetch(buffer, offset, size, is_near):
                 self.emit(offset)
                 near = ", true" * is_near
                 self.out.line(f"prefetch<{size}{near}>({self.address(buffer, offset, {})});")
-            case Transpose(tile, start, array, corner, stride, height, width, pitch, fills_tile):
+            case Transpose(tile, start, array, corner, stride, height, width, pitch, fills, onward):
                 self.emit(start, corner)
                 operands = [self.address(tile, start, {}), self.address(array, corner, {})]
-                operands += map(self.scalar, (stride, height, width, pitch))
-                self.out.line(f"{'fill' if fills_tile else 'drain'}_tile({', '.join(operands)});")
+                operands += map(self.scalar, (stride, height, width, pitch, onward))
+                self.out.line(f"{'fill' if fills else 'drain'}_tile({', '.join(operands)});")
+            case Compress(buffer, at, value, mask):
+                self.emit(value, mask)
+                operands = [
+                    self.address(buffer, at + 0, {}),
+                    self._bits(value, {}),
+                    self.name(mask, {}),
+                ]
+                self.out.line(f"{at.name} += store_compressed({', '.join(operands)});")
             case SortRanks(keys, start, length, first, end):
                 self.emit(start)
                 operands = [self.address(keys, start, {}), *map(self.scalar, (length, first, end))]
@@ -162,21 +180,26 @@ class _Statements(Memory):
                 self.out.line(
                     f"*({self.address(splits, at, {})}) = split_keys({', '.join(operands)});"
                 )
-            case MultiplyTiles():
+            case TileProduct():
                 self._multiply_tiles(statement)
             case _:
                 assert isinstance(statement, s.Allocate), f"{statement!r} has no C++"
 
-    def _multiply_tiles(self, x: MultiplyTiles) -> None:
-        self.emit(x.sums_start, x.left_start, x.right_start, x.upcoming_start)
+    def _multiply_tiles(self, x: TileProduct) -> None:
+        self.emit(x.sums_start, x.left_start, x.right_start)
         operands = [
             *(self.address(x.sums, x.sums_start, {}), self.scalar(x.sums_pitch)),
-            *(self.address(x.left, x.left_start, {}), self.scalar(x.left_pitch)),
-            *(self.address(x.right, x.right_start, {}), self.scalar(x.steps)),
-            self.test(x.is_first),
-            self.address(x.upcoming, x.upcoming_start, {}),
-            *map(self.scalar, (x.upcoming_pitch, x.upcoming_rows)),
+            *(self.address(x.left, x.left_start, {}), self.address(x.right, x.right_start, {})),
+            *(self.scalar(x.steps), self.test(x.is_first)),
         ]
+        if isinstance(x, MultiplyWindows):
+            operands += self.scalar(x.right_pitch), self.address(x.places, ZERO, {})
+            self.out.line(f"multiply_windows({', '.join(operands)});")
+            return
+        assert isinstance(x, MultiplyTiles)
+        self.emit(x.upcoming_start)
+        operands += self.scalar(x.left_pitch), self.address(x.upcoming, x.upcoming_start, {})
+        operands += map(self.scalar, (x.upcoming_pitch, x.upcoming_rows))
         self.out.line(f"multiply_tiles({', '.join(operands)});")
 
     def _assign(self, statement: s.Assign) -> None:
@@ -206,12 +229,23 @@ class _Statements(Memory):
         name, count = loop.axis.name, self.function.fresh()
         self.out.line(f"const int64_t {count} = {self.scalar(loop.axis.extent)};")
         self.scope.forget(loop.changes)
-        if loop.unroll > 1:
-            self.out.line(f"#pragma GCC unroll {loop.unroll}")
-        with self.block(f"for (int64_t {name} = 0; {name} < {count}; ++{name})"):
+        first = self._unrolled_trips(loop, count) if loop.unroll > 1 else "0"
+        if first != "0" and (loop.axis.extent % loop.unroll).constant == 0:
+            return
+        with self.block(f"for (int64_t {name} = {first}; {name} < {count}; ++{name})"):
             self.body(loop.body)
-            if loop.unroll > 1:
-                self.out.line("keep_loads_apart();")
+
+    def _unrolled_trips(self, loop: s.For, count: str) -> str:
+        """Returns the first trip that is left. With a pragma, GCC would spill a tile's sums."""
+        at, trips = self.function.fresh(), loop.unroll
+        self.out.line(f"int64_t {at} = 0;")
+        with self.block(f"for (; {at} + {trips} <= {count}; {at} += {trips})"):
+            for trip in range(trips):
+                with self.block(""):
+                    self.out.line(f"const int64_t {loop.axis.name} = {at} + {trip};")
+                    self.body(loop.body)
+                    self.out.line("keep_loads_apart();")
+        return at
 
     def _while(self, loop: s.While) -> None:
         self.scope.forget(loop.changes)

@@ -21,6 +21,10 @@ def vector_type(dtype: DType) -> str:
 
 
 def literal(constant: Const) -> str:
+    return f"splat<{vector_type(constant.dtype)}>({number(constant)})"
+
+
+def number(constant: Const) -> str:
     dtype, value = constant.dtype, constant.value
     if dtype.is_float and not math.isfinite(value):
         text = '__builtin_nan("")' if math.isnan(value) else "-" * (value < 0) + "__builtin_inf()"
@@ -30,4 +34,4 @@ def literal(constant: Const) -> str:
         text = f"{int(value):#x}"
     else:
         text = "INT64_MIN" if dtype.is_integer and value == DType.int64.lowest else repr(value)
-    return f"splat<{vector_type(dtype)}>({text})"
+    return text

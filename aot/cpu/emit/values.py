@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from aot.cpu.emit.selects import must_hide
-from aot.cpu.emit.types import element_type, literal, vector_type
-from aot.cpu.nodes import VECTOR, FirstLanes, Native, PairProducts
+from aot.cpu.emit.types import element_type, literal, number, vector_type
+from aot.cpu.nodes import VECTOR, AddProduct, FirstLanes, Lookup, Native, PairProducts
+from aot.emit.cxx import string
 from aot.emit.scope import Scope
 from aot.emit.writer import Writer
 from aot.ir import expr
@@ -39,10 +40,10 @@ _OPERATORS = {
     Op.SHR: ">>",
 }
 _LIBM_NAMES = {Op.REM: "fmod", Op.LGAMMA: "unsigned_lgamma"}
-_FAULTS = {
-    expr.Fault.INDEX_OUT_OF_RANGE: "kIndexOutOfRange",
-    expr.Fault.DIVISION_BY_ZERO: "kDivisionByZero",
-    expr.Fault.VALUE_OUT_OF_DOMAIN: "kValueOutOfDomain",
+_REFUSALS = {
+    expr.Fault.INDEX_OUT_OF_RANGE: "refuse_index",
+    expr.Fault.DIVISION_BY_ZERO: "refuse_divisor",
+    expr.Fault.VALUE_OUT_OF_DOMAIN: "refuse_value",
 }
 
 
@@ -98,10 +99,10 @@ class Values:
     def name(self, node: Node, point: Point) -> str:
         if isinstance(node, expr.Const):
             return literal(node)
-        number = 0
+        register = 0
         for lane in self._counting_lanes(node):
-            number = number * lane.count + point[lane]
-        return f"{node.name}_{number}" if isinstance(node, Local) else self.scope[node][number]
+            register = register * lane.count + point[lane]
+        return f"{node.name}_{register}" if isinstance(node, Local) else self.scope[node][register]
 
     def index(self, index: Index, point: Point, lane: str = "") -> str:
         """A scalar: the index at one lane of a register, by default the first."""
@@ -148,12 +149,15 @@ class Values:
 
     def emit(self, *roots: Node) -> None:
         for node in self.scope.missing(roots, self.inputs):
-            self._define(node)
+            if node not in self.scope:  # a check emits its own operand
+                self._define(node)
 
     def inputs(self, node: Node) -> Sequence[Node]:
         match node:
             case Rarely(_, condition, _, usual):
                 return condition, usual
+            case expr.Checked(_, _, ok, _, shown):
+                return ok, *shown
             case Indirect(value):
                 return (value,)
             case Variable() | Local():
@@ -185,9 +189,9 @@ class Values:
                 self._bind(node, "const int64_t", lambda point: self._atom(node, point, ""))
             case Rarely():
                 self._define_rarely(node, every)
-            case expr.Checked(_, operand, ok, fault):
-                for point in points(lanes_of(ok)):
-                    self.out.line(f"if (any(~{self.name(ok, point)})) faults |= {_FAULTS[fault]};")
+            case expr.Checked(_, operand):
+                self._check(node)
+                self.emit(operand)
                 self.scope[node] = [self.name(operand, point) for point in every]
             case Stack(_, lane, operands):
                 self.scope[node] = [self.name(operands[point[lane]], point) for point in every]
@@ -195,6 +199,16 @@ class Values:
                 self.scope[node] = [self.name(operand, {**at, lane: source}) for at in every]
             case Expr(dtype):
                 self._bind(node, vector_type(dtype), lambda point: self._text(node, point))
+
+    def _check(self, node: expr.Checked) -> None:
+        """Nothing lives on after a failure, so the call that reports it takes no registers."""
+        for point in points(lanes_of(node.ok, *node.shown)):
+            ok = self.name(node.ok, point)
+            shown = (f"first_failed({self.name(x, point)}, {ok})" for x in node.shown)
+            refusal = f"{_REFUSALS[node.fault]}({', '.join([string(node.about), *shown])})"
+            self.out.line(f"if (__builtin_expect(any(~{ok}), 0)) return {refusal};")
+            if isinstance(node.ok, expr.Apply):  # so that the masks and selects after it fold away
+                self.out.line(f"{ok} = {literal(expr.const(True, DType.bool))};")
 
     def _bind(self, node: Node, kind: str, text: Callable[[Point], str]) -> None:
         stem, every = self.function.fresh(), points(self._counting_lanes(node))
@@ -231,6 +245,12 @@ class Values:
                 return f"({kind}){self.name(operand, point)}"
             case PairProducts(_, left, right):
                 return f"pair_products({self.name(left, point)}, {self.name(right, point)})"
+            case AddProduct(_, operands):
+                return f"add_product({', '.join(self.name(x, point) for x in operands)})"
+            case Lookup(dtype, place, table):
+                entries = ", ".join(map(number, table))
+                kind = f"Vec<{element_type(dtype)}, 8>"
+                return f"lookup({kind}{{{entries}}}, {self.name(place, point)})"
             case Native(_, function, operands):
                 return f"{function}({', '.join(self.name(x, point) for x in operands)})"
             case Shuffle(_, operand, lane, sources, other):
@@ -273,6 +293,12 @@ class Values:
 
 def _application(node: expr.Apply, operands: Sequence[str]) -> str:
     if node.op is Op.SELECT:
+        condition, first, second = node.operands
+        if node.dtype in (DType.float32, DType.float64) and isinstance(condition, expr.Apply):
+            sides = condition.operands if condition.op is Op.LT else ()
+            if sides in ((first, second), (second, first)):
+                name = "lesser" if sides[0] is first else "greater"
+                return f"{name}({operands[1]}, {operands[2]})"
         arms = zip(node.operands[1:], operands[1:], strict=True)
         texts = (f"opaque({text})" if must_hide(x, node.operands[0]) else text for x, text in arms)
         operands = [operands[0], *texts]

@@ -1,6 +1,7 @@
 // What a generated kernel includes.
 #pragma once
 
+#include "cpu/include/compress.h"
 #include "cpu/include/libm.h"
 #include "cpu/include/matrix.h"
 #include "cpu/include/memory.h"
@@ -28,11 +29,16 @@ namespace {
 struct Poll {
   uint32_t count = 0;
 
-  AOT_INLINE bool operator()(uint32_t& faults) {
-    if (__builtin_expect(++count % 64 == 0, 0) && is_interrupted()) faults |= kInterrupted;
-    return faults;
+  AOT_INLINE bool operator()() {
+    return __builtin_expect(++count % 64 == 0, 0) && is_interrupted();
   }
 };
+
+// The value in the first lane where a check has failed.
+template <class V, class M>
+AOT_INLINE Lane<V> first_failed(V values, M ok) {
+  return values[__builtin_ctzll(lane_bits(~ok))];
+}
 
 // Counts through a grid of tasks in row-major order, dividing only to find the first.
 template <int Rank>

@@ -151,14 +151,29 @@ struct Picked {
   }
 };
 
+// Every Stride-th element of a and b, where b starts at element Start.
+template <int Stride, int Start>
+struct Overlapped {
+  static constexpr int at(int i, int lanes) {
+    return i * Stride < lanes ? i * Stride : lanes + i * Stride - Start;
+  }
+};
+
 // Every Stride-th element. The last block is moved back, to end at the last element.
 template <class V, int Stride, int Block = Stride - 1>
 AOT_INLINE V load_strided(const Lane<V>* from) {
+  constexpr int kSpan = (kLanes<V> - 1) * Stride + 1;
   if constexpr (Stride == -1) {
     const V x = load<V>(from - (kLanes<V> - 1));
     return shuffle<Ramp<kLanes<V> - 1, -1>>(x, x);
   } else if constexpr (Block < 0) {
     return V{};
+  } else if constexpr (sizeof(V) == 8 && kSpan >= 16 / sizeof(Lane<V>) && Stride <= 4) {
+    // Two whole registers cover so narrow a vector's span.
+    using Whole = Vec<Lane<V>, 2 * kLanes<V>>;
+    constexpr int kSecond = kSpan - kLanes<Whole>;
+    return shuffle<Overlapped<Stride, kSecond>>(load<Whole>(from), load<Whole>(from + kSecond),
+                                                Count<kLanes<V>>{});
   } else {
     constexpr int kLast = (kLanes<V> - 1) * (Stride - 1);
     constexpr int kStart = Block * kLanes<V> < kLast ? Block * kLanes<V> : kLast;

@@ -177,6 +177,43 @@ AOT_INLINE V scale(V x, V n) {
 }
 #endif
 
+// `a > b ? a : b` and `a < b ? a : b`. Clang would often rearrange those into a blend.
+#ifdef __AVX2__
+#define AOT_EXTREMUM(name, instruction, is_first)       \
+  template <class V>                                    \
+  AOT_INLINE V name(V a, V b) {                         \
+    if constexpr (sizeof(V) == 32 && kIsSingle<V>) {    \
+      return __builtin_ia32_##instruction##ps256(a, b); \
+    } else if constexpr (sizeof(V) == 32) {             \
+      return __builtin_ia32_##instruction##pd256(a, b); \
+    } else {                                            \
+      return select(is_first, a, b);                    \
+    }                                                   \
+  }
+#else
+#define AOT_EXTREMUM(name, instruction, is_first) \
+  template <class V>                              \
+  AOT_INLINE V name(V a, V b) {                   \
+    return select(is_first, a, b);                \
+  }
+#endif
+AOT_EXTREMUM(greater, max, lt<MaskOf<V>>(b, a))
+AOT_EXTREMUM(lesser, min, lt<MaskOf<V>>(a, b))
+
+#ifdef __AVX2__
+// The entry that the lowest three bits of each lane name.
+template <class Table, class Places>
+AOT_INLINE Vec<Lane<Table>, kLanes<Places>> lookup(Table table, Places places) {
+  if constexpr (kLanes<Places> > 8) {
+    return join(lookup(table, half<0>(places)), lookup(table, half<1>(places)));
+  } else if constexpr (kLanes<Places> < 8) {
+    return half<0>(lookup(table, join(places, places)));
+  } else {
+    return (Table)__builtin_ia32_permvarsf256((Vec<float, 8>)table, (Vec<int, 8>)places);
+  }
+}
+#endif
+
 #ifdef __F16C__
 template <class H>
 AOT_INLINE Vec<float, kLanes<H>> from_float16(H x) {
@@ -184,7 +221,13 @@ AOT_INLINE Vec<float, kLanes<H>> from_float16(H x) {
   if constexpr (sizeof wide > kRegisterBytes) {
     wide = join(from_float16(half<0>(x)), from_float16(half<1>(x)));
   } else if constexpr (kFillsRegisters<H>) {
-    asm("vcvtph2ps %1, %0" : "=v"(wide) : "v"(x));
+#if __clang_major__ >= 16
+    // Unlike an `asm`, this takes its operand from memory where it can, which saves a shuffle.
+    wide = __builtin_convertvector((Vec<_Float16, kLanes<H>>)x, decltype(wide));
+    asm("" : "+v"(wide));  // or Clang would narrow what follows to float16
+#else
+    asm("vcvtph2ps %1, %0" : "=v"(wide) : "vm"(x));
+#endif
   } else {
     wide = half<0>(from_float16(join(x, x)));
   }

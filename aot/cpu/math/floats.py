@@ -1,12 +1,16 @@
 """Small pieces of floating-point arithmetic, in the operations that vector units have."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from aot.cpu.target import Target
 from aot.ir.dtypes import DType, signed, unsigned
 from aot.ir.expr import FALSE, Const, Expr, ExprLike, apply, bitcast, cast, const, select
 from aot.ir.ops import Op
+
+T = TypeVar("T")
 
 
 class Floats:
@@ -37,7 +41,7 @@ class Floats:
     def fma(self, a: ExprLike, b: ExprLike, c: ExprLike) -> Expr:
         return apply(Op.FMA, a, b, c) if self.target.has_fma else self.number(a) * b + c
 
-    def polynomial(self, x: Expr, coefficients: Sequence[float]) -> Expr:
+    def polynomial(self, x: Expr, coefficients: Sequence[ExprLike]) -> Expr:
         value = self.number(coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
             value = self.fma(value, x, coefficient)
@@ -79,12 +83,23 @@ def no_less_than(x: Expr, limit: ExprLike) -> Expr:
     return select(x < limit, limit, x)
 
 
-def extremum(op: Op, left: Expr, right: Expr) -> Expr:
+def extremum(op: Op, left: Expr, *others: Expr) -> Expr:
     """MIN or MAX, in which NaN wins. It may come out with every bit set."""
     if isinstance(left, Const):
-        left, right = right, left
-    value = at_most(left, right) if op is Op.MIN else no_less_than(left, right)
-    if not left.dtype.is_float or (is_nan := right.ne(right)) is FALSE:
+        left, others = others[-1], (left, *others[:-1])
+    better = at_most if op is Op.MIN else no_less_than
+    value = better(left, in_pairs(better, others))
+    if not left.dtype.is_float:
+        return value
+    # One comparison tests two values.
+    if (is_nan := in_pairs(operator.or_, [x.ne(x) for x in others])) is FALSE:
         return value
     whole = signed(left.dtype.itemsize)
     return bitcast(bitcast(value, whole) | -cast(is_nan, whole), left.dtype)
+
+
+def in_pairs(combine: Callable[[T, T], T], parts: Sequence[T]) -> T:
+    """A power of two of them, as a tree."""
+    while len(parts) > 1:
+        parts = [combine(*pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]

@@ -9,9 +9,9 @@ from enum import Enum, auto
 
 from aot.cpu.math import coefficients
 from aot.cpu.math.floats import Floats, at_most, no_less_than
-from aot.cpu.nodes import Native
+from aot.cpu.nodes import Lookup, Native
 from aot.ir.dtypes import DType
-from aot.ir.expr import Apply, Expr, Leeway, apply, cast, select
+from aot.ir.expr import Apply, Expr, Leeway, apply, cast, const, select
 from aot.ir.ops import Op
 from aot.loops.tiles import rarely
 
@@ -42,6 +42,15 @@ class Range(Enum):
     NORMAL = auto()
 
 
+def _clamped(x: Expr, lowest: float, highest: float | None) -> Expr:
+    """A negation goes last, where a multiply-add takes it for free."""
+    if highest is None:
+        return no_less_than(x, lowest)
+    if isinstance(x, Apply) and x.op is Op.NEG:
+        return -_clamped(x.operands[0], -highest, -lowest)
+    return at_most(no_less_than(x, lowest), highest)
+
+
 class Functions(Floats):
     def expand(self, op: Op, *operands: Expr) -> Expr:
         expansion: Callable[..., Expr] | None = getattr(self, str(op), None)
@@ -68,9 +77,10 @@ class Functions(Floats):
         # The power of two is built as 2 ** (n + lift), and the polynomial takes the lift back.
         # At the lower clamp its bits are zero, so that no slow subnormal is ever formed there.
         lift = {Range.WHOLE: self.bias, Range.UP_TO_ONE: 64, Range.NORMAL: -1}[needed]
-        x = no_less_than(x, -(self.bias + lift) * octave)
-        if needed is not Range.UP_TO_ONE:
-            x = at_most(x, (self.bias + 1.25) * octave)
+        highest = None if needed is Range.UP_TO_ONE else (self.bias + 1.25) * octave
+        x = _clamped(x, -(self.bias + lift) * octave, highest)
+        if self._has_tables and not coarse:
+            return self._exponential_by_eighths(x, octave, lift)
         shifted, n, r = self._reduced(x, octave, self.bias + lift, coarse)
         terms = (1, *(coefficients.EXP["coarse"] if coarse else self._table(coefficients.EXP)))
         power = self.bits(shifted) << self.fraction_bits
@@ -81,6 +91,30 @@ class Functions(Floats):
         if self.target.has_avx512:
             return Native(self.dtype, "scale", (self.polynomial(r, terms), n))
         half = self.bits(shifted) << self.fraction_bits - 1 & self.bits(math.inf)
+        return self.polynomial(r, terms) * self.of_bits(half) * self.of_bits(power - half)
+
+    @property
+    def _has_tables(self) -> bool:
+        return self.single and self.target.uses_tables
+
+    def _exponential_by_eighths(self, x: Expr, octave: float, lift: int) -> Expr:
+        """As 2 ** (n / 8) times a shorter polynomial. Only the last product of the two rounds."""
+        shifter = self.shifter + 8 * (self.bias + lift)
+        shifted = self.fma(x, 8 / octave, shifter)
+        n, r = shifted - shifter, x
+        for part in (1,) if octave == 1 else _LN2[self.dtype]:
+            r = self.fma(n, -part / 8, r)
+        fitted = (1, *self._table(coefficients.EXP_EIGHTH))
+        terms = [x * (math.log(2) / octave) ** degree for degree, x in enumerate(fitted)]
+        # The shift leaves the eighths at the top of the fraction, so the table takes them out.
+        place, shift = self.bits(shifted), self.fraction_bits - 3
+        roots = (round((2 ** (at / 8) - 1 - at / 8) * 2**self.fraction_bits) for at in range(8))
+        table = tuple(const(root % 2**32, place.dtype) for root in roots)
+        power = (place << shift) + Lookup(place.dtype, place, table)
+        if lift != self.bias:
+            factors = self.polynomial(r, [term * 2.0**-lift for term in terms]), self.of_bits(power)
+            return Apply(self.dtype, Op.MUL, factors, Leeway.FUSED)
+        half = place << shift - 1 & self.bits(math.inf)
         return self.polynomial(r, terms) * self.of_bits(half) * self.of_bits(power - half)
 
     def _reduced(self, x: Expr, octave: float, bias: int, coarse: bool = False) -> tuple[Expr, ...]:
@@ -236,6 +270,8 @@ class Functions(Floats):
     def erf(self, x: Expr) -> Expr:
         """As 1 - 2 ** y, which damps the polynomial's error as the result nears 1."""
         size = at_most(self.abs(x), 4 if self.single else 6)
+        if self._has_tables:
+            return self.signed_like(self._erf_by_pieces(size), x)
         slope = self._fitted(size, coefficients.LOG2_ERFC)
         shifted = self.fma(size, slope, self.shifter + self.bias)
         r = self.fma(size, slope, self.shifter + self.bias - shifted)
@@ -243,16 +279,23 @@ class Functions(Floats):
         rise = self.polynomial(r, [-term for term in self._table(coefficients.EXP2M1)])
         return self.signed_like(self.fma(scale * r, rise, 1 - scale), x)
 
+    def _erf_by_pieces(self, size: Expr) -> Expr:
+        shifted = self.fma(size, 1 / coefficients.ERF_STEP, self.shifter)
+        t = self.fma(shifted - self.shifter, -coefficients.ERF_STEP, size)
+        columns = zip(*coefficients.ERF_PIECES, strict=True)
+        tables = (tuple(const(x, self.dtype) for x in column) for column in columns)
+        return self.polynomial(t, [Lookup(self.dtype, self.bits(shifted), x) for x in tables])
+
     def one_plus_erf(self, x: Expr) -> Expr:
         """For 16-bit results: erfc(-x), with a short exponential."""
         size = self.abs(x)
-        slope = self._fitted(size, coefficients.LOG2_ERFC)
+        slope = self._fitted(size, coefficients.LOG2_ERFC_COARSE)
         shifted = self.fma(size, slope, self.shifter + self.bias)
         r = self.fma(size, slope, self.shifter + self.bias - shifted)
         terms = enumerate((1, *coefficients.EXP["coarse"]))
         power = self.polynomial(r, [term * math.log(2) ** degree for degree, term in terms])
         tail = select(size > 4, 0, power * self.of_bits(self.bits(shifted) << self.fraction_bits))
-        return select(x < 0, tail, 2 - tail)
+        return select(self.signed_bits(x) < 0, tail, 2 - tail)
 
     def erfc(self, x: Expr) -> Expr:
         if not self.single:

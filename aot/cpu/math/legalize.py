@@ -7,6 +7,7 @@ from typing import Generic, TypeVar, cast
 from aot.cpu.math import convert
 from aot.cpu.math.floats import extremum
 from aot.cpu.math.functions import Functions, Range
+from aot.cpu.nodes import InOrder, Search
 from aot.cpu.target import Target
 from aot.ir import expr
 from aot.ir.dtypes import DType, Kind
@@ -15,7 +16,7 @@ from aot.ir.index import Axis, place_in
 from aot.ir.kernel import Kernel
 from aot.ir.node import Node, find, walk
 from aot.ir.ops import MATH_FUNCTIONS, Op
-from aot.ir.reduce import Component, Reduce, arg_extremum, elementary
+from aot.ir.reduce import Component, Reduce, Values, arg_extremum, combiner, elementary
 from aot.passes.division import times_reciprocal
 from aot.passes.precision import erf_argument
 
@@ -25,16 +26,22 @@ N = TypeVar("N", bound=Node)
 def legalized(root: N, target: Target, vector: Axis | None = None) -> N:
     """A kernel or a value. What does not vary along the vector axis is taken to cost nothing."""
     divisions = (x for x in find(Apply, root) if x.leeway is Leeway.RECIPROCAL)
-    root = _expand(root, {x: times_reciprocal(*x.operands) for x in divisions})
+    root = _expand(root, {x: _as_product(*x.operands) for x in divisions})
     return _Legalizing(root, vector, target).run()
 
 
-def find_positions_separately(kernel: Kernel) -> Kernel:
-    """Turn an argmax into a max, and then a search for it in 32-bit lanes.
+def _as_product(dividend: Expr, divisor: Expr) -> Expr:
+    match divisor:
+        # A softmax's sum is 0, NaN or at least 1, so its reciprocal needs no scaling.
+        case Component(dtype, Reduce(_, (Apply(_, Op.EXP, (power,)),), how)):
+            if how is elementary(Op.ADD, dtype) and _is_below_peak(power):
+                return dividend * (1 / divisor)
+    return times_reciprocal(dividend, divisor)
 
-    The inner domain must have fewer than 2 ** 31 points.
-    """
-    searches: dict[Node, Expr] = {}
+
+def with_narrow_positions(kernel: Kernel, vector: Axis | None) -> Kernel:
+    """Keeps the positions of an argmax in 32-bit lanes, so there must be fewer than 2 ** 31."""
+    found: dict[Node, Expr] = {}
     local = place_in(kernel.inner)
     for reduce in find(Reduce, kernel):
         value, position = reduce.operands[0], reduce.operands[-1]
@@ -44,13 +51,43 @@ def find_positions_separately(kernel: Kernel) -> Kernel:
             start = position.index - local
             counts_up = start.free.isdisjoint(reduce.axes)
             if counts_up and reduce.combiner is arg_extremum(op, value.dtype):
-                (best,) = Reduce(reduce.axes, (value,), elementary(op, value.dtype)).components
-                hit = value.eq(best) | value.ne(value) if value.dtype.is_float else value.eq(best)
-                at = select(hit, expr.index_value(local, DType.int32), DType.int32.highest)
-                (first,) = Reduce(reduce.axes, (at,), elementary(Op.MIN, DType.int32)).components
-                found = expr.cast(first, DType.int64) + expr.index_value(start)
-                searches |= zip(reduce.components, (best, found), strict=True)
-    return _expand(kernel, searches)
+                way = _then_searched if vector in kernel.inner else _first_best
+                best, first = way(op, reduce.axes, value, expr.index_value(local, DType.int32))
+                whole = expr.cast(first, DType.int64) + expr.index_value(start)
+                found |= zip(reduce.components, (best, whole), strict=True)
+    return _expand(kernel, found)
+
+
+def _then_searched(op: Op, axes: tuple[Axis, ...], value: Expr, position: Expr) -> Values:
+    """Along a row: the best value, and then a search for it."""
+    (best,) = (whole := Reduce(axes, (value,), elementary(op, value.dtype))).components
+    hit = value.eq(best) | value.ne(value) if value.dtype.is_float else value.eq(best)
+    at = select(hit, position, DType.int32.highest)
+    return best, *Search(axes, (at,), elementary(Op.MIN, DType.int32), whole).components
+
+
+def _first_best(op: Op, axes: tuple[Axis, ...], value: Expr, position: Expr) -> Values:
+    """Down a column: a later term has to be better, and nothing is better than a NaN."""
+
+    def combine(earlier: Values, later: Values) -> Values:
+        a, b = earlier[0], later[0]
+        stays = b <= a if op is Op.MAX else a <= b
+        if value.dtype.is_float:
+            stays |= a.ne(a)
+        return tuple(select(stays, *pair) for pair in zip(earlier, later, strict=True))
+
+    identity = *elementary(op, value.dtype).identity, expr.const(0, DType.int32)
+    return InOrder(axes, (value, position), combiner(identity, combine)).components
+
+
+def with_signs_shown(kernel: Kernel) -> Kernel:
+    """Each `exp(x - max)` as `exp(-abs(x - max))`, for kernels that will load the maximum."""
+    shown: dict[Node, Expr] = {
+        x: Apply(x.dtype, Op.EXP, (-abs(x.operands[0]),), x.leeway)
+        for x in find(Apply, kernel)
+        if x.op is Op.EXP and _is_below_peak(x.operands[0])
+    }
+    return _expand(kernel, shown)
 
 
 def _expand(root: N, definitions: Mapping[Node, Expr]) -> N:
@@ -128,7 +165,7 @@ class _Legalizing(Generic[N]):
 
     def _needed_range(self, exponential: Apply) -> Range:
         match exponential.operands[0]:
-            case Apply(_, Op.SUB, (x, peak)) if _is_maximum_of(peak, x):
+            case x if _is_below_peak(x):
                 return Range.UP_TO_ONE
             case Apply(_, Op.NEG, (Apply(_, Op.ABS),)):
                 return Range.UP_TO_ONE
@@ -139,10 +176,14 @@ class _Legalizing(Generic[N]):
 _EXPANDED = MATH_FUNCTIONS | {Op.ABS, Op.COPYSIGN, Op.FMA, Op.REM}
 
 
+def _is_below_peak(x: Expr) -> bool:
+    return isinstance(x, Apply) and x.op is Op.SUB and _is_maximum_of(x.operands[1], x.operands[0])
+
+
 def _is_maximum_of(peak: Expr, x: Expr) -> bool:
     match peak:
-        case Component(dtype, Reduce(_, (term,), combiner)):
-            return term is x and combiner is elementary(Op.MAX, dtype)
+        case Component(dtype, Reduce(_, (term,), how)):
+            return term is x and how is elementary(Op.MAX, dtype)
         case Apply(_, Op.SELECT, (is_empty, Const(_, 0), maximum)):  # for a row that is all -inf
             return is_empty is maximum.eq(-math.inf) and _is_maximum_of(maximum, x)
     return False

@@ -222,14 +222,21 @@ class Banded(Packed):
             task, packer, Block(value, (place,), task.columns, self.depth, channels)
         )
 
+    @property
+    def planes(self) -> tuple[Axis, ...]:
+        """Of each channel: the taps that are no window's, and each window's phases."""
+        others = (x for x in self.depth.minor if x not in (each.tap for each in self.windows))
+        phases = (Axis(f"phase{at}", as_index(x.stride)) for at, x in enumerate(self.windows))
+        return *others, *phases
+
     def padded(self, band: Band, packer: Packer, block: Block) -> Panel:
         """Some channels of the band. Each has a plane for every phase, and every other tap."""
         out, windows, lengths = band.out, self.windows, self.padded_lengths(band.spans)
-        others = [x for x in self.depth.minor if x not in (each.tap for each in windows)]
-        phases = [Axis(f"phase{at}", as_index(x.stride)) for at, x in enumerate(windows)]
+        planes = self.planes
+        others, phases = planes[: -len(windows)], planes[-len(windows) :]
         places = [Axis(f"place{at}", length) for at, length in enumerate(lengths)]
         channel = Axis("channel", block.depth_span.length)
-        planes, area = (*others, *phases), held(out, "area", self.padded_area(band.spans))
+        area = held(out, "area", self.padded_area(band.spans))
         values: dict[Axis, IndexLike] = {self.depth.major[0]: block.depth_span.begin + channel}
         inside = []
         for window, span, phase, place in zip(windows, band.spans, phases, places, strict=True):

@@ -36,8 +36,9 @@ from aot.ir.node import replace, substitute
 from aot.ir.reduce import Reduce
 from aot.ir.tensor import Buffer, temporary
 from aot.loops.builder import Builder
+from aot.passes.reindex import merge_axes
 
-ROW_BLOCK, _COLUMN_BLOCK, _PARTS = Size("row block"), Size("column block"), Size("part count")
+ROW_BLOCK, COLUMN_BLOCK, _PARTS = Size("row block"), Size("column block"), Size("part count")
 PART_LENGTH = Size("part length")
 # So many results, along each side, are enough work for a task.
 _ENOUGH = 128
@@ -153,7 +154,7 @@ class Blocked(Schedule):
         product, tile, most = self.product, self.tile, self.largest_block
         # The side that is read in place is divided further first.
         first, second = [
-            (_COLUMN_BLOCK, points_in(product.columns), most.columns, tile.columns),
+            (COLUMN_BLOCK, points_in(product.columns), most.columns, tile.columns),
             (ROW_BLOCK, points_in(product.rows), most.rows, tile.rows),
         ][:: -1 if self.transposed else 1]
         matrices = points_in(product.batch) * _PARTS
@@ -168,7 +169,7 @@ class Blocked(Schedule):
     def grid(self) -> Sequence[Index]:
         product = self.product
         rows, columns = points_in(product.rows), points_in(product.columns)
-        blocks = ceil_divide(columns, _COLUMN_BLOCK), ceil_divide(rows, ROW_BLOCK)
+        blocks = ceil_divide(columns, COLUMN_BLOCK), ceil_divide(rows, ROW_BLOCK)
         parts = ONE if self.parts is ONE else as_index(_PARTS)
         return [*(axis.extent for axis in product.batch), parts, *blocks]
 
@@ -178,7 +179,7 @@ class Blocked(Schedule):
         positions = {axis: held(out, "batch", at) for axis, at in pairs}
         product, depth = self.product.at(positions), points_in(self.depth.major)
         rows = held_block(out, down, ROW_BLOCK, points_in(product.rows))
-        columns = held_block(out, across, _COLUMN_BLOCK, points_in(product.columns))
+        columns = held_block(out, across, COLUMN_BLOCK, points_in(product.columns))
         is_split, terms = at_least(self.grid[-3], 2), Span(ZERO, depth)
         if self.parts is not ONE:
             first = held(out, "term", minimum(part * PART_LENGTH, depth))
@@ -227,6 +228,6 @@ class Blocked(Schedule):
         """Runs the stores over new axes, given the kernel's own and a place among the sums."""
         totals = {x.components[0]: sums.at(row, column) for x, sums in task.sums.items()}
         placed = tuple(substitute(replace(store, totals), values) for store in stores)
-        nest = nest_of(Kernel(axes, placed), self.target, False)
+        nest = nest_of(merge_axes(Kernel(axes, placed)), self.target, False)
         nest = dataclasses.replace(nest, is_block=True)
         (minor(nest) if is_minor else nest).write_serially(task.out)

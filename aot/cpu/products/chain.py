@@ -13,7 +13,7 @@ from functools import cached_property
 from aot.cpu.math.legalize import legalized
 from aot.cpu.nodes import AMX_SIDE
 from aot.cpu.products.dead_columns import Skipping, column_axis
-from aot.cpu.products.lanes import RowsInLanes
+from aot.cpu.products.lanes import RowsInLanes, with_arrays_transposed, with_early_stores
 from aot.cpu.products.packed import TERMS_IN_A_STORE, Packed
 from aot.cpu.products.runs import held, held_block
 from aot.cpu.schedule.base import THREADS, Schedule
@@ -22,7 +22,7 @@ from aot.cpu.schedule.vectors import Span, Width
 from aot.cpu.target import Target
 from aot.fuse.products.chain import offset_in_row
 from aot.fuse.products.sides import product_of
-from aot.ir.expr import Checked, Load, Tensor, all_of, at_least, load
+from aot.ir.expr import TRUE, Checked, Load, Tensor, all_of, at_least, load
 from aot.ir.index import (
     ONE,
     ZERO,
@@ -163,6 +163,26 @@ class ByRows(Schedule):
         rows, skips = self.target.chain_rows, ", skipping masked columns" * bool(self.margins)
         return f"{len(self.kernels)} kernels on up to {rows} rows at a time, a row to a lane{skips}"
 
+    @cached_property
+    def _overwritten(self) -> dict[Tensor, Tensor]:
+        """The temporaries that take the place of another, as a softmax's weights do its scores'."""
+        found: dict[Tensor, Tensor] = {}
+        for at, kernel in enumerate(self.kernels):
+            if kernel.outer != self.rows or len(kernel.inner) != 1:
+                continue
+            index, later = (kernel.inner[0] + 0,), self.kernels[at + 1 :]
+            needed: set[Tensor] = {x for each in later for x in each.reads}
+            needed.update(x.tensor for x in kernel.loads if x.index != index)
+            free = [x for x in kernel.reads if x in self.private and x not in needed]
+            for store in with_early_stores(kernel)[-1].stores:
+                new = store.buffer
+                old = next((x for x in free if (x.dtype, x.shape) == (new.dtype, new.shape)), None)
+                is_alike = (new in self.wide) == (old in self.wide) and store.index == index
+                if old and is_alike and new in self.private and store.mask is TRUE:
+                    found[new] = old
+                    free.remove(old)
+        return found
+
     def _start(self, out: Builder, task: Sequence[Index]) -> _Block:
         (*others, last), (*positions, number) = self.rows, task
         scratch: dict[Tensor, Scratch] = {
@@ -170,7 +190,10 @@ class ByRows(Schedule):
                 "private", x.dtype, (x.shape[0] + _SPARE_COLUMNS) * self.target.chain_rows
             )
             for x in self.private
+            if x not in self._overwritten
         }
+        for new, old in self._overwritten.items():
+            scratch[new] = scratch[old]
         fixed = {x: held(out, "row", at) for x, at in zip(others, positions, strict=True)}
         rows = held_block(out, number, _ROW_BLOCK, last.extent)
         return _Block(out, fixed, rows, Span(ZERO, self.kernels[0].outer[-1].extent), scratch)
@@ -223,6 +246,9 @@ class ByRows(Schedule):
             if given.outer == self.rows:
                 kernel = self._in_block(block, at)
                 feeds_checks = bool(find(Checked, *self.kernels[at + 1 :]))
+                if not (feeds_checks or find(Checked, kernel)):  # zeros could fail a check
+                    most = given.most_inner_points
+                    kernel = with_arrays_transposed(out, self.target, kernel, padded, most)
                 lanes = RowsInLanes(out, self.target, self._width, kernel, feeds_checks)
                 lanes.write(given.most_inner_points)
                 continue
@@ -237,7 +263,7 @@ class ByRows(Schedule):
         product, row = product_of(kernel), kernel.outer[0]
         if not product or product.batch or product.rows != (row,):
             return None
-        return Packed(self.target, kernel, transposed=True, most_columns=self.target.chain_rows)
+        return Packed(self.target, kernel, True, self.target.chain_rows, self._width.span)
 
     def _in_block(self, block: _Block, at: int, padded: Index | None = None) -> Kernel:
         """The kernel over the block's rows and columns. Padding repeats the last row."""

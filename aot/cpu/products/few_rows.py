@@ -16,6 +16,7 @@ from aot.cpu.products.units import lane_bytes, term_of
 from aot.cpu.schedule import folds
 from aot.cpu.schedule.base import loops
 from aot.cpu.schedule.vectors import Span, Width, vector_loop
+from aot.fuse.products.codes import with_fewer_float_steps
 from aot.ir.expr import TRUE, Expr, Load, at_least, select, within
 from aot.ir.index import (
     ONE,
@@ -130,8 +131,13 @@ class FewRows(Blocked):
                 for count in self._row_counts(out, task.rows.length, points_in(product.rows)):
                     for reduce in product.reductions:
                         used = set(walk(reduce))
+                        is_lean = self.target.has_fma and product.factors(reduce)
                         streamed = {
-                            x: legalized(x, self.target, self.vector)
+                            x: legalized(
+                                with_fewer_float_steps(x) if is_lean else x,
+                                self.target,
+                                self.vector,
+                            )
                             for x in product.column_operands
                             if x in used
                         }

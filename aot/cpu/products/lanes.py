@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from aot.cpu.math.legalize import legalized
+from aot.cpu.nodes import Transpose, is_shuffled
+from aot.cpu.products.packing import zero_block
+from aot.cpu.products.panels import Panel
 from aot.cpu.schedule import folds
 from aot.cpu.schedule.base import loops
 from aot.cpu.schedule.kept_rows import values_worth_keeping
@@ -10,17 +13,30 @@ from aot.cpu.schedule.nest import hoist
 from aot.cpu.schedule.vectors import Span, Width
 from aot.cpu.target import Target
 from aot.ir.expr import TRUE, Expr, IndexValue, Load, NonNegative, at_least, load
-from aot.ir.index import Axis, Index, IndexLike, ceil_divide, minimum, place_in
+from aot.ir.index import (
+    ONE,
+    ZERO,
+    Axis,
+    Index,
+    IndexLike,
+    Indirect,
+    as_index,
+    ceil_divide,
+    minimum,
+    place_in,
+)
 from aot.ir.kernel import Kernel, Pass, Store
-from aot.ir.node import Node, find, rewrite, substitute
+from aot.ir.node import Node, find, replace, rewrite, substitute
 from aot.ir.reduce import Reduce
 from aot.loops.builder import Builder
 from aot.loops.placement import Placement
 from aot.loops.statements import Write
-from aot.loops.tiles import Local, Scratch
+from aot.loops.tiles import Local, Scratch, memory_of
 
 # After this many terms the accumulators are emptied into the row's total, to keep sums accurate.
 _BLOCK = 256
+# A transposition may write so many rows of its tile, however few it needs.
+_SPARE_ROWS = 16
 
 
 class RowsInLanes:
@@ -54,7 +70,7 @@ class RowsInLanes:
 
     def write(self, most_inner_points: IndexLike) -> None:
         out, width, count = self._out, self._width, self._row.extent
-        passes = _with_early_stores(self._kernel)
+        passes = with_early_stores(self._kernel)
         inner = self._kernel.inner
         first_pass = values_worth_keeping(passes, inner[-1]) if inner else {}
         kept = {
@@ -115,8 +131,33 @@ class RowsInLanes:
         )
 
 
-def _with_early_stores(kernel: Kernel) -> list[Pass]:
-    """Each store is in the first pass that knows its value. None writes what the kernel reads."""
+def with_arrays_transposed(
+    out: Builder, target: Target, kernel: Kernel, padded: Index, most_columns: Index
+) -> Kernel:
+    """Copies into scratch what the lanes would gather from an array, such as a mask."""
+    (row,), pitch, copies = kernel.outer, as_index(target.chain_rows), dict[Node, Expr]()
+    for access in kernel.loads if len(kernel.inner) == 1 else ():
+        (offset,), (column,) = access.index, kernel.inner
+        stride, is_plain = offset.stride(row), access.mask is TRUE and not find(Indirect, offset)
+        if not (is_plain and stride and offset.stride(column) is ONE) or is_shuffled(
+            stride.constant
+        ):
+            continue
+        if row in column.extent.free or isinstance(access.tensor, Scratch):
+            continue
+        tile = out.allocate("transposed", access.dtype, (most_columns + _SPARE_ROWS) * pitch)
+        corner, array = substitute(offset, {row: ZERO, column: ZERO}), memory_of(access.tensor)
+        out.add(
+            Transpose(tile, ZERO, array, corner, stride, column.extent, row.extent, pitch, True)
+        )
+        panel = Panel(tile, ZERO, ONE, pitch)
+        zero_block(out, target, panel, row.extent, padded, 0, column.extent)
+        copies[access] = panel.at(row, column)
+    return replace(kernel, copies)
+
+
+def with_early_stores(kernel: Kernel) -> list[Pass]:
+    """Each store is in the first pass that knows its value."""
     reducing = [x.reductions for x in kernel.passes if x.reductions]
     stores: list[list[Store]] = [[] for _ in range(len(reducing) + 1)]
     for store in (x for x in kernel.stores if x.axes):

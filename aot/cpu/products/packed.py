@@ -9,17 +9,29 @@ from functools import cached_property
 
 from aot.cpu.products.blocked import PART_LENGTH, Blocked, Shape, Task, rounded_up
 from aot.cpu.products.packing import Packer
-from aot.cpu.products.panels import Block, Panel
+from aot.cpu.products.panels import Block, Panel, runs_along_depth
 from aot.cpu.products.runs import Depth, held, held_block
-from aot.cpu.products.units import Tiles, Unit, lane_bytes, unit_for
-from aot.cpu.schedule.vectors import Span
+from aot.cpu.products.units import Tiles, Unit, lane_bytes, unit_for, used_by
+from aot.cpu.schedule.vectors import Span, Width
 from aot.fuse.products.sides import narrowed
-from aot.ir.expr import FALSE, TRUE, Expr, at_least
-from aot.ir.index import ONE, ZERO, Index, Size, as_index, ceil_divide, maximum, minimum, points_in
-from aot.ir.node import walk
+from aot.ir.expr import FALSE, TRUE, Expr, at_least, same_index
+from aot.ir.index import (
+    ONE,
+    ZERO,
+    Index,
+    Indirect,
+    Size,
+    as_index,
+    ceil_divide,
+    maximum,
+    minimum,
+    points_in,
+)
+from aot.ir.node import find, substitute
 from aot.ir.printer import index_text
 from aot.ir.reduce import Component, Reduce
 from aot.loops.builder import Builder
+from aot.loops.statements import Write
 from aot.loops.tiles import Scratch
 
 # Storing one result takes about as long as so many terms.
@@ -29,6 +41,8 @@ _TILES_IN_A_STRIP = 8
 _FEW_COLUMNS = 128
 # Blocks of the depth are multiples of this where they can be, so that packing has whole vectors.
 _WIDEST_VECTOR = 16
+# Each term of an attention's values has lines of its own, and no more stay in the first cache.
+_TERMS_ACROSS = 48
 _DEPTH_BLOCK = Size("depth block")
 
 
@@ -38,10 +52,15 @@ class Packed(Blocked):
 
     # Within a chain's task: a bound on the columns.
     most_columns: int | None = None
+    # There its scratch has a multiple of so many.
+    padded_columns: int = 1
+    # Whether it has so few terms that storing the results is much of its work.
+    is_shallow: bool = False
 
     @cached_property
     def unit(self) -> Unit:
-        return unit_for(self.product, self.target)
+        unit = unit_for(self.product, self.target)
+        return replace(unit, fewest_vectors=max(self.padded_columns // unit.lanes, 1))
 
     @cached_property
     def depth(self) -> Depth:
@@ -58,7 +77,13 @@ class Packed(Blocked):
 
     @property
     def most_terms(self) -> int:
-        return self.target.depth_block * self.unit.group
+        product, terms = self.product, self.target.depth_block * self.unit.group
+        is_along = all(
+            runs_along_depth(x, product.rows, product.summed) for x in product.row_operands
+        )
+        if self.most_columns and self.unit.group == 1 and not is_along:
+            return max(min(terms, _TERMS_ACROSS), self.depth.unit)
+        return terms
 
     @cached_property
     def largest_block(self) -> Shape:
@@ -130,6 +155,7 @@ class Packed(Blocked):
         length = as_index(_DEPTH_BLOCK)
         if is_known or self.most_columns:
             length = held(out, "length", self.depth_block(extent))
+        mirrored = self._mirrored(task, is_one_block=at_least(length, extent))
         # An empty sum has one block too, which stores the identity.
         with out.repeat_while(at_least(0, first) | at_least(extent - 1, first)):
             count = (
@@ -146,17 +172,78 @@ class Packed(Blocked):
             panels = {x: self.column_panel(task, packer, block) for x, block in columns.items()}
             for strip in self._strips(task, is_one_block=at_least(length, extent)):
                 blocks = {x: replace(block, span=strip.rows) for x, block in rows.items()}
-                self._multiply(strip, packer, blocks, panels, at_least(0, first))
+                top = strip.rows.begin - task.rows.begin
+                diagonal = mirrored and held(
+                    out, "diagonal", (1 - mirrored) * task.rows.length - top
+                )
+                self._multiply(strip, packer, blocks, panels, at_least(0, first), diagonal)
                 if not self.transposed:
                     with out.only_if(at_least(first + length, extent)):
+                        if mirrored:
+                            self._mirror(task, Span(top, top + mirrored * strip.rows.length))
                         yield strip
             out.move(first, first + length)
         if self.transposed:  # a strip would give each row of the results too short a run
             yield task
 
+    def _mirrored(self, task: Task, is_one_block: Expr) -> Index | None:
+        """Of an array with itself: 1 in a block on the diagonal, whose upper half will do."""
+        out, one = task.out, task.product
+        if (
+            self.transposed
+            or self.most_columns
+            or self.unit.loads_tiles
+            or not self.target.is_tuned
+        ):
+            return None
+        if self.is_shallow or not one.is_symmetric:
+            return None
+        mirrored, rows, columns = out.cursor("mirrored", 0), task.rows, task.columns
+        # The strips of a single block of the depth do not keep their sums.
+        with out.only_if(
+            same_index(rows.begin, columns.begin)
+            & same_index(rows.end, columns.end)
+            & ~is_one_block
+        ):
+            out.move(mirrored, 1)
+        return as_index(mirrored)
+
+    def _mirror(self, task: Task, rows: Span) -> None:
+        out, (sums,) = task.out, task.sums.values()
+        with (
+            out.loop("row", rows.length) as number,
+            out.loop("column", rows.begin + number) as column,
+        ):
+            row, width = rows.begin + number, Width(self.unit.lanes, lane_bytes(task.product))
+            with width.block(out):
+                out.store(
+                    Write(sums.buffer, sums.offset(row, column), sums.at(column, row), TRUE, ())
+                )
+
+    def _results(self, task: Task) -> list[Panel]:
+        """The arrays whose stores would take longer than the sums, if each waited for its line."""
+        one, panels = task.product, []
+        if not self.is_shallow or len(one.rows) != 1 or len(one.columns) != 1:
+            return []
+        (row,), (column,) = one.rows, one.columns
+        for store in one.kernel.stores:
+            (offset,) = store.index
+            if (
+                offset.stride(column) is ONE
+                and (pitch := offset.stride(row))
+                and not find(Indirect, offset)
+            ):
+                start = substitute(offset, {row: task.rows.begin, column: task.columns.begin})
+                panels.append(Panel(store.buffer, start, pitch, ONE))
+        return panels
+
     @property
     def _strip(self) -> int:
-        return self.unit.rows * (1 if self.unit.loads_tiles else _TILES_IN_A_STRIP)
+        if self.unit.loads_tiles:
+            return self.unit.rows
+        # The elements of an attention's head are one strip, whose last tile may then be short.
+        rows, strip = self.largest_block.rows, self.unit.rows * _TILES_IN_A_STRIP
+        return rows if self.most_columns and rows <= 3 * strip else strip
 
     def _strips(self, task: Task, is_one_block: Expr) -> Iterator[Task]:
         """A few tiles of rows at a time, so that their panel and their sums stay in the cache."""
@@ -185,7 +272,8 @@ class Packed(Blocked):
         # Only scratch has whole vectors at the end of its rows.
         if panel and isinstance(panel.buffer, Scratch) and panel.own_stride is ONE:
             return replace(panel, tile_stride=as_index(unit.columns))
-        return packer.by_columns(block, self.largest_block.columns, unit.columns, unit.lanes)
+        multiple = unit.lanes * unit.fewest_vectors
+        return packer.by_columns(block, self.largest_block.columns, unit.columns, multiple)
 
     def _multiply(
         self,
@@ -194,6 +282,7 @@ class Packed(Blocked):
         blocks: dict[Expr, Block],
         columns: dict[Expr, Panel],
         is_first: Expr,
+        diagonal: Index | None,
     ) -> None:
         out, block = strip.out, next(iter(blocks.values()))
         words = block.depth_span.length if self.walks_taps else packer.words(block)
@@ -201,10 +290,11 @@ class Packed(Blocked):
         counts = strip.rows.length, strip.columns.length, held(out, "words", words), taps
         for rows in self._row_panels(strip, packer, blocks, self._strip):
             for reduce, sums in strip.sums.items():
-                left, right = (_used_by(reduce, side) for side in (rows, columns))
+                left, right = (used_by(reduce, side) for side in (rows, columns))
                 upcoming = [x for each in left for x in self._upcoming(blocks[each], self._strip)]
+                tiles = Tiles(reduce, left, right, *counts, sums, is_first, upcoming)
                 self.unit.multiply(
-                    out, Tiles(reduce, left, right, *counts, sums, is_first, upcoming)
+                    out, replace(tiles, results=self._results(strip), diagonal=diagonal)
                 )
 
     def _row_panels(
@@ -249,8 +339,3 @@ class Packed(Blocked):
             if unit.loads_tiles:
                 return packer.transposed(panel, most, packer.words(block))
         return panel.by_taps(block.depth) if self.walks_taps else panel
-
-
-def _used_by(reduce: Reduce, panels: dict[Expr, Panel]) -> dict[Expr, Panel]:
-    used = set(walk(reduce, into=lambda node: () if node in panels else node.children))
-    return {operand: panel for operand, panel in panels.items() if operand in used}

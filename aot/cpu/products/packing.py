@@ -15,7 +15,7 @@ from aot.cpu.schedule.vectors import Width
 from aot.cpu.target import Target
 from aot.fuse.products.sides import narrowed
 from aot.ir.dtypes import DType, unsigned
-from aot.ir.expr import TRUE, at_least, bitcast, cast, const, joined
+from aot.ir.expr import TRUE, Expr, at_least, bitcast, cast, const, joined
 from aot.ir.index import ONE, ZERO, Axis, Index, IndexLike, as_index, ceil_divide, place_in
 from aot.ir.kernel import Kernel, filling
 from aot.ir.node import substitute
@@ -78,34 +78,26 @@ class Packer:
     def zero(
         self, panel: Panel, top: IndexLike, bottom: IndexLike, left: IndexLike, right: IndexLike
     ) -> None:
-        """Some of a panel's rows, from one place along the depth to another."""
-        out, height, width = self.out, as_index(bottom) - top, as_index(right) - left
-        with out.only_if(at_least(height, 1) & at_least(width, 1)):
-            row, at = (
-                Axis(name, held(out, name, n)) for name, n in (("own", height), ("k", width))
-            )
-            start = held(out, "corner", panel.offset(top, left))
-            offset = start + row * panel.own_stride + at * panel.depth_stride
-            store = filling(panel.buffer, (), (offset,), const(0, panel.buffer.dtype))
-            kernel = Kernel((row, at) if panel.depth_stride is ONE else (at, row), (store,))
-            minor(nest_of(kernel, self.target, False)).write_serially(out)
+        zero_block(self.out, self.target, panel, top, bottom, left, right)
 
     def _word_dtype(self, dtype: DType) -> DType:
         return dtype if self.group == 1 else unsigned(dtype.itemsize * self.group)
 
     def _transpose_into(self, tiles: Panel, block: Block, tile: int, step: int) -> None:
-        """A few columns at a time are evaluated as rows, which stay in the first cache."""
+        """A few columns at a time. A prologue first makes rows of them, in the first cache."""
         out = self.out
         if step * tiles.buffer.dtype.itemsize < self.target.register_bytes:
             step = tile  # a transposition writes whole vectors, which would reach the other groups
         with out.loop("group", ceil_divide(block.span.length, step)) as number:
             span = held_block(out, number, step, block.span.length).after(block.span.begin)
-            rows = self.by_rows(replace(block, span=span), step, step)
+            some, words = replace(block, span=span), self.words(block)
             start = tiles.offset(number % (tile // step) * step, 0, number // (tile // step))
-            shape = self.words(block), as_index(step), tiles.depth_stride
-            out.add(
-                Transpose(tiles.buffer, start, rows.buffer, ZERO, rows.own_stride, *shape, True)
-            )
+            rows, count = some.as_matrix() if self.group == 1 else None, span.length
+            if not (rows and rows.depth_stride is ONE):
+                rows, count = self.by_rows(some, step, step), as_index(step)
+            shape = rows.own_stride, words, count, tiles.depth_stride
+            out.add(Transpose(tiles.buffer, start, rows.buffer, rows.start, *shape, True))
+            self.zero(replace(tiles, start=start), count, step, 0, words)
 
     def _copy_into(self, tiles: Panel, block: Block, tile: int, multiple: int) -> None:
         """A few terms at a time go into every tile, so that memory is read in long streams."""
@@ -150,10 +142,34 @@ class Packer:
         lanes = math.gcd(self.target.register_bytes // 4, tile)
         width = Width(lanes, 4, tile // lanes)
         with width.block(out), out.loop("word", ceil_divide(terms, group)) as word:
-            parts = (plain.at(width.slot, word * group + n) for n in range(group))
-            bits = [cast(bitcast(x, unsigned(x.dtype.itemsize)), DType.uint32) for x in parts]
-            value = joined(Op.OR, [x << 32 // group * n for n, x in enumerate(bits)])
+            value = word_of([plain.at(width.slot, word * group + n) for n in range(group)])
             out.store(Write(words.buffer, words.offset(width.slot, word), value, TRUE, width.tile))
+
+
+def word_of(elements: Sequence[Expr]) -> Expr:
+    """32 bits, with the first element in the lowest."""
+    bits = [cast(bitcast(x, unsigned(x.dtype.itemsize)), DType.uint32) for x in elements]
+    return joined(Op.OR, [x << 32 // len(bits) * n for n, x in enumerate(bits)])
+
+
+def zero_block(
+    out: Builder,
+    target: Target,
+    panel: Panel,
+    top: IndexLike,
+    bottom: IndexLike,
+    left: IndexLike,
+    right: IndexLike,
+) -> None:
+    """Some of a panel's rows, from one place along the depth to another."""
+    height, width = as_index(bottom) - top, as_index(right) - left
+    with out.only_if(at_least(height, 1) & at_least(width, 1)):
+        row, at = (Axis(name, held(out, name, n)) for name, n in (("own", height), ("k", width)))
+        start = held(out, "corner", panel.offset(top, left))
+        offset = start + row * panel.own_stride + at * panel.depth_stride
+        store = filling(panel.buffer, (), (offset,), const(0, panel.buffer.dtype))
+        kernel = Kernel((row, at) if panel.depth_stride is ONE else (at, row), (store,))
+        minor(nest_of(kernel, target, False)).write_serially(out)
 
 
 def copy_block(

@@ -12,29 +12,26 @@ from functools import cached_property
 
 from aot.cpu.products.banded import Band, Banded
 from aot.cpu.products.blocked import ROW_BLOCK, Shape, even_blocks
+from aot.cpu.products.constant_weights import is_plain_weight, packed_weights
 from aot.cpu.products.packing import Packer
 from aot.cpu.products.panels import SKEW_BYTES, Block, Panel, UnevenRows
 from aot.cpu.products.runs import held, held_block
 from aot.cpu.products.units import Tiles, Unit, unit_for
 from aot.cpu.schedule.vectors import Span
-from aot.ir.derived import derive, is_constant
-from aot.ir.expr import TRUE, Expr, Load, at_least, load
+from aot.ir.expr import at_least
 from aot.ir.index import (
     ONE,
     ZERO,
     Axis,
     Index,
-    Indirect,
     Size,
     as_index,
     ceil_divide,
     place_in,
     points_in,
     ravel,
-    unravel,
 )
-from aot.ir.node import find, substitute
-from aot.ir.tensor import Buffer, compute
+from aot.ir.tensor import Buffer
 from aot.loops.builder import Builder
 
 # In a larger image, bands of pixels fill the lanes well.
@@ -55,8 +52,7 @@ class SmallImages(Banded):
         if not super().is_legal() or self.product.batch or self.unit.group > 1:
             return False
         (weights, *others), (channels, *more) = self.product.row_operands, self.product.rows
-        is_plain = isinstance(weights, Load) and weights.mask is TRUE and is_constant(weights)
-        is_plain &= not find(Indirect, weights)
+        is_plain = is_plain_weight(weights)
         is_fixed = all(x.extent.constant for x in (*self._pixels, *self.product.summed))
         if others or more or len(self.product.reductions) > 1 or not (is_plain and is_fixed):
             return False
@@ -96,19 +92,8 @@ class SmallImages(Banded):
 
     @cached_property
     def _packed_weights(self) -> Buffer:
-        """Tile after tile of channels, each with all its terms."""
         (weights,), (channel,) = self.product.row_operands, self.product.rows
-        summed = self.product.summed
-        assert isinstance(weights, Load)
-        tile, array = self.unit.columns, weights.tensor
-
-        def at(index: tuple[Index, ...]) -> Expr:
-            values = dict(
-                zip((channel, *summed), (index[0] * tile + index[-1], *index[1:-1]), strict=True)
-            )
-            return load(array, unravel(substitute(weights.index[0], values), array.shape))
-
-        return derive(compute([channel.extent // tile, *(x.extent for x in summed), tile], at))
+        return packed_weights(weights, channel, self.product.summed, self.unit.columns)
 
     def write_task(self, out: Builder, task: Sequence[Index]) -> None:
         number, *image = task

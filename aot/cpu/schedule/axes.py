@@ -141,7 +141,8 @@ def choose_width(kernel: Kernel, axes: Axes, target: Target, thorough: bool) -> 
     """For a legalized kernel. One that is not `thorough` saves compile time instead of cycles."""
     vector = axes.vector
     values = [x for x in find(Expr, kernel) if vector in x.free and x.dtype is not DType.bool]
-    sizes: Sequence[int] = [value.dtype.itemsize for value in values] or [4]
+    in_loops = [x for x in values if not x.free.isdisjoint(kernel.inner)]
+    sizes: Sequence[int] = [value.dtype.itemsize for value in in_loops or values] or [4]
     lane_bytes = max(sizes)
     if lane_bytes == 8 and 4 * sizes.count(8) < len(sizes):
         lane_bytes = 4

@@ -5,27 +5,28 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from aot.cpu.nodes import Prefetch, Transpose
+from aot.cpu.nodes import Transpose
 from aot.cpu.schedule import folds
 from aot.cpu.schedule.axes import TILE_COLUMNS, choose_width, has_slow_scan, transposed_accesses
 from aot.cpu.schedule.base import loops
 from aot.cpu.schedule.nest import Nest, hoist
+from aot.cpu.schedule.streams import distance
 from aot.cpu.schedule.stretches import Ends, gathered_ends
 from aot.cpu.schedule.vectors import Span, Trip, Width, vector_loop
 from aot.cpu.target import Target
 from aot.ir.expr import FALSE, TRUE, Expr, Load, all_of, at_least, load, same_index, within
-from aot.ir.index import ONE, ZERO, Axis, Index, Indirect, ceil_divide, maximum, minimum, points_in
+from aot.ir.index import ONE, ZERO, Axis, Index, ceil_divide, maximum, minimum
 from aot.ir.kernel import Kernel, Pass, Store
 from aot.ir.node import Node, find, walk
 from aot.ir.node import replace as replace_nodes
 from aot.ir.reduce import Fold, Reduce, Scan, Values
+from aot.ir.tensor import Role
 from aot.loops.builder import Builder
 from aot.loops.placement import Placement
 from aot.loops.statements import Write
 from aot.loops.tiles import Scratch, memory_of
 
 _MOST_TILE_ROWS = 256
-_LINE_BYTES = 64
 # Narrow tiles make more tasks, which a slow scan has the work to fill.
 SCANNED_COLUMNS = 16
 
@@ -42,6 +43,8 @@ class _Task:
     strips: Mapping[Fold, Sequence[Scratch]]
     # What stands in for each transposed access.
     tiles: Mapping[Load | Store, Scratch]
+    # How far the next task's tile is along each of the two axes.
+    next_tile: Mapping[Axis, Index] | None = None
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,11 @@ class DownColumns(Nest):
             return self._tile_rows
         every = (*self.kernel.outer, *self.kernel.inner)
         streams = any(access.index[0].free.issuperset(every) for access in self.kernel.accesses)
-        return self.target.streamed_rows if streams else self.target.cached_rows
+        # More running values take longer to go to their strips and back.
+        has_several = sum(len(x.operands) for x in find(Fold, self.kernel)) > len(
+            self.kernel.passes
+        )
+        return self.target.streamed_rows * (1 + has_several) if streams else self.target.cached_rows
 
     def write_task(self, out: Builder, task: Sequence[Index]) -> None:
         kernel, spanned = self.legal, (self.axes.vector, self.axes.tile)
@@ -147,12 +154,26 @@ class DownColumns(Nest):
         width = self.width.single if self.kernel.inner else self.width
         hoist(out, place, stores)
         columns = self._store_ends(task, place, self._ends) if self._ends else task.columns
-        for trip in vector_loop(out, place, self._vector, columns, width, stores):
+        for trip in vector_loop(out, place, self._vector, columns, width, stores, self._may_repeat):
             trip = self._with_totals(task, trip, stores)
             self._store(task, self._with_tiles(task, trip, tile_start), stores, tile_start)
             if not (self.kernel.inner or self.axes.tile):
                 self.prefetch_streams(out, trip, stores)
                 self.prefetch_later_rows(out, trip, stores)
+            elif task.next_tile:
+                self.prefetch_streams(out, trip, stores, task.next_tile)
+
+    @cached_property
+    def _may_repeat(self) -> bool:
+        """Whether to store an element twice does no harm. A result may be an argument's memory."""
+        kernel = self.legal
+        read = {*map(memory_of, kernel.reads)}
+        is_apart = all(
+            (x.role is Role.TEMPORARY or x in self.unaliased) and memory_of(x) not in read
+            for x in kernel.writes
+        )
+        is_plain = not (kernel.inner or self.axes.tile or self.is_block)
+        return is_apart and is_plain and kernel.writes_once(*kernel.stores)
 
     @cached_property
     def _ends(self) -> Ends | None:
@@ -191,6 +212,7 @@ class DownColumns(Nest):
     def _store_tile(self, task: _Task, place: Placement, rows: Span) -> None:
         out, columns, tile = task.out, task.columns, self.axes.tile
         assert tile
+        task = replace(task, next_tile=self._to_next_tile(task, tile, rows))
         with self._transposing(task, place, self.legal.outer_stores, rows):
             height, end = out.cursor("height", rows.length), out.cursor("end", columns.end)
             if pitches := self._row_pitches(tile):
@@ -198,48 +220,18 @@ class DownColumns(Nest):
                 with out.only_if(all_of(*(same_index(place(x), columns.length) for x in pitches))):
                     out.move(end, columns.begin + rows.length * columns.length)
                     out.move(height, 1)
-            ahead = self._next_corner(task, place, rows)
+            longer = replace(task, columns=Span(columns.begin, end + 0))
             with out.loop("row", height) as row:
-                with out.only_if(self._is_worth_prefetching):
-                    self._prefetch(out, ahead, row, height + 0)
-                longer = replace(task, columns=Span(columns.begin, end + 0))
                 tile_start = row * columns.length - columns.begin
                 self._store_row(longer, place.within({tile: rows.begin + row}), tile_start)
 
-    @property
-    def _is_worth_prefetching(self) -> Expr:
-        """The processor does not fetch ahead across a tile's short runs by itself."""
-        is_large = at_least(points_in(self.kernel.outer), self.target.small_work)
-        return FALSE if self.is_minor else is_large
-
-    def _next_corner(self, task: _Task, place: Placement, rows: Span) -> Placement:
-        """Where the next task's tile begins."""
+    def _to_next_tile(self, task: _Task, tile: Axis, rows: Span) -> dict[Axis, Index]:
         out = task.out
-        row, column = out.cursor("next", rows.begin), out.cursor("next", task.columns.end)
-        with out.only_if(at_least(column, self._vector.extent)):
-            out.move(row, rows.end)
-            out.move(column, 0)
-        return place.within({self.axes.tile: row + 0, self._vector: column + 0})
-
-    def _prefetch(self, out: Builder, corner: Placement, row: Index, height: Index) -> None:
-        """One row's share of the next tile."""
-        tile, vector = self.axes.tile, self._vector
-        assert tile
-
-        def fetch(access: Load | Store, along: Axis, at: Index, count: int) -> None:
-            (offset,), size = access.index, count * access.tensor.dtype.itemsize + _LINE_BYTES
-            if (step := offset.stride(along)) and step is not ZERO and not find(Indirect, offset):
-                out.add(
-                    Prefetch(memory_of(access.tensor), corner(offset) + corner(step) * at, size)
-                )
-
-        for access in self.legal.accesses:
-            if access.index[0].stride(vector) is ONE:
-                fetch(access, tile, row, self._columns)
-        share = ceil_divide(minimum(vector.extent, self._columns), height)
-        with out.loop("column", share) as column:
-            for access in self._transposed:
-                fetch(access, vector, row * share + column, self._tile_rows)
+        down, across = out.cursor("down", 0), out.cursor("across", self._columns)
+        with out.only_if(at_least(task.columns.end, self._vector.extent)):
+            out.move(down, rows.length)
+            out.move(across, -task.columns.begin)
+        return {tile: down + 0, self._vector: across + 0}
 
     def _row_pitches(self, tile: Axis) -> list[Index]:
         """Each untiled offset's step from row to row, if the two axes are used for nothing else."""
@@ -267,16 +259,11 @@ class DownColumns(Nest):
         def move(accesses: Sequence[Node], fills: bool) -> None:
             for access in (x for x in task.tiles if x in accesses):
                 (offset,), array = access.index, memory_of(access.tensor)
-                shape = (
-                    corner(offset.stride(self._vector) or ZERO),
-                    rows.length,
-                    task.columns.length,
-                )
-                task.out.add(
-                    Transpose(
-                        task.tiles[access], ZERO, array, corner(offset), *shape, shape[-1], fills
-                    )
-                )
+                stride = corner(offset.stride(self._vector) or ZERO)
+                shape = stride, rows.length, task.columns.length, task.columns.length
+                onward = distance(offset, corner, task.next_tile) if task.next_tile else rows.length
+                tile = task.tiles[access]
+                task.out.add(Transpose(tile, ZERO, array, corner(offset), *shape, fills, onward))
 
         # Totals come from their strips, so what their reductions loaded is not needed again.
         values = [child for root in roots for child in root.children]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from aot.cpu.math.floats import extremum, in_pairs
 from aot.cpu.math.legalize import legalized
 from aot.cpu.schedule.vectors import Trip
 from aot.cpu.target import Target
@@ -9,7 +10,16 @@ from aot.ir.dtypes import DType
 from aot.ir.expr import Expr, const, select
 from aot.ir.kernel import combined
 from aot.ir.ops import Op
-from aot.ir.reduce import Combiner, Fold, Reduce, SerialProduct, Values, accumulated, combiner
+from aot.ir.reduce import (
+    Combiner,
+    Fold,
+    Reduce,
+    SerialProduct,
+    Values,
+    accumulated,
+    combiner,
+    is_elementary,
+)
 from aot.loops.builder import Builder
 from aot.loops.tiles import Lane, Local, Stack, pick, shuffle
 
@@ -31,13 +41,39 @@ def with_term(fold: Fold, total: Sequence[Expr], term: Values, target: Target) -
     return accumulated(how, tuple(total), term) if fuses else how(total, term)
 
 
+def with_trip(reduce: Reduce, totals: Values, terms: Values, trip: Trip, target: Target) -> Values:
+    """The accumulators, of which each register has its own, after a whole trip."""
+    *counting, _ = trip.width.tile
+    op = next((x for x in (Op.MIN, Op.MAX) if is_elementary(reduce, x)), None)
+    if not (op and terms[0].dtype.is_float and trip.width.copies == 4):
+        return with_term(reduce, totals, terms, target)
+    # Terms are tested for NaN in pairs if they meet first. Two accumulators take turns, so that a
+    # trip does not wait for the one before.
+    first, second, *unused = _registers(totals[0], counting)
+    latest = extremum(op, first, *_registers(terms[0], counting))
+    return (_stacked([second, latest, *unused], counting),)
+
+
+def _registers(tile: Expr, lanes: Sequence[Lane]) -> list[Expr]:
+    parts = [tile]
+    for lane in lanes:
+        parts = [pick(x, lane, at) for x in parts for at in range(lane.count)]
+    return parts
+
+
+def _stacked(parts: Sequence[Expr], lanes: Sequence[Lane]) -> Expr:
+    for lane in reversed(lanes):
+        starts = range(0, len(parts), lane.count)
+        parts = [Stack(parts[0].dtype, lane, tuple(parts[at : at + lane.count])) for at in starts]
+    return parts[0]
+
+
 def across_registers(how: Combiner, values: Values, lanes: Sequence[Lane]) -> Values:
     """Combines along lanes that count registers, as a tree."""
     for lane in lanes:
-        parts = [tuple(pick(x, lane, at) for x in values) for at in range(lane.count)]
-        while len(parts) > 1:
-            parts = [how(*pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
-        (values,) = parts
+        values = in_pairs(
+            how, [tuple(pick(x, lane, at) for x in values) for at in range(lane.count)]
+        )
     return values
 
 

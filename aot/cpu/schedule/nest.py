@@ -1,6 +1,6 @@
 """What the schedules of one kernel share, whichever axis their lanes run along."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,18 +10,19 @@ from aot.cpu.nodes import Prefetch
 from aot.cpu.schedule.axes import Axes, choose_width
 from aot.cpu.schedule.base import Schedule
 from aot.cpu.schedule.folds import merging
+from aot.cpu.schedule.streams import distance, leading_streams
 from aot.cpu.schedule.stretches import straighten_loads
 from aot.cpu.schedule.vectors import Trip, Width
 from aot.ir.expr import TRUE, Load, all_of, at_least
-from aot.ir.index import ONE, Index, points_in
+from aot.ir.index import ONE, Axis, Index, points_in
 from aot.ir.kernel import Kernel, Store
-from aot.ir.node import Node, substitute, walk
+from aot.ir.node import Node, find, substitute, walk
 from aot.ir.printer import index_text
-from aot.ir.reduce import Component, Reduce
+from aot.ir.tensor import Buffer
 from aot.loops.builder import Builder
 from aot.loops.placement import Placement
 from aot.loops.statements import Write
-from aot.loops.tiles import Lane, Scratch, memory_of
+from aot.loops.tiles import Lane, Scratch, lanes_of, memory_of
 from aot.passes.cost import total_cost
 
 _ROWS_AHEAD = 4
@@ -38,6 +39,10 @@ class Nest(Schedule):
     is_minor: bool = False
     # Whether its rows are short pieces of an array's, as those of a product's block are.
     is_block: bool = False
+    # Whether it goes through whole arrays, and so prefetches even if it is not thorough.
+    is_whole: bool = False
+    # The arrays that it writes, and that no call can pass as one that it reads.
+    unaliased: frozenset[Buffer] = frozenset()
 
     @cached_property
     def legal(self) -> Kernel:
@@ -78,31 +83,31 @@ class Nest(Schedule):
             hoist(out, place, roots)
             yield
 
-    def prefetch_streams(self, out: Builder, trip: Trip, roots: Sequence[Node]) -> None:
-        """Of the loads and stores under the roots, those that run through memory only once."""
-        vector, kernel = self.axes.vector, self.kernel
-        if not (self.thorough and vector and trip.active is TRUE):
+    def prefetch_streams(
+        self,
+        out: Builder,
+        trip: Trip,
+        roots: Sequence[Node],
+        moved: Mapping[Axis, Index] | None = None,
+    ) -> None:
+        """Some way further along, or else where they will be once some axes have moved so far."""
+        vector = self.axes.vector
+        is_wanted = not self.is_block if moved else self.thorough or self.is_whole
+        if self.is_minor or not (is_wanted and vector and trip.active is TRUE):
             return
-        streams: dict[Node, Index] = {}
-        for access in walk(
-            *roots,
-            into=lambda x: (
-                () if isinstance(x, Component) and isinstance(x.fold, Reduce) else x.children
-            ),
-        ):
-            if isinstance(access, Load | Store) and not isinstance(
-                memory_of(access.tensor), Scratch
-            ):
-                (offset,) = access.index
-                if offset.stride(vector) is ONE and offset.free.issuperset(kernel.outer):
-                    streams[access] = offset
-        # Of a stencil's taps, one is enough.
-        last = {x.tensor: offset for x, offset in streams.items() if isinstance(x, Load | Store)}
-        for buffer, offset in last.items():
-            size = buffer.dtype.itemsize
-            start = trip.place(substitute(offset, {vector: trip.start}))
-            ahead = start + self.target.prefetched_bytes // size
-            out.add(Prefetch(memory_of(buffer), ahead, trip.width.span * size, True))
+        for access in leading_streams(roots, self.kernel, vector, self.target.prefetched_bytes):
+            (offset,), size = access.index, access.tensor.dtype.itemsize
+            ahead = trip.place(substitute(offset, {vector: trip.start}))
+            if moved:
+                ahead += distance(offset, trip.place, moved)
+            else:
+                ahead += self.target.prefetched_bytes // size
+            # Of the parts of a `cat` or a `roll`, only the one at hand.
+            mask = TRUE if find(Load, access.mask) else trip.place(access.mask)
+            with out.only_if(TRUE if lanes_of(mask) else mask):
+                out.add(
+                    Prefetch(memory_of(access.tensor), ahead, trip.width.span * size, not moved)
+                )
 
     def prefetch_later_rows(self, out: Builder, trip: Trip, stores: Sequence[Store]) -> None:
         """Of a block, whose stores would otherwise wait for each line."""

@@ -7,19 +7,20 @@ from functools import cached_property
 
 from aot.cpu.math.floats import at_most, no_less_than
 from aot.cpu.math.legalize import legalized
-from aot.cpu.nodes import FirstLanes, Poll, Transpose, is_shuffled
+from aot.cpu.nodes import FirstLanes, Poll, Prefetch, Transpose, is_shuffled
 from aot.cpu.schedule.axes import Axes
 from aot.cpu.schedule.nest import Nest
 from aot.cpu.schedule.vectors import Span, Trip, Width, vector_loop
 from aot.cpu.target import Target
 from aot.ir.control.recurrence import Recurrence
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Apply, Expr, Load, at_least, load
-from aot.ir.index import ONE, ZERO, Index, as_index, ceil_divide, minimum, points_in
+from aot.ir.expr import TRUE, Apply, Expr, Load, at_least, load, within
+from aot.ir.index import ONE, ZERO, Axis, Index, as_index, ceil_divide, minimum, points_in
 from aot.ir.kernel import Kernel, Store
 from aot.ir.node import Node, find, rewrite, walk
 from aot.ir.ops import Op
 from aot.ir.printer import index_text
+from aot.ir.tensor import Buffer
 from aot.loops.builder import Builder
 from aot.loops.placement import Placement
 from aot.loops.recurrence import Steps
@@ -35,6 +36,8 @@ _STRIP = 512
 # Guesses at how many steps are taken, which decide only on threads.
 _STEPS_TO_CONVERGE, _MANY_STEPS = 32, 1 << 16
 _SCALAR_BYTES = 16
+# So few are not worth the transposes that put them in lanes.
+FEW_POINTS = 2
 _MOST_UNROLLED_VALUES = 800
 
 
@@ -44,6 +47,9 @@ class InRegisters(Nest):
 
     With no vector axis it is a scalar loop.
     """
+
+    # Temporaries that a task keeps in its own memory, from one recurrence to the next.
+    kept: frozenset[Buffer] = frozenset()
 
     @cached_property
     def legal(self) -> Kernel:
@@ -110,8 +116,26 @@ class InRegisters(Nest):
             is_plain = access.mask is TRUE and offset.free.isdisjoint(recurrence.state)
             return bool(is_apart and is_plain and offset.stride(recurrence.step) is ONE)
 
-        accesses: list[Load | Store] = [*self.steps.at_each, *find(Load, *self.steps.repeated)]
-        return [x for x in accesses if is_along_steps(x)][:_MOST_TILES]
+        shared = (x for x in self.each_step if x.tensor not in self.kept)
+        return [x for x in shared if is_along_steps(x)][:_MOST_TILES]
+
+    @property
+    def each_step(self) -> list[Load | Store]:
+        return [*self.steps.at_each, *find(Load, *self.steps.repeated)]
+
+    @property
+    def moving(self) -> list[Load | Store]:
+        """The accesses to memory that differ from lane to lane, and from step to step."""
+        axes = {self.axes.vector, self.steps.recurrence.step}
+        shared = (x for x in self.kernel.accesses if x.tensor not in self.kept)
+        return [x for x in shared if x.index[0].free >= axes]
+
+    @property
+    def streams(self) -> bool:
+        """Whether each step goes through contiguous rows, and the number of steps is fixed."""
+        vector = self.axes.vector
+        has_rows = vector and any(x.index[0].stride(vector) is ONE for x in self.moving)
+        return bool(has_rows) and not self.transposed and self.steps.recurrence.proceeds is TRUE
 
     def write_task(self, out: Builder, task: Sequence[Index]) -> None:
         vector = self.axes.vector
@@ -119,27 +143,33 @@ class InRegisters(Nest):
         place = Placement(dict(zip(others, task, strict=False)))
         with self.width.block(out):
             if vector is None:
-                self._run(out, Trip(place, self.width, ZERO), {})
+                self.run(out, Trip(place, self.width, ZERO), {})
             else:
                 self._write_columns(out, place, Span.block(task[-1], self._columns, vector.extent))
 
     def _write_columns(self, out: Builder, place: Placement, columns: Span) -> None:
         assert self.axes.vector
-        size = _STEPS_IN_A_TILE * self.width.span
-        tiles = {x: out.allocate("tile", x.tensor.dtype, size) for x in self.transposed}
+        tiles = self.allocate_tiles(out, self.width)
         for trip in vector_loop(out, place, self.axes.vector, columns, self.width):
-            self._run(out, trip, tiles)
+            self.run(out, trip, tiles)
+
+    def allocate_tiles(self, out: Builder, width: Width) -> dict[Load | Store, Scratch]:
+        size = _STEPS_IN_A_TILE * width.span
+        return {x: out.allocate("tile", x.tensor.dtype, size) for x in self.transposed}
 
     def _lanes(self, trip: Trip) -> tuple[Lane, ...]:
         return trip.width.tile if self.axes.vector else ()
 
-    def _run(self, out: Builder, trip: Trip, tiles: Mapping[Load | Store, Scratch]) -> None:
+    def run(self, out: Builder, trip: Trip, tiles: Mapping[Load | Store, Scratch]) -> None:
+        """The scratch of a kept access holds all the steps, and any other one a block of them."""
         lanes = self._lanes(trip)
         trip = Trip(self.steps.begin(out, trip.place, lanes), trip.width, trip.start, trip.active)
         if self.steps.recurrence.proceeds is not TRUE:
             self._until_all_stop(out, trip)
         else:
-            with self._blocks(out, _STEPS_IN_A_TILE if tiles else _STEPS_AT_A_TIME) as block:
+            with self._blocks(
+                out, _STEPS_IN_A_TILE if self.transposed else _STEPS_AT_A_TIME
+            ) as block:
                 self._transpose(out, trip, block, tiles, Load)
                 self._take_steps(out, trip, block, tiles)
                 self._transpose(out, trip, block, tiles, Store)
@@ -157,18 +187,21 @@ class InRegisters(Nest):
     def _take_steps(
         self, out: Builder, trip: Trip, block: Span, tiles: Mapping[Load | Store, Scratch]
     ) -> None:
-        lanes = self._lanes(trip)
+        lanes, upcoming = self._lanes(trip), self._upcoming_tiles(out, trip, block)
         with out.loop("step", block.length) as taken:
             row = self.steps.position(taken, block.length)
-            offset = row * trip.width.span + trip.width.element
+            rows = {x: block.begin + row if x.tensor in self.kept else row for x in tiles}
+            offsets = {x: at * trip.width.span + trip.width.element for x, at in rows.items()}
             known = {
-                x: load(t, (offset,), trip.active) for x, t in tiles.items() if type(x) is Load
+                x: load(t, (offsets[x],), trip.active) for x, t in tiles.items() if type(x) is Load
             }
+            self._prefetch(out, trip, upcoming, taken)
 
             def writes(stores: Sequence[Store], place: Placement) -> list[Write]:
                 pairs = zip(stores, self.writes(stores, place, lanes), strict=True)
                 return [
-                    Write(tiles[x], offset, *y.fields[2:]) if x in tiles else y for x, y in pairs
+                    Write(tiles[x], offsets[x], *y.fields[2:]) if x in tiles else y
+                    for x, y in pairs
                 ]
 
             here = trip.place.within({**known, self.steps.recurrence.step: block.begin + row})
@@ -184,16 +217,42 @@ class InRegisters(Nest):
     ) -> None:
         """Fills the tiles of loads, or drains those of stores."""
         pitch = as_index(trip.width.span)
-        for access in (x for x in tiles if isinstance(x, kind)):
-            assert self.axes.vector
-            (offset,), step = access.index, self.steps.recurrence.step
-            stride = offset.stride(self.axes.vector) or ZERO
-            rest = offset - stride * self.axes.vector - step
-            corner = trip.place(rest) + trip.place(stride) * trip.start + block.begin
+        for access in (x for x in self.transposed if isinstance(x, kind)):
+            corner, stride = self._rows_of(access, trip)
             active = trip.active.count if isinstance(trip.active, FirstLanes) else pitch
-            shape = trip.place(stride), block.length, active, pitch
-            array = memory_of(access.tensor)
-            out.add(Transpose(tiles[access], ZERO, array, corner, *shape, kind is Load))
+            shape = corner + block.begin, stride, block.length, active, pitch
+            out.add(Transpose(tiles[access], ZERO, memory_of(access.tensor), *shape, kind is Load))
+
+    def _rows_of(self, access: Load | Store, trip: Trip) -> tuple[Index, Index]:
+        """Where the first lane's steps begin, and how far apart the lanes are."""
+        assert self.axes.vector
+        (offset,), step = access.index, self.steps.recurrence.step
+        stride = offset.stride(self.axes.vector) or ZERO
+        rest = offset - stride * self.axes.vector - step
+        return trip.place(rest) + trip.place(stride) * trip.start, trip.place(stride)
+
+    def _upcoming_tiles(self, out: Builder, trip: Trip, block: Span) -> dict[Load | Store, Index]:
+        """The corners of the next block, which after the last one is the next trip's first."""
+        if not (self.transposed and self.thorough):
+            return {}
+        recurrence, length = self.steps.recurrence, _STEPS_IN_A_TILE
+        count, is_reversed = recurrence.step.extent, recurrence.is_reversed
+        begin = out.cursor("ahead", block.begin + (-length if is_reversed else length))
+        lane = out.cursor("ahead", 0)
+        with out.only_if(~within(begin, 0, count)):
+            out.move(begin, (count - 1) // length * length if is_reversed else 0)
+            out.move(lane, trip.width.span)
+        rows = {x: self._rows_of(x, trip) for x in self.transposed}
+        return {x: corner + stride * lane + begin for x, (corner, stride) in rows.items()}
+
+    def _prefetch(
+        self, out: Builder, trip: Trip, corners: Mapping[Load | Store, Index], taken: Index
+    ) -> None:
+        """One step's share. The processor does not follow so many short runs by itself."""
+        span = trip.width.span
+        for access, corner in corners.items():
+            place = corner + self._rows_of(access, trip)[1] * (taken % span) + taken // span * span
+            out.add(Prefetch(memory_of(access.tensor), place, span * access.tensor.dtype.itemsize))
 
     def _until_all_stop(self, out: Builder, trip: Trip) -> None:
         recurrence, lanes = self.steps.recurrence, self._lanes(trip)
@@ -265,6 +324,10 @@ def _with_quick_extrema(kernel: Kernel) -> Kernel:
     return rewrite(kernel, rule)
 
 
+def axis_of_lanes(kernel: Kernel) -> Axis:
+    return max(reversed(kernel.outer), key=lambda axis: min(axis.extent.constant or 4, 4))
+
+
 def recurrence_schedules(
     kernel: Kernel, target: Target, thorough: bool
 ) -> Iterator[tuple[str, Expr, Nest]]:
@@ -273,13 +336,10 @@ def recurrence_schedules(
     if not kernel.outer:
         yield "one point", TRUE, scalar
         return
-    vector = max(reversed(kernel.outer), key=lambda axis: min(axis.extent.constant or 4, 4))
+    vector = axis_of_lanes(kernel)
     usual = InRegisters(target, kernel, Axes(vector), thorough)
-    step = usual.steps.recurrence.step
-    moving = [x for x in kernel.accesses if x.index[0].free.issuperset([vector, step])]
-    if moving:
-        yield "point by point", at_least(2, vector.extent), scalar
-    streams = any(x.index[0].stride(vector) is ONE for x in moving) and not usual.transposed
-    if streams and usual.steps.recurrence.proceeds is TRUE:
+    if usual.moving:
+        yield "point by point", at_least(FEW_POINTS, vector.extent), scalar
+    if usual.streams:
         usual = InStrips(target, kernel, Axes(vector), thorough)
     yield "a point to a lane", TRUE, usual

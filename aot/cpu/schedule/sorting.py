@@ -1,15 +1,15 @@
 """The schedules of a sort of keys. `include/sorting/` has the routines behind its statements."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from aot.cpu.nodes import SortRanks, SplitKeys, Vectors
-from aot.cpu.schedule.base import Schedule
+from aot.cpu.schedule.base import THREADS, Schedule
 from aot.cpu.schedule.variants import Variant
 from aot.cpu.target import Target
 from aot.ir.dtypes import DType
 from aot.ir.expr import FALSE, TRUE, at_least, index_value, load, select
-from aot.ir.index import ZERO, Index, Indirect, as_index, product
+from aot.ir.index import ZERO, Index, Indirect, Size, as_index, minimum, product
 from aot.ir.sort import KeySort
 from aot.ir.tensor import Buffer, temporary
 from aot.loops.builder import Builder
@@ -19,6 +19,7 @@ from aot.loops.statements import Statement
 _LEVELS = 5
 _PARTS = 1 << _LEVELS
 _LONG_ROW = 1 << 16
+_THREADS = Size("sorting threads")
 
 
 def sort_variants(sort: KeySort, operands: Sequence[Buffer], target: Target) -> list[Variant]:
@@ -94,6 +95,10 @@ class _SplitParts(_OnRows):
         return [self.rows, as_index(1 << self.level)]
 
     @property
+    def sizes(self) -> Mapping[Size, Index]:
+        return {_THREADS: as_index(THREADS)}
+
+    @property
     def nanoseconds(self) -> Index:
         return super().nanoseconds // 12
 
@@ -101,6 +106,8 @@ class _SplitParts(_OnRows):
         (row, piece), span = task, _PARTS >> self.level
         start, end = self._start_of(row, piece * span), self._start_of(row, (piece + 1) * span)
         middle = row * _PARTS + piece * span + span // 2
+        # One thread leaves the row whole, as its own recursion makes better use of the cache.
+        start += (end - start) * (1 - minimum(_THREADS - 1, 1))
         _run(out, SplitKeys(self.keys, row * self.length, start, end, self._splits, middle))
 
     def __str__(self) -> str:

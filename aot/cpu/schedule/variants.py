@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from aot.cpu.math.legalize import find_positions_separately
+from aot.cpu.math.legalize import with_narrow_positions, with_signs_shown
 from aot.cpu.schedule.axes import (
     SHORT_ROW,
     Axes,
@@ -73,8 +73,18 @@ def variants_of(kernel: Kernel, plan: Plan, target: Target) -> list[Variant]:
             ("contiguous", is_dense(kernel, plan), dense, True),
             ("strided", TRUE, strided, False),
         ]
+    unaliased = frozenset(
+        x for x in kernel.writes if not any(plan.may_overlap(x, y) for y in kernel.reads)
+    )
     every = (
-        replace(variant, name=f"{layout}, {variant.name}", condition=fits & variant.condition)
+        Variant(
+            f"{layout}, {variant.name}",
+            fits & variant.condition,
+            tuple(
+                replace(x, unaliased=unaliased) if isinstance(x, DownColumns) else x
+                for x in variant.schedules
+            ),
+        )
         for layout, fits, whole, thorough in layouts
         for variant in reachable(by_size(whole, layout, target, thorough))
     )
@@ -83,14 +93,19 @@ def variants_of(kernel: Kernel, plan: Plan, target: Target) -> list[Variant]:
 
 
 def _with_recurrence(kernel: Kernel, plan: Plan, target: Target) -> Iterator[Variant]:
-    """Contiguous arrays get code of their own only if that lengthens the axis of the lanes."""
-    strided, dense = (addressed(kernel, plan, dense) for dense in (False, True))
-    is_longer = target.is_tuned and len(dense.outer) < len(strided.outer)
-    layouts = [("contiguous", is_dense(kernel, plan), dense, True)] * is_longer
-    layouts += [("any strides", TRUE, strided, target.is_tuned and not is_longer)]
-    for layout, fits, whole, thorough in layouts:
+    for layout, fits, whole, thorough in recurrence_layouts(kernel, plan, target):
         for name, condition, schedule in recurrence_schedules(whole, target, thorough):
             yield Variant(f"{layout}, {name}", fits & condition, (schedule,))
+
+
+def recurrence_layouts(
+    kernel: Kernel, plan: Plan, target: Target
+) -> Iterator[tuple[str, Expr, Kernel, bool]]:
+    """Contiguous arrays get code of their own only if that lengthens the axis of the lanes."""
+    strided, dense = (addressed(kernel, plan, dense) for dense in (False, True))
+    if is_longer := target.is_tuned and len(dense.outer) < len(strided.outer):
+        yield "contiguous", is_dense(kernel, plan), dense, True
+    yield "any strides", TRUE, strided, target.is_tuned and not is_longer
 
 
 def _for_images(kernel: Kernel, dense: Kernel, plan: Plan, target: Target) -> Iterator[Variant]:
@@ -102,7 +117,7 @@ def _for_images(kernel: Kernel, dense: Kernel, plan: Plan, target: Target) -> It
     if any(is_gathered(access, dense.outer[-1]) for access in dense.loads):
         tabulated = tabulate_columns(dense, "planes table")
         *tables, last = tabulated.kernels if tabulated else [dense]
-        planes = AcrossPlanes(target, find_positions_separately(last), Axes(last.outer[0]))
+        planes = AcrossPlanes(target, with_narrow_positions(last, None), Axes(last.outer[0]))
         if planes.is_legal():
             nests = (*(_across(x, target, is_minor=True) for x in tables), planes)
             yield Variant("a plane to a lane", is_dense(kernel, plan) & planes.pays, nests)
@@ -110,8 +125,8 @@ def _for_images(kernel: Kernel, dense: Kernel, plan: Plan, target: Target) -> It
 
 def nest_of(kernel: Kernel, target: Target, thorough: bool, axes: Axes | None = None) -> Nest:
     """The schedule of an addressed kernel, by default along its cheapest way through memory."""
-    kernel = find_positions_separately(kernel)
     axes = axes or choose_axes(kernel)
+    kernel = with_narrow_positions(kernel, axes.vector)
     kind = AlongRows if axes.vector in kernel.inner else DownColumns
     return kind(target, kernel, axes, thorough)
 
@@ -164,7 +179,7 @@ def by_size(kernel: Kernel, tag: str, target: Target, thorough: bool) -> Iterato
         yield Variant("a row to a lane", pays, (nest_of(kernel, target, True, tiled),))
     too_long, part = _splitting(kernel, usual, target)
     if too_long is not FALSE:
-        parts, _ = split_rows(kernel, part, tag)
+        parts, _ = split_rows(with_signs_shown(kernel), part, tag)
         yield Variant("split", too_long, tuple(map(part_or_join, parts)))
     if thorough and (tabulated := tabulate_columns(kernel, f"{tag} table")):
         across = tuple(
@@ -175,7 +190,7 @@ def by_size(kernel: Kernel, tag: str, target: Target, thorough: bool) -> Iterato
     if usual.thorough and (is_small or not kernel.inner):
         yield from _by_rows("any size", TRUE, (usual,))
     else:
-        yield Variant("any size", TRUE, (usual,))
+        yield Variant("any size", TRUE, (replace(usual, is_whole=target.is_tuned),))
 
 
 def _by_rows(name: str, condition: Expr, nests: tuple[Nest, ...]) -> Iterator[Variant]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 from aot.cpu.nodes import VECTOR, FirstLanes, Vectors
 from aot.cpu.schedule.stretches import unmasked_stretches
 from aot.ir.dtypes import DType
-from aot.ir.expr import FALSE, TRUE, Expr, NonNegative, all_of, at_least
+from aot.ir.expr import FALSE, TRUE, Expr, NonNegative, at_least
 from aot.ir.index import ZERO, Axis, Index, IndexLike, as_index, axes_of, minimum
 from aot.ir.node import Node, substitute
 from aot.loops.builder import Builder
@@ -102,28 +102,48 @@ class Trip:
 
 
 def vector_loop(
-    out: Builder, place: Placement, axis: Axis, span: Span, width: Width, roots: Sequence[Node] = ()
+    out: Builder,
+    place: Placement,
+    axis: Axis,
+    span: Span,
+    width: Width,
+    roots: Sequence[Node] = (),
+    may_repeat: bool = False,
 ) -> Iterator[Trip]:
-    """Yields once for each body of the loop. The masks of the roots' loads go where they can."""
+    """Yields once for each body of the loop. The masks of the roots' loads go where they can.
+
+    If elements `may_repeat`, the last whole trip moves back in place of several masked ones.
+    """
     at = out.cursor("at", span.begin)
 
-    def whole_trips(bounds: Sequence[NonNegative]) -> Iterator[Trip]:
-        fits = [at_least(span.end, at + width.span)]
+    def whole_trips(bounds: Sequence[NonNegative], has_tail: bool = True) -> Iterator[Trip]:
+        """A bound that rises along the axis is tested once, and the others give the last start."""
+        last, has_begun = span.end - width.span, TRUE
         for bound in bounds:
-            # It is tested at whichever end of the trip it would fail first.
-            fall = minimum((bound.index.stride(axis) or ZERO) * (width.span - 1), 0)
-            fits.append(at_least(place(substitute(bound.index, {axis: at + 0})) + fall, 0))
-        with out.repeat_while(all_of(*fits)):
-            yield Trip(place.assuming(bounds).within({axis: at + width.element}), width, at + 0)
-            out.move(at, at + width.span)
+            rise = (bound.index.stride(axis) or ZERO).constant or 0
+            at_zero = place(substitute(bound.index, {axis: ZERO}))
+            if rise < 0:
+                last = minimum(last, at_zero // -rise - (width.span - 1))
+            else:
+                has_begun &= at_least(at_zero + at * rise, 0)
+        fits, moves_back = at_least(last, at), may_repeat and has_tail and width.copies > 1
+        with out.only_if(has_begun), out.repeat_while(fits) if moves_back else nullcontext():
+            with out.repeat_while(fits):
+                yield Trip(place.assuming(bounds).within({axis: at + width.element}), width, at + 0)
+                out.move(at, at + width.span)
+            with out.only_if(
+                at_least(last + width.span - width.lanes, at) if moves_back else FALSE
+            ):
+                out.move(at, last)
 
     # A kept row is in the order of its trips, so alternating ones must be the same in every pass.
     is_plain = width.alternate or width.is_masked
     stretches = [] if is_plain else _testable_stretches(roots, axis, place)
     if not (stretches or width.is_masked):
-        yield from whole_trips(())
         extent = None if span.is_trimmed else axis.extent.constant
-        if extent is not None and extent % width.span == 0:
+        has_tail = extent is None or extent % width.span > 0
+        yield from whole_trips((), has_tail)
+        if not has_tail:
             return
     with out.repeat_while(at_least(span.end - 1, at)):
         for bounds in stretches:

@@ -1,7 +1,7 @@
 // Splits integers about a pivot, in place and a vector at a time.
 #pragma once
 
-#include "cpu/include/native.h"
+#include "cpu/include/memory.h"
 
 namespace aot {
 namespace {
@@ -129,6 +129,7 @@ template <class T>
 __attribute__((noinline)) T* partition(T* begin, T* end, T pivot_key) {
   using V = Keys<T>;
   constexpr int kStep = kBatch * kLanes<V>;
+  constexpr int kAhead = 2048 / sizeof(T);
   const V pivot = splat<V>(pivot_key);
   Gap<T> gap = {begin, end};
   // These make the room. Each batch is read a turn early, so that no load waits for the last
@@ -145,6 +146,7 @@ __attribute__((noinline)) T* partition(T* begin, T* end, T pivot_key) {
     const T* from = unread_end - kStep + ((unread - (unread_end - kStep)) & from_left);
     unread += kStep & from_left;
     unread_end -= kStep & ~from_left;
+    prefetch<kStep * sizeof(T), true>(from - kAhead + (2 * kAhead & from_left));
     V next[kBatch];
     AOT_UNROLL for (int at = 0; at < kBatch; ++at) next[at] = load_keys(from + at * kLanes<V>);
     AOT_UNROLL for (int at = 0; at < kBatch; ++at) {
