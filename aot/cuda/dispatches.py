@@ -1,6 +1,6 @@
 """A plan's steps, as the GPU takes them."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 
 from aot.cuda.authored import AuthoredDispatch
 from aot.cuda.fused import FusedDispatch
@@ -41,15 +41,17 @@ def dispatches_of(plan: Plan, allows_tf32: bool = False) -> Iterator[Dispatch]:
         position += 1
 
 
-def generated_dispatch(
-    position: int, steps: Sequence[Kernel], private: Set[Buffer], plan: Plan, precision: Precision
-) -> KernelDispatch | None:
-    """For one kernel, or for those of a chain. None if a chain is best run step by step."""
-    first, parts = steps[0], (position, steps, private, plan)
-    if len(steps) == 1:
-        matmul = matmul_of(first, precision)
-        return MatmulDispatch(*parts, matmul) if matmul else FusedDispatch(position, first, plan)
-    chain = Chain(position, first.outer[:-1], tuple(steps), frozenset(private))
+def kernel_dispatch(
+    position: int, kernel: Kernel, plan: Plan, precision: Precision
+) -> KernelDispatch:
+    if matmul := matmul_of(kernel, precision):
+        return MatmulDispatch(position, [kernel], frozenset(), plan, matmul)
+    return FusedDispatch(position, kernel, plan)
+
+
+def chain_dispatch(chain: Chain, plan: Plan, precision: Precision) -> KernelDispatch | None:
+    """None if it is best run step by step."""
+    parts = chain.start, chain.kernels, chain.private, plan
     match fused_chain(chain, precision):
         case Matmul() as matmul:
             return MatmulDispatch(*parts, matmul)
@@ -59,7 +61,7 @@ def generated_dispatch(
 
 
 def _of_chain(chain: Chain, plan: Plan, precision: Precision) -> Sequence[Dispatch]:
-    fused = generated_dispatch(chain.start, chain.kernels, chain.private, plan, precision)
+    fused = chain_dispatch(chain, plan, precision)
     if not isinstance(fused, AttentionDispatch) or fused.takes_every_call:
         return [fused] if fused else []
     apart = [x for at in chain.positions for x in _of_step(at, plan, precision)]
@@ -72,9 +74,7 @@ def _of_chain(chain: Chain, plan: Plan, precision: Precision) -> Sequence[Dispat
 def _of_step(position: int, plan: Plan, precision: Precision) -> Iterator[Dispatch]:
     step = plan.steps[position]
     if isinstance(step, Kernel):
-        yield from filter(
-            None, [generated_dispatch(position, [step], frozenset(), plan, precision)]
-        )
+        yield kernel_dispatch(position, step, plan, precision)
         return
     if isinstance(step, Control):
         yield ControlDispatch(position, step)

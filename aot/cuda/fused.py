@@ -13,12 +13,13 @@ from aot.cuda.schedule.defaults import Choice, default_schedules
 from aot.cuda.schedule.folds import MAGIC_ZERO, STEPS_PER_PART, Columns, Folding, Rows
 from aot.cuda.schedule.online import in_fewer_passes
 from aot.cuda.schedule.pointwise import Flat, Pairwise
+from aot.cuda.schedule.stacks import in_stacks, with_halves_together
 from aot.cuda.schedule.target import TARGET
 from aot.cuda.schedule.text import parse_schedule
 from aot.cuda.schedule.words import in_words
 from aot.cuda.toolchain.compile import Compiler
 from aot.cuda.tune.candidates import candidates
-from aot.ir.expr import FALSE, TRUE, Apply, Expr, Leeway, all_of, with_leeway
+from aot.ir.expr import FALSE, TRUE, Apply, Checked, Expr, Leeway, all_of, with_leeway
 from aot.ir.index import ZERO, Index, Symbol, axes_of, ceil_divide, maximum, points_in
 from aot.ir.kernel import Kernel, Plan, Store
 from aot.ir.node import Node, rewrite
@@ -35,21 +36,24 @@ _TOLERATED_SPILL_BYTES = 64
 class FusedDispatch(KernelDispatch):
     def __init__(self, position: int, kernel: Kernel, plan: Plan) -> None:
         super().__init__(position, [kernel], frozenset(), plan)
-        self.kernels = Addressings(addressed(kernel, plan, True), addressed(kernel, plan, False))
+        # Tuning entries name the kernel as fusion made it.
+        self._as_fused = _addressings(kernel, plan)
+        folded = with_halves_together(kernel)
+        self.kernels = self._as_fused if folded is kernel else _addressings(folded, plan)
         self._is_dense = is_dense(kernel, plan)
         self._rewritten = functools.cache(_rewritten)
 
     @property
     def key(self) -> str:
-        return kernel_key(self.kernels.strided)
+        return kernel_key(self._as_fused.strided)
 
     @property
     def shape(self) -> tuple[Index, Index]:
         """With no passes, a row lies along the fastest axis."""
-        kernel = self.kernels.dense
+        kernel = self._as_fused.dense
         fastest = access.fastest_outer(kernel)
         if kernel.inner or fastest is None or len(kernel.outer) == 1:
-            return self.kernels.rows, self.kernels.length
+            return self._as_fused.rows, self._as_fused.length
         return points_in(x for x in kernel.outer if x is not fastest), fastest.extent
 
     def default_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:
@@ -57,6 +61,7 @@ class FusedDispatch(KernelDispatch):
         return unspilled(choices[-1:] if self.is_rare else choices, self.route, compiler, wanted)
 
     def candidates(self, rows: int, length: int) -> list[str]:
+        length //= 1 if self.kernels is self._as_fused else 2
         return [str(schedule) for schedule in candidates(self.kernels.dense, rows, length)]
 
     def routes(self, schedule: str, when: Expr, target: str) -> list[Route]:
@@ -76,6 +81,8 @@ class FusedDispatch(KernelDispatch):
             pieces, scratch = list(packed.kernels), packed.temporaries
         elif schedule.has("words") and (worded := in_words(kernel)):
             pieces, layout_fits = [worded[0]], layout_fits & worded[1]
+        elif schedule.has("stacked") and (stacked := in_stacks(kernel)):
+            pieces, layout_fits = [stacked[0]], layout_fits & stacked[1]
         each = [(piece, _for_piece(piece, schedule)) for piece in pieces]
         launches = tuple(launch_of(x.lower(piece, self._in_place), x.name) for piece, x in each)
         condition = all_of(when, layout_fits, *(launch.condition for launch in launches))
@@ -85,7 +92,16 @@ class FusedDispatch(KernelDispatch):
         """Depends on sizes alone, so that every GPU gives the same bits."""
         blocks = ceil_divide(self.kernels.rows, schedule.rows)
         work = ceil_divide(self.kernels.length, schedule.step) * blocks
-        return maximum(ceil_divide(work, TARGET.warps // schedule.warps), 1)
+        sums = self.kernels.dense.passes[0].reductions
+        is_heavy = (
+            sum(x.dtype.itemsize for each in sums for x in each.operands) >= TARGET.heavy_sums
+        )
+        warps = TARGET.warps // (4 if is_heavy and isinstance(schedule, Columns) else 1)
+        return maximum(ceil_divide(work, warps // schedule.warps), 1)
+
+
+def _addressings(kernel: Kernel, plan: Plan) -> Addressings:
+    return Addressings(addressed(kernel, plan, True), addressed(kernel, plan, False))
 
 
 def built_for(target: str, route: Route) -> Route:
@@ -99,6 +115,8 @@ def kernel_key(*kernels: Kernel) -> str:
 
 def _without_annotations(node: Node) -> Node:
     """What analyses note on a kernel is no part of its content, which tuning entries name."""
+    if isinstance(node, Checked):
+        return Checked(*node.fields[:4])
     if isinstance(node, Store):
         return Store(node.buffer, node.axes, node.index, node.value, node.mask, node.combine)
     return with_leeway(node, Leeway.NONE) if isinstance(node, Apply) else node

@@ -17,7 +17,7 @@ from aot.cuda.launcher import launcher
 from aot.cuda.layers import Layers
 from aot.cuda.model import GpuCode, KernelReport, Request, Spare
 from aot.cuda.routes import Dispatch, Launch, Route, Wanted, with_descriptor_memory
-from aot.cuda.toolchain import images
+from aot.cuda.toolchain import early_start, images
 from aot.cuda.toolchain.compile import PTX, Compiled, Compiler, capability, triton_version
 from aot.cuda.toolchain.workers import in_workers
 from aot.cuda.tune import tuning as tuning_file
@@ -212,8 +212,9 @@ def _plan_digest(request: Request) -> str:
 @functools.cache
 def _compiler_digest() -> str:
     root = Path(aot.__file__).parent
-    stages = ("ir", "loops", "emit", "fuse", "cuda")
-    return digest_of_modules(x for stage in stages for x in (root / stage).rglob("*.py"))
+    stages = ("ir", "loops", "emit", "fuse", "passes", "cuda")
+    modules = (x for stage in stages for x in (root / stage).rglob("*.py"))
+    return digest_of_modules([*modules, early_start.HEADER])
 
 
 def _results(tasks: Mapping[str, _Task], cache: Cache, jobs: int) -> Iterator[tuple[str, _Built]]:

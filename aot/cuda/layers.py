@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from aot.cuda.arguments import Argument, Offset, buffers_of
-from aot.cuda.dispatches import generated_dispatch
+from aot.cuda.dispatches import chain_dispatch, kernel_dispatch
 from aot.cuda.nodes import Descriptor
 from aot.cuda.products.formats import Precision
 from aot.cuda.routes import Dispatch, KernelDispatch, Launch, Route, Wanted
 from aot.cuda.toolchain.compile import Compiler
 from aot.ir.derived import rebound
 from aot.ir.index import Index, Symbol, as_index
-from aot.ir.kernel import Kernel, Plan
+from aot.ir.kernel import Chain, Kernel, Plan
 from aot.ir.tensor import Buffer
 from aot.passes.stand_ins import with_stand_ins
 
@@ -52,7 +52,13 @@ class Layers:
         precision: Precision,
         is_rare: bool,
     ) -> list[Route]:
-        dispatch = generated_dispatch(0, steps, private, self._plan, precision)
+        dispatch = (
+            kernel_dispatch(0, steps[0], self._plan, precision)
+            if len(steps) == 1
+            else chain_dispatch(
+                Chain(0, steps[0].outer[:-1], steps, private), self._plan, precision
+            )
+        )
         assert dispatch
         dispatch.is_rare = is_rare
         return list(dispatch.default_routes(self._compiler, self._wanted))

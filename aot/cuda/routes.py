@@ -143,7 +143,7 @@ class KernelDispatch(Dispatch):
         self.reads = [x for step in steps for x in step.reads if x not in private]
         self.writes = [x for step in steps for x in step.writes if x not in private]
         self._in_place = any(
-            written is read or (written, read) in plan.may_alias
+            plan.may_overlap(written, read)
             for step in steps
             for written, read in itertools.product(step.writes, step.reads)
         )

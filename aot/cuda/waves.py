@@ -52,7 +52,7 @@ def _keeps_its_place(dispatch: Dispatch) -> bool:
 
 def _conflict(one: Dispatch, other: Dispatch, plan: Plan) -> bool:
     return any(
-        written is used or not plan.may_alias.isdisjoint([(written, used), (used, written)])
+        plan.may_overlap(written, used)
         for writer, user in ((one, other), (other, one))
         for written in writer.writes
         for used in (*user.reads, *user.writes)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+from dataclasses import replace
 from unittest import mock
 
 import ml_dtypes
@@ -231,6 +232,9 @@ def run(source, blocks, values):
     with contextlib.ExitStack() as stack:
         stack.callback(interpreter._patch_lang(kernel).restore)
         stack.enter_context(mock.patch.multiple(type(builder), **casts, **mended))
+        # As in a build. Its tests would be most of the work, and their asserts are ignored here.
+        unchecked = replace(builder.options, sanitize_overflow=False)
+        stack.enter_context(mock.patch.object(builder, "options", unchecked))
         stack.enter_context(np.errstate(all="ignore"))
         arrays = [value for value in values if isinstance(value, torch.Tensor)]
         language = _Language(arrays)

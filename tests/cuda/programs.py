@@ -231,6 +231,21 @@ PROGRAMS = {
         {"x": "float32[B, 2, H, W]"},
         ({"B": 2, "H": 9, "W": 31},),
     ),
+    "enlarge": Case(
+        lambda x: F.interpolate(x, scale_factor=2.0, mode="bilinear"),
+        {"x": "float32[B, C, H, W]"},
+        ({"B": 1, "C": 3, "H": 3, "W": 5}, {"B": 2, "C": 4, "H": 3, "W": 6}),
+    ),
+    "crossed_dots": Case(
+        lambda a, b: (a * b.T).sum(1),
+        {"a": "float32[M, N]", "b": "float32[N, M]"},
+        ({"M": 70, "N": 300}, {"M": 5, "N": 66}),
+    ),
+    "swapped_halves_statistics": Case(
+        lambda x: (*x.roll(x.shape[1] // 2, 1).max(1), rotate(x, x).softmax(1)),
+        {"x": "float32[M, 2*N]"},
+        (*GRID, {"M": 3, "N": 1}),
+    ),
     "nearest_ties": Case(
         lambda x: F.interpolate(x, 41, mode="nearest-exact"),
         {"x": "float32[B, 2, W]"},

@@ -3,13 +3,14 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from aot.cuda.generate import generate
 from aot.cuda.model import Request, Resources
 from aot.cuda.schedule.text import parse_schedule
-from aot.cuda.toolchain.compile import PTX, Compiled, Compiler, assembler_for
+from aot.cuda.toolchain.compile import PTX, Compiled, Compiler, _to_ptx, assembler_for
 from aot.errors import AuthorError
 from aot.store.cache import Cache, default_cache_folder
 from tests.cuda.programs import PROGRAMS
@@ -74,7 +75,7 @@ def test_only_16_bit_results_take_approximate_instructions():
 def test_an_assert_is_kept_and_names_no_path():
     ptx = ptx_of_default("gather", {"M": 5, "N": 24, "K": 9})
     texts = [bytes(map(int, x.split(","))) for x in re.findall(r"\] = \{([\d, ]+)\}", ptx)]
-    assert "__assertfail" in ptx and b"index out of range" in texts
+    assert "__assertfail" in ptx and b"index out of range: from i, into a dimension of M" in texts
     assert not any(b"/" in text for text in texts) and str(Path.cwd()) not in ptx
     assert ".version 8.0" in ptx and ".target sm_80" in ptx
 
@@ -94,6 +95,15 @@ def test_the_address_and_each_predicate_get_a_magic_zero_of_their_own():
     assert re.search(r"\n    zero\d+, zero\d+ = ", source.body.partition("for step")[2])
     plain = first_step("sum").route(replace(schedule, magic_zero=False)).launches[0].source
     assert COMPILER.compile(source).images[PTX] != COMPILER.compile(plain).images[PTX]
+
+
+@pytest.mark.parametrize("name", ["softmax", "gelu"])
+def test_the_passes_that_are_left_out_change_nothing(name):
+    source = next(first_step(name).default_routes(Compiler([]))).launches[0].source
+    authored = SimpleNamespace(
+        triton_input=lambda: replace(source.triton_input(), is_authored=True)
+    )
+    assert _to_ptx(source).text == _to_ptx(authored).text
 
 
 def test_a_schedule_that_spills_gives_way():

@@ -114,6 +114,18 @@ def test_a_call_takes_the_schedule_that_is_meant_for_it(name, at, word, is_taken
     assert (word in trial.default_routes()[0].schedule) == is_taken
 
 
+def test_a_resize_shares_its_places_among_planes_that_come_in_fours():
+    for channels, is_stacked in ((8, True), (3, False)):
+        trial = PROGRAMS["enlarge"].at({"B": 1, "C": channels, "H": 3, "W": 6})
+        kinds = [route.schedule for route in one_of_each_kind(trial.steps[0], trial.call())]
+        assert any("stacked" in kind for kind in kinds) == is_stacked
+
+
+def test_a_row_whose_halves_change_places_is_read_once():
+    (step,) = PROGRAMS["rotate_normalized"].at({"M": 3, "N": 12}).steps
+    assert [x.tensor.name for x in step.kernels.dense.loads].count("x") == 2
+
+
 def test_threads_that_exchange_moments_agree_on_every_bit():
     how = either_way_round(welford(DType.float32))
     draws = torch.rand(50, 2, 4, generator=torch.Generator().manual_seed(0)).tolist()

@@ -22,6 +22,8 @@ THROUGH_TRITON = ("batched", "nearest", "padded")
 
 def shrunk(schedule):
     """Tiles so small that small arrays take several of them, and several steps."""
+    if isinstance(schedule, Dot) and schedule.scalar:
+        return replace(schedule, depth=8, unroll=2)
     small = replace(schedule, rows=16, columns=16 if schedule.split else 32, stages=2)
     return replace(small, depth=16) if isinstance(small, Dot) else small
 
@@ -84,6 +86,7 @@ def first_route(name, sizes, architectures=("sm_90",)):
         ("bfloat16", {"M": 4096, "N": 4096, "K": 4096}, "persistent", 1),
         ("bfloat16", {"M": 4095, "N": 4095, "K": 4095}, "descriptors", 3),
         ("bfloat16", {"M": 4, "N": 8192, "K": 4096}, "transposed", 1),
+        ("float32", {"M": 3, "N": 8191, "K": 4095}, "scalar", 1),
         ("bfloat16", {"M": 64, "N": 64, "K": 1 << 20}, "split", 2),
         ("batched", {"B": 1 << 20, "M": 48, "N": 48, "K": 64}, "wide", 1),
         ("causal", {"B": 2, "H": 8, "M": 16384, "S": 16384}, "peeled", 1),

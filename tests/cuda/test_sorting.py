@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from aot.cuda.sorting.kernels import Kernels
-from aot.ir.dtypes import DType
+from aot.cuda.sorting.kernels import TILE
 from aot.reference.expected import Expected
 from aot.reference.interpreted import interpreted
 from aot.trace.model import Returns
@@ -15,7 +14,6 @@ from tests.cuda.cases import Case, Trial
 from tests.harness import build, op
 from tests.sorting.programs import OPS, calls, hard_rows
 
-TILE = Kernels(DType.int32).tile
 NOISY = op(lambda x: (torch.randn_like(x), torch.randint(9, x.shape)), {"x": "float32[M, N]"})
 
 
@@ -37,6 +35,8 @@ def _on_interpreter(table, start):
     ("name", "length", "start"),
     [
         ("values", 100, interpreter.start),
+        ("values", 250, None),
+        ("pairs", 500, None),
         ("pairs", TILE + 70, interpreter.start),
         ("values", 2 * TILE + 1500, None),
         ("least_values", 900, None),

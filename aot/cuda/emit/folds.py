@@ -50,7 +50,13 @@ class Folds(Printer):
                 return f"tl.reshape({pairs} ^ {both}, ({lane.count},))"
             case Transposed(_, operand, lane, rows):
                 matrix = f"tl.reshape({self(operand)}, ({rows}, {lane.count // rows}))"
-                return f"tl.reshape(tl.trans({matrix}), ({lane.count},))"
+                halves = f"tl.trans(tl.reshape(tl.trans({matrix}), (2, {lane.count // 2})))"
+                # Left alone, Triton would move no data and only rename the positions. To split
+                # off the highest bit, it has to lay the tile out anew. It would cancel a plain
+                # join, so the first half goes through a minimum that only LLVM sees through.
+                both = self.let(f"tl.split({halves})")
+                first = f"tl.minimum({both}[0], tl.maximum({both}[0], {both}[1]))"
+                return f"tl.reshape(tl.trans(tl.join({first}, {both}[1])), ({lane.count},))"
         return super()._text(value)
 
     def _function(self, how: Combiner) -> str:

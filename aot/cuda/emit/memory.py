@@ -84,7 +84,8 @@ class Memory(Folds):
         # Added to the pointer last, a literal goes into the instruction, and a stencil's loads
         # share their addresses.
         literal = sum(factor for atoms, factor in rest.terms if not atoms)
-        literal *= literal % how.vector == 0 and abs(literal) <= _LARGEST_LITERAL
+        if literal % how.vector or abs(literal) > _LARGEST_LITERAL:
+            literal = 0
         for part, bits in ((how.base, 64), (rest - literal, self.bits)):
             if part is not ZERO:
                 terms.append(self.index_among(part, spans, bits))

@@ -31,8 +31,9 @@ from aot.ir.index import (
     is_nonnegative,
     total,
 )
-from aot.ir.node import Node
+from aot.ir.node import Node, find
 from aot.ir.ops import Op
+from aot.ir.printer import index_text
 from aot.ir.reduce import Fold
 from aot.ir.tensor import Buffer
 from aot.loops.tiles import Cursor, Lane, Local, lanes_of
@@ -76,6 +77,18 @@ def type_name(dtype: DType) -> str:
     if dtype.is_float and dtype.itemsize == 1:
         return "tl.uint8"
     return "tl.int1" if dtype is DType.bool else f"tl.{dtype}"
+
+
+def _complaint(check: expr.Checked) -> str:
+    """An assert's text is fixed, so it has the arguments' names and a bound, but no value."""
+    details = [check.about] if check.about else []
+    match check.shown:
+        case (_, expr.Const(_, extent), _):
+            details.append(f"into a dimension of {extent}")
+        case (_, expr.IndexValue(_, size), _) if not find(Indirect, size):
+            details.append(f"into a dimension of {index_text(size)}")
+    fault = check.fault.name.lower().replace("_", " ")
+    return f"{fault}: {', '.join(details)}" if details else fault
 
 
 class Values:
@@ -201,9 +214,8 @@ class Values:
                 return (
                     f'tl.inline_asm_elementwise("{text}", "{constraints}", {inputs}, True, {pack})'
                 )
-            case expr.Checked(_, operand, ok, fault):
-                message = fault.name.lower().replace("_", " ")
-                self.out.line(f'tl.device_assert({self(ok)}, "{message}")')
+            case expr.Checked(_, operand, ok):
+                self.out.line(f"tl.device_assert({self(ok)}, {_complaint(value)!r})")
                 return self(operand)
         raise TypeError(f"{value!r} has no Triton form")
 

@@ -123,13 +123,15 @@ class MatrixBlock(BlockBuilder):
                 continue
             is_whole = len(exact := operand.format.parts(value)) == 1
             placed = tile(exact[0] if is_whole else value)
-            if _is_zero_without_loads(value, summed.axis):
-                placed = rewrite(placed, _zero_filled)
-            else:
-                placed = select(inside, placed, 0)
-            placed = with_quick_codes(placed)
+            placed = with_quick_codes(_zero_outside(placed, inside, value, summed.axis))
             parts += [placed] if is_whole else operand.format.parts(placed)
         return tuple(parts)
+
+    def whole(self, operand: Operand, batch: Cover, kept: Span, summed: Span) -> Expr:
+        """A tile that is not in parts. Past the end of the kept axis, it repeats the last row."""
+        (value,), last = operand.values, kept.axis.extent - 1
+        tile = Tile(batch, Cover({kept.axis: minimum(kept.position, last)}), summed.cover())
+        return _zero_outside(tile(value), summed.inside(), value, summed.axis)
 
     def multiplied(
         self,
@@ -196,6 +198,12 @@ class MatrixBlock(BlockBuilder):
         box = (*[1] * len(slopes), slow.lane.count, fast.lane.count)
         corner = (*(Tile(batch)(as_index(x)) for (x,) in slopes), slow.start, fast.start)
         return Descriptor(buffer, base, shape, (*steps, ONE), box), corner, (slow.lane, fast.lane)
+
+
+def _zero_outside(placed: Expr, inside: Expr, value: Expr, along: Axis) -> Expr:
+    if _is_zero_without_loads(value, along):
+        return rewrite(placed, _zero_filled)
+    return select(inside, placed, 0)
 
 
 def _zero_filled(node: Node) -> Node:

@@ -131,7 +131,7 @@ def _picked(value: Expr, key: Axis, at: Index) -> Expr | None:
     alone = select(index_value(key, DType.int32).eq(index_value(at, DType.int32)), bits, 0)
     (joined,) = Reduce((key,), (alone,), elementary(Op.OR, bits.dtype)).components
     for check in checks:
-        joined = checked(joined, check.ok, check.fault)
+        joined = checked(joined, *check.fields[2:])
     return bitcast(joined, value.dtype)
 
 

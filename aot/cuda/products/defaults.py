@@ -155,6 +155,8 @@ def _streamed(matmul: Matmul, targets: Sequence[str]) -> Iterator[Choice]:
         dot = replace(dot, rows=64, columns=FEW_ROWS // 2, warps=4, stages=4, depth=64)
         if not has_codes:
             yield Choice(replace(dot, rows=16, warps=1, aligned=True), fewest)
+            # Loaded one by one, elements would take longer to split than to multiply.
+            yield Choice(replace(dot, rows=4, warps=2, stages=1, unroll=4, scalar=True), fewest)
     elif has_codes:
         yield Choice(replace(dot, columns=FEW_ROWS // 2, aligned=True), fewest)
     else:

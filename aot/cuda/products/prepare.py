@@ -141,7 +141,7 @@ def prepared(matmul: Matmul, how: Dot, out: Preparation) -> FlatMatmul:
     operands: dict[Expr, Operand] = {}
     for side, kept in enumerate((rows, columns)):
         # A few rows are cheap to pack, and every block reads them.
-        may_pack = how.packed or (how.transposed and side == 1)
+        may_pack = how.packed or (how.transposed and side == 1 and not how.scalar)
         for value in matmul.operands(side):
             if value in imaged:
                 parts = tuple(out.flat(x, kept, summed) for x in imaged[value])

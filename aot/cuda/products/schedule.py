@@ -14,12 +14,13 @@ from aot.cuda.products.formats import Format
 from aot.cuda.products.matmul import Axes, Sum
 from aot.cuda.products.operands import Operand
 from aot.cuda.schedule.lanes import Cover, Tile
-from aot.cuda.schedule.reductions import reduced_across
-from aot.ir.expr import Expr, Load, at_least, const
+from aot.cuda.schedule.reductions import gather, reduced_across
+from aot.ir.expr import Expr, Load, at_least, const, fma
 from aot.ir.index import ZERO, Axis, Index, Size, ceil_divide, minimum, points_in, ravel
 from aot.ir.kernel import Store
 from aot.ir.node import find, walk
-from aot.ir.reduce import Reduce
+from aot.ir.ops import Op
+from aot.ir.reduce import Reduce, elementary
 from aot.ir.tensor import Buffer
 
 # Into how many parts a split sum falls, and how many steps each takes. A route gives their values.
@@ -94,6 +95,8 @@ class Dot(TileSchedule):
     transposed: bool = False
     # There is one block for each processor. It takes many tiles, and loads ahead into the next.
     persistent: bool = False
+    # It uses no tensor cores. Each thread has sums of its own, of every so many terms.
+    scalar: bool = False
 
     def lower(self, matmul: FlatMatmul, target: str | None, in_place: bool) -> Lowered:
         out = MatrixBlock(self.aligned, self.descriptors, self.wide)
@@ -128,9 +131,11 @@ class Dot(TileSchedule):
         batch = out.point(number // tiles, leading) if leading else Cover({})
         within = out.known_below(number % tiles, tiles) if leading else number
         row, column = out.in_bands(within, down, across, _BAND)
-        rows = Span(matmul.row, matrix_lane("row", self.rows), row * self.rows)
-        columns = Span(matmul.column, matrix_lane("column", self.columns), column * self.columns)
-        totals = self._summed(out, matmul, batch, rows, columns)
+        names = ("slow", "fast") if self.scalar else ("row", "column")
+        rows = Span(matmul.row, matrix_lane(names[0], self.rows), row * self.rows)
+        columns = Span(matmul.column, matrix_lane(names[1], self.columns), column * self.columns)
+        summed = self._summed_by_threads if self.scalar else self._summed
+        totals = summed(out, matmul, batch, rows, columns)
         roots = [*matmul.stores, *(x for fold, _ in matmul.folds for x in fold.operands)]
         known = {x: totals[x.number] for x in find(Sum, *roots)}
         tile = Tile(batch, rows.cover(), columns.cover(), known=known)
@@ -170,6 +175,27 @@ class Dot(TileSchedule):
             pairs = zip(totals, tiles, strict=True)
             out.assign(totals, [out.multiplied(matmul.format, *pair, lane) for pair in pairs])
         return totals
+
+    def _summed_by_threads(
+        self, out: MatrixBlock, matmul: FlatMatmul, batch: Cover, rows: Span, columns: Span
+    ) -> Sequence[Expr]:
+        lane, zero = matrix_lane("element", self.depth), const(0, matmul.format.total)
+        totals = out.declare("total", [zero] * len(matmul.sums), (rows.lane, columns.lane, lane))
+        with out.loop("step", ceil_divide(matmul.depth.extent, self.depth * self.unroll)) as step:
+            starts = ((step * self.unroll + x) * self.depth for x in range(self.unroll))
+            depths = [Span(matmul.depth, lane, start) for start in starts]
+            terms = [
+                (at, out.whole(left, batch, rows, depth), out.whole(right, batch, columns, depth))
+                for depth in depths
+                for at, each in enumerate(matmul.sums)
+                for left, right in each
+            ]
+            out.let(*find(Load, *(x for _, *sides in terms for x in sides)))
+            sums: list[Expr] = [*totals]
+            for at, left, right in terms:
+                sums[at] = fma(left, right, sums[at])
+            out.assign(totals, sums)
+        return [gather(elementary(Op.ADD, zero.dtype), [(x,)], [lane])[0] for x in totals]
 
 
 def part_axis() -> Axis:

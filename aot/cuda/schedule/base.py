@@ -24,7 +24,7 @@ from aot.loops.tiles import lanes_of
 
 MAX_WARPS = 32
 # In the order of a schedule's text, which tuning files hold.
-FLAGS = ("resident", "peeled", "split", "joint", "words", "dense", "wide", "magic_zero")
+FLAGS = ("resident", "peeled", "split", "joint", "words", "stacked", "dense", "wide", "magic_zero")
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from aot.cuda.schedule.base import MAX_WARPS, Schedule
 from aot.cuda.schedule.folds import Columns, Rows, resident_rows
 from aot.cuda.schedule.pointwise import Flat, Pairwise, Tiles
 from aot.cuda.schedule.recurrence import recurrence_schedules
+from aot.cuda.schedule.stacks import in_stacks
 from aot.cuda.schedule.target import TARGET
 from aot.cuda.schedule.words import in_words
 from aot.ir.control.recurrence import recurrence_of
@@ -94,6 +95,7 @@ def _pointwise(kernels: Addressings, thinning: int) -> Choices:
             yield scalar, TRUE
         else:
             yield from _words(kernel, scalar, thinning)
+            yield from _stacks(kernels, thinning)
             yield from _transposes(kernels, fastest, thinning)
             yield from _stencils(kernels, fastest, thinning)
             yield from _runs(kernels, fastest, scalar, thinning)
@@ -119,6 +121,13 @@ def _words(kernel: Kernel, scalar: Flat, thinning: int) -> Choices:
     if worded := in_words(kernel):
         yield replace(_vectors(worded[0], thinning), words=True, dense=True), TRUE
         yield replace(scalar, words=True, dense=True), TRUE
+
+
+def _stacks(kernels: Addressings, thinning: int) -> Choices:
+    if len(kernels.dense.loads) < TARGET.many_loads and in_stacks(kernels.dense):
+        fills = at_least(kernels.rows, TARGET.many_results)
+        vector = _vectors(kernels.dense, thinning).vector
+        yield Flat(vector=vector, stacked=True, dense=True), fills
 
 
 def _transposes(kernels: Addressings, fastest: Axis, thinning: int) -> Choices:
@@ -220,6 +229,17 @@ class _RowChoices:
     def _stores_rows(self) -> bool:
         return bool(self._kernel.passes[-1].stores)
 
+    @property
+    def _per_thread(self) -> int:
+        """The points of a resident row that a thread takes."""
+        stored = [store.buffer for store in self._kernel.passes[-1].stores]
+        has_halves = len({*stored}) < len(stored)
+        return 16 if has_halves else 32 // self.thinning
+
+    @property
+    def _short_shapes(self) -> list[tuple[int, int, int]]:
+        return [*TARGET.short_rows, *[TARGET.short_narrow_rows] * (self._vector > 4)]
+
     def all(self) -> Choices:
         length, few, forms = self.kernels.length, _few_long_rows(self.kernels), self._forms()
         if not (self._stores_rows or access.reads_own_rows(self._kernel)):
@@ -233,11 +253,11 @@ class _RowChoices:
         for form in forms[:-1]:
             yield from self._by_length(form, 1 if length.constant else 17, closely=True)
         yield from self._short_rows(with_vectors=len(forms) == 1)
-        longest_short = TARGET.short_rows[-1][0]
+        longest_short = self._short_shapes[-1][0]
         yield from self._by_length(forms[-1], longest_short + 1, closely=len(forms) == 1)
         if (self._is_dense or not self._rereads) and not splits_any_row:
             yield Rows(1, 1024 // self.thinning, warps=8, wide=True, split=True), few
-        yield Rows(4, 128 // self.thinning, wide=True), TRUE
+        yield Rows(4, 32, unroll=4 // self.thinning, wide=True), TRUE
 
     def _forms(self) -> list[Rows]:
         """How vectors lie in a row. The last form takes rows of any alignment."""
@@ -258,16 +278,16 @@ class _RowChoices:
         length, dense = self.kernels.length, self._is_dense
         if with_vectors and self._vector > 1 and self.thinning == 1:
             for shortest, longest in ((1, 16), (17, 64), (65, 128)):
-                shape = resident_rows(longest, self._vector, 32)
+                shape = resident_rows(longest, self._vector, self._per_thread)
                 yield replace(shape, dense=dense), between(length, shortest, longest)
-        for longest, slow, threads in TARGET.short_rows:
+        for longest, slow, threads in self._short_shapes:
             shape = Rows(slow, threads, unroll=longest // threads, resident=True, dense=dense)
             yield shape, between(length, 1, longest)
 
     def _by_length(self, form: Rows, shortest: int, closely: bool) -> Choices:
         length = self.kernels.length
         for longest in self._resident_lengths(form, closely):
-            shape = resident_rows(longest, form.vector, 32 // self.thinning)
+            shape = resident_rows(longest, form.vector, self._per_thread)
             if shortest <= longest and shape.warps <= MAX_WARPS:
                 shape = replace(shape, peeled=form.peeled, dense=form.dense)
                 yield shape, between(length, shortest, longest)
@@ -316,6 +336,12 @@ def _columns(kernels: Addressings, thinning: int) -> Choices:
     plenty = at_least(columns, TARGET.many_columns) | at_least(16, length)
     few, full = _few_long_columns(kernels), at_least(columns, 24 * vector)
     yield replace(deeper, slow=64, fast=4, split=True), few & at_least(12, columns)
+    if any(x.is_contiguous_along(kernel.inner[-1]) for x in _streams(kernel) if not x.is_store):
+        # Some operands lie across the others, so both sides of a tile must be long.
+        square = replace(tile, slow=64, fast=64 // thinning, unroll=1)
+        yield replace(square, split=True), few & at_least(columns, 48)
+        yield square, at_least(columns, TARGET.few_columns) & at_least(length, 48)
+        vector = 1
     if vector > 1 and len(kernel.passes) > 1:  # a small block finds its columns in the cache again
         yield replace(deeper, slow=2, vector=vector, warps=2), plenty & at_least(length, 9)
     if vector > 1:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aot.cuda.nodes import ONE_BY_ONE, GlobalLoad
-from aot.ir.expr import TRUE, Checked, Expr, Load, Tensor, all_of, at_least, checked
+from aot.ir.expr import TRUE, Checked, Expr, Load, Tensor, all_of, at_least
 from aot.ir.index import (
     ZERO,
     Axis,
@@ -174,7 +174,7 @@ class Tile(Placement):
         fills_tile = any(cover.fills_tile for cover in spanned)
         inside = self.inside if fills_tile else all_of(*(cover.inside for cover in spanned))
         if isinstance(node, Checked):
-            return checked(node.operand, node.ok | ~inside, node.fault)
+            return node.unless(~inside)
         eviction = self._covers[-1].evictions.get(node.tensor, "") if self._covers else ""
         return GlobalLoad.build(*node.fields[:3], node.mask & inside, ONE_BY_ONE, eviction)
 

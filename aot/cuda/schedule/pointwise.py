@@ -23,6 +23,8 @@ class Flat(Schedule):
     peeled: bool = False
     # Interleaved elements move together, as `words.py` rewrites them.
     words: bool = False
+    # A thread works on several planes at once, as `stacks.py` rewrites the kernel.
+    stacked: bool = False
 
     def is_legal(self, kernel: Kernel) -> bool:
         return not kernel.inner and not (self.peeled and access.merges_collisions(kernel))

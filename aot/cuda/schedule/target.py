@@ -1,4 +1,4 @@
-"""The thresholds by which schedules are chosen. They come from timings on an H200."""
+"""The thresholds by which schedules are chosen. They come from timings on an H100 and an H200."""
 
 from dataclasses import dataclass
 
@@ -27,6 +27,8 @@ class Target:
     narrow_length: int = 768
     # For rows too short to peel: the longest, the rows in a block, and the threads for each.
     short_rows: tuple[tuple[int, int, int], ...] = ((16, 32, 4), (64, 16, 16))
+    # One more for 16-bit elements, whose longer vectors leave longer ends.
+    short_narrow_rows: tuple[int, int, int] = (128, 8, 16)
 
     # Blocks share a row if it is longer than this, and there are at most so many: one figure for
     # a kernel that stores its rows, and one for a kernel that only reduces them.
@@ -38,10 +40,14 @@ class Target:
     few_columns: int = 1 << 14
     # From this many columns on, each thread may have one of its own.
     many_columns: int = 1 << 18
+    # And from this many results on, each thread may have several planes.
+    many_results: int = 1 << 21
     # A split makes two kernels of each pass, so a kernel of more passes is not split.
     most_split_passes: int = 3
     # About the warps that a large GPU holds at once.
     warps: int = 8192
+    # It holds a quarter as many once the sums of each column take so many bytes.
+    heavy_sums: int = 16
 
     # A thread adds up a pairwise reduction's terms one by one, which is accurate enough for these.
     most_pairwise_terms: int = 4096

@@ -28,20 +28,20 @@ class SortDispatch(Dispatch):
         self._kernels = k.Kernels(self._keys.dtype)
         self._rows, self._length = product(self._keys.shape[:-1]), self._keys.shape[-1]
         # The length of the sorted runs before each merge.
-        self._runs = [1 << x for x in range(self._kernels.tile_bits, LONGEST_ROW.bit_length())]
+        self._runs = [1 << x for x in range(k.TILE_BITS, LONGEST_ROW.bit_length())]
         self._kept = self._length if first else sort.count
 
     def default_routes(self, compiler: Compiler, wanted: Wanted = bool) -> Iterator[Route]:
-        fits = at_least(int(DType.int32.highest) - self._kernels.tile, self._rows)
+        fits = at_least(int(DType.int32.highest) - k.TILE, self._rows)
         routes = (replace(x, condition=x.condition & fits) for x in self._routes())
         return filter(wanted, (x for x in routes if x.condition is not FALSE))
 
     def _routes(self) -> Iterator[Route]:
-        is_short, least = at_least(self._kernels.tile, self._length), k.HELD_BITS
-        more = {bits: self._exceeds(1 << bits) for bits in range(least, self._kernels.tile_bits)}
+        is_short, least = at_least(k.TILE, self._length), k.HELD_BITS
+        more = {bits: self._exceeds(1 << bits) for bits in range(least, k.TILE_BITS)}
         width = total([1 << least, *(is_more * (1 << bits) for bits, is_more in more.items())])
         sizes = {k.WIDTH_BITS: total([least, *more.values()]), k.KEPT: self._kept}
-        sizes[k.ROWS_IN_A_TILE] = as_index(self._kernels.tile) // width
+        sizes[k.ROWS_IN_A_TILE] = as_index(k.TILE) // width
         yield Route("tiles", (self._launch("sort_tiles", sizes),), is_short, is_short)
         if is_short is not TRUE:
             # Merges go back and forth between two arrays, and the last must end in the keys.
@@ -60,7 +60,7 @@ class SortDispatch(Dispatch):
         )
         source, target = (spare, self._keys) if starts_in_spare else (self._keys, spare)
         whole: _Sizes = {
-            k.WIDTH_BITS: self._kernels.tile_bits,
+            k.WIDTH_BITS: k.TILE_BITS,
             k.ROWS_IN_A_TILE: 1,
             k.KEPT: self._length,
         }

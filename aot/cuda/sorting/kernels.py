@@ -1,7 +1,8 @@
 """The three kernels. They name only stand-ins, so each is compiled once for all ops and sizes.
 
 Triton gives a thread the positions of a tile that differ in their highest bits. A step that pairs
-those stays in registers, one for the lowest five bits shuffles, and any other crosses warps.
+those stays in registers, and one for the lowest five bits shuffles. Before a run of other steps,
+the tile is transposed through shared memory, which brings their bits to the top.
 """
 
 from dataclasses import dataclass
@@ -9,12 +10,12 @@ from dataclasses import dataclass
 from aot.cuda.nodes import Addressing, Exchanged, GlobalLoad, GlobalWrite, Lowered, Transposed
 from aot.cuda.schedule.base import BlockBuilder
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Expr, apply, at_least, cast, index_value, load, select
+from aot.ir.expr import FALSE, TRUE, Expr, apply, at_least, cast, index_value, load, select
 from aot.ir.index import Index, Indirect, Size, as_index, ceil_divide, maximum, minimum
 from aot.ir.ops import Op
 from aot.ir.tensor import Buffer, temporary
 from aot.loops.statements import Write
-from aot.loops.tiles import Lane, lanes_of
+from aot.loops.tiles import Lane, Local, lanes_of
 
 ROWS, LENGTH = Size("row count"), Size("row length")
 # For sorting tiles: the room that a row has in one, as a power of 2, and the ranks to store.
@@ -24,7 +25,12 @@ RUN = Size("run length")
 
 # A thread holds 32 keys, all of one row.
 HELD_BITS = 5
+TILE_BITS = 12
+TILE = 1 << TILE_BITS
+_WARP_BITS = 5
 _SEARCHES_IN_A_BLOCK = 128
+# For more steps between threads, two transposes are cheaper.
+_MOST_SHUFFLES = 3
 
 
 @dataclass(frozen=True)
@@ -40,17 +46,8 @@ class Kernels:
         return temporary(self.dtype, "target", ROWS * LENGTH)
 
     @property
-    def tile_bits(self) -> int:
-        """For 64-bit keys, a step across warps costs more than a merge through memory."""
-        return 12 if self.dtype.itemsize <= 4 else 10
-
-    @property
-    def tile(self) -> int:
-        return 1 << self.tile_bits
-
-    @property
     def merged_tile(self) -> int:
-        """One warp's, so that merging needs no shared memory."""
+        """One warp's, so that merging waits for no other."""
         return 4096 // self.dtype.itemsize
 
     @property
@@ -59,38 +56,60 @@ class Kernels:
 
     def sort_tiles(self) -> Lowered:
         """Sorts each short row, or each tile of a long one. Source and target may be the same."""
-        out, lane, held = BlockBuilder(), Lane("row", as_index(self.tile)), HELD_BITS
-        group, chunk = out.grid(ceil_divide(ROWS, ROWS_IN_A_TILE), ceil_divide(LENGTH, self.tile))
-        base, threads = group * ROWS_IN_A_TILE * LENGTH + chunk * self.tile, self.tile >> held
+        out, lane, held = BlockBuilder(), Lane("row", as_index(TILE)), HELD_BITS
+        group, chunk = out.grid(ceil_divide(ROWS, ROWS_IN_A_TILE), ceil_divide(LENGTH, TILE))
+        base, threads = group * ROWS_IN_A_TILE * LENGTH + chunk * TILE, TILE >> held
         bits, position = index_value(WIDTH_BITS, DType.int32), index_value(lane, DType.int32)
         # A network pairs the low bits of a rank most often, so those count a thread's registers.
-        rank = ((position & threads - 1) << held) | (position >> self.tile_bits - held)
+        rank = ((position & threads - 1) << held) | (position >> TILE_BITS - held)
 
         def place(slot: Expr, column: Expr, limit: Size) -> tuple[Index, Expr]:
             row, length = slot >> bits, index_value(LENGTH, DType.int32)
-            rows_left = minimum(ROWS - group * ROWS_IN_A_TILE, self.tile)
+            rows_left = minimum(ROWS - group * ROWS_IN_A_TILE, TILE)
             is_inside = row < index_value(rows_left, DType.int32)
-            is_inside &= column < index_value(limit - chunk * self.tile, DType.int32)
+            is_inside &= column < index_value(limit - chunk * TILE, DType.int32)
             return base + Indirect(
-                cast(row * length + column, DType.int64), LENGTH * self.tile
+                cast(row * length + column, DType.int64), LENGTH * TILE
             ), is_inside
 
         # Any order of a row will do at first, and in this one neighbouring threads load neighbours.
         in_row = (index_value(1, DType.int32) << bits) - 1
         column = ((rank & (1 << held) - 1) << bits - held) | ((rank & in_row) >> held)
-        (keys,) = out.declare("keys", [self._load(base, *place(rank, column, LENGTH))], [lane])
-        for merged in range(1, self.tile_bits + 1):
-            with out.only_if(at_least(WIDTH_BITS, merged) if merged > held else TRUE):
-                # Every other run must descend, which it does if its keys' bits are flipped.
-                flips = cast(-((rank >> merged) & (in_row >> merged) & 1), self.dtype)
-                value = keys ^ flips
-                for bit in reversed(range(merged)):
-                    distance = threads << bit if bit < held else 1 << bit - held
-                    value = _exchange(value, lane, distance)
-                out.assign([keys], [value ^ flips])
+
+        def flips(stage: Index | int) -> Expr:
+            """Every other run must descend, which it does if its keys' bits are flipped."""
+            descends = (position & threads - 1 & in_row >> held) >> index_value(stage, DType.int32)
+            return cast(-(descends & 1), self.dtype)
+
+        own = self._load(base, *place(rank, column, LENGTH)) ^ flips(0)
+        for merged in range(1, held + 1):
+            descends = (position & threads << merged).ne(0)
+            for bit in reversed(range(merged)):
+                own = _exchange(own, lane, threads << bit, descends)
+        (keys,) = out.declare("keys", [own], [lane])
+        # Each stage merges the runs of twice as many threads.
+        with out.loop("stage", WIDTH_BITS - held) as stage:
+            out.assign([keys], [keys ^ (flips(stage) ^ flips(stage + 1))])
+            self._merge_between_threads(out, keys, stage)
+            out.assign([keys], [_highest_bits_sorted(keys, lane, held)])
         ordered = Transposed(self.dtype, keys, lane, 1 << held)
         self._store(out, base, *place(position, position & in_row, KEPT), ordered)
         return Lowered(out.routine([out.block]), threads // 32, 32)
+
+    def _merge_between_threads(self, out: BlockBuilder, keys: Local, stage: Index) -> None:
+        """The steps for the bits of a thread's number, from bit `stage` down."""
+        (lane,), thread_bits = keys.lanes, range(TILE_BITS - HELD_BITS)
+        lifted = thread_bits[-HELD_BITS:]
+        with out.only_if(at_least(stage, _MOST_SHUFFLES)):
+            out.assign([keys], [Transposed(self.dtype, keys, lane, 1 << HELD_BITS)])
+            for bit in reversed(lifted):
+                with out.only_if(at_least(stage, bit) if bit > _MOST_SHUFFLES else TRUE):
+                    out.assign([keys], [_exchange(keys, lane, 1 << HELD_BITS + bit)])
+            out.assign([keys], [Transposed(self.dtype, keys, lane, TILE >> HELD_BITS)])
+        for bit in reversed(range(_MOST_SHUFFLES)):
+            is_left = at_least(_MOST_SHUFFLES - 1, stage) if bit in lifted else TRUE
+            with out.only_if(at_least(stage, bit) & is_left):
+                out.assign([keys], [_exchange(keys, lane, 1 << bit)])
 
     def find_splits(self) -> Lowered:
         """For each tile of a merge of two runs: how many keys before it come from the first."""
@@ -103,20 +122,19 @@ class Kernels:
             at_least(ROWS * tiles - 1, number),
         )
         ends = maximum(pair.before - pair.second_length, 0), minimum(pair.before, pair.first_length)
-        low, high = out.declare("end", [select(is_tile, index_value(x), 0) for x in ends], [lane])
-        with out.repeat_while(low < high):
-            is_open, middle = low < high, (low + high) >> 1
-            taken = Indirect(middle, LENGTH + 1)
+        least, most = (select(is_tile, index_value(x), 0) for x in ends)
+        # With steps that are powers of 2, all searches begin at the same few keys, in the cache.
+        (low,) = out.declare("low", [index_value(0)], [lane])
+        (step,) = out.declare("step", [index_value(RUN * self.merged_tile)], [])
+        with out.repeat_while(step > 0):
+            further = low + step
+            is_open, taken = (further > least) & (further <= most), Indirect(further, LENGTH + 1)
             first, second = (
                 load(self.source, (pair.start + at,), is_open)
-                for at in (taken, pair.first_length + pair.before - 1 - taken)
+                for at in (taken - 1, pair.first_length + pair.before - taken)
             )
-            takes_more = is_open & (first <= second)
-            narrower = (
-                select(takes_more, middle + 1, low),
-                select(is_open & ~takes_more, middle, high),
-            )
-            out.assign([low, high], narrower)
+            takes_more = select(is_open, first <= second, further <= least)
+            out.assign([low, step], [select(takes_more, further, low), step >> 1])
         out.store(Write(self.splits, number, low, is_tile, (lane,)))
         return Lowered(out.routine([out.block]), lane.count // 32, 64)
 
@@ -136,13 +154,22 @@ class Kernels:
         last = pair.first_length + pair.before - start + self.merged_tile - 1
         in_first, in_second = (index_value(x, DType.int32) for x in (start, last))
         place = cast(select(is_first, in_first + position, in_second - position), DType.int64)
-        keys = self._load(
-            pair.start, pair.start + Indirect(place, LENGTH + 1), is_first | is_second
-        )
-        for bit in reversed(range(self.merged_tile.bit_length() - 1)):
-            keys = _exchange(keys, lane, 1 << bit)
-        base = pair.start + pair.before
-        self._store(out, base, base + lane, at_least(count - 1, lane), keys)
+        offset, base = pair.start + Indirect(place, LENGTH + 1), pair.start + pair.before
+        in_thread = self.merged_tile.bit_length() - 1 - _WARP_BITS
+
+        def merge(is_loaded: Expr, is_stored: Expr) -> None:
+            keys = self._load(pair.start, offset, is_loaded)
+            for bits in (in_thread, _WARP_BITS):
+                keys = _highest_bits_sorted(keys, lane, bits)
+                keys = Transposed(self.dtype, keys, lane, 1 << bits)
+            self._store(out, base, base + lane, is_stored, keys)
+
+        # Most tiles are whole, and masks would take as long as the merge does.
+        is_whole = at_least(left, self.merged_tile)
+        with out.only_if(is_whole):
+            merge(TRUE, TRUE)
+        with out.otherwise():
+            merge(is_first | is_second, at_least(count - 1, lane))
         return Lowered(out.routine([out.block]), 1, 32)
 
     def _load(self, base: Index, offset: Index, mask: Expr) -> Expr:
@@ -168,10 +195,21 @@ class _Pair:
         self.before = tiles_before * tile_length
 
 
-def _exchange(keys: Expr, lane: Lane, distance: int) -> Expr:
+def _highest_bits_sorted(keys: Expr, lane: Lane, bits: int) -> Expr:
+    """The first steps of a bitonic merge of the whole tile."""
+    for step in range(1, bits + 1):
+        keys = _exchange(keys, lane, lane.count >> step)
+    return keys
+
+
+def _exchange(keys: Expr, lane: Lane, distance: int, descends: Expr = FALSE) -> Expr:
     """Of two positions that differ in one bit, the higher gets the greater key."""
     partners = Exchanged(keys.dtype, keys, lane, distance)
-    is_high = (index_value(lane, DType.int32) & distance).ne(0)
-    if keys.dtype.itemsize > 4:  # which have no minimum in one instruction
+    is_high = (index_value(lane, DType.int32) & distance).ne(0) ^ descends
+    if keys.dtype.itemsize <= 4:
+        return select(is_high, apply(Op.MAX, keys, partners), apply(Op.MIN, keys, partners))
+    # Wider keys have no minimum in one instruction. Within a thread, both share one comparison.
+    if distance < 1 << _WARP_BITS:
         return select((keys > partners) ^ is_high, partners, keys)
-    return select(is_high, apply(Op.MAX, keys, partners), apply(Op.MIN, keys, partners))
+    least = apply(Op.MIN, keys, partners)
+    return select(is_high, keys ^ partners ^ least, least)

@@ -11,6 +11,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ from unittest import mock
 from aot.cuda.model import Resources
 from aot.cuda.toolchain import early_start, fences
 from aot.cuda.toolchain.doubles import with_doubles_paired
+from aot.cuda.toolchain.idle_passes import without_idle_passes
 from aot.cuda.toolchain.negations import has_risky_negation
 from aot.errors import AuthorError
 from aot.ir.launch import PTX_CAPABILITY
@@ -36,7 +38,7 @@ DRIVER_RELEASES = {12: 525, 13: 580}
 _SHARED_BYTES = {9: 227 << 10, 10: 227 << 10}
 _LEAST_SHARED_BYTES = 99 << 10
 _TENSOR_MEMORY_COLUMNS = 512
-_PASSES = ("compile", "doubles", "fences", "negations")
+_PASSES = ("compile", "doubles", "fences", "idle_passes", "negations")
 
 
 class TooLargeError(AuthorError):
@@ -277,10 +279,11 @@ def _run_stages(given: TritonInput, target: Any, fenced: fences.Choice | None) -
     functions = backend.get_codegen_implementation(options)
     module = tree.make_ir(target, options, functions, backend.get_module_map(), context)
     found: dict[str, Any] = {"num_warps": options.num_warps}
-    for stage in ("ttir", "ttgir", "llir", "ptx"):
-        module = stages[stage](module, found)
-        if stage == "ttir" and fenced:
-            fences.add_fences(module, context, fenced)
+    with nullcontext() if given.is_authored else without_idle_passes(module, target.arch):
+        for stage in ("ttir", "ttgir", "llir", "ptx"):
+            module = stages[stage](module, found)
+            if stage == "ttir" and fenced:
+                fences.add_fences(module, context, fenced)
     if target.arch == 90 and not given.is_authored:
         module = with_doubles_paired(module)
     if options.num_ctas > 1:
