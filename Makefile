@@ -4,7 +4,7 @@ READY := .venv/.ready
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE_SOURCES = $(shell git ls-files '*.h' '*.c' '*.cpp')
 
-.PHONY: all test test-slow lint format conformance bench
+.PHONY: all test pytest test-slow lint format conformance bench
 
 # Builds kernels/, installs its wheel and calls it. For example: make BUILD_FLAGS="--cuda none"
 all: $(READY)
@@ -13,8 +13,12 @@ all: $(READY)
 	$(PIP) --force-reinstall --no-deps wheels/aot_kernels-*.whl
 	$(BIN)/python examples/first_call.py
 
+# The type check would leave a core idle, so the tests start beside it.
+test: $(READY)
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
 # Spinning threads of one worker would starve the other.
-test: lint
+pytest: $(READY)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
 
 test-slow: $(READY)

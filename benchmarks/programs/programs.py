@@ -145,6 +145,18 @@ def periodic_laplacian(u):
     return u.roll(1, -1) + u.roll(-1, -1) + u.roll(1, -2) + u.roll(-1, -2) - 4 * u
 
 
+def crossed_dots(a, b):
+    return (a * b.T).sum(1)
+
+
+def differences(x):
+    return x[:, 1:] - x[:, :-1]
+
+
+def unlabelled_softmax(table):
+    return table[:, 1:].softmax(-1)
+
+
 def shrink(x):
     return F.interpolate(x, (224, 224), mode="bilinear", antialias=True)
 
