@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from aot.cpu.emit.externs import with_scalars_computed
+from aot.cpu.products.channels_last import with_channels_last
 from aot.cpu.products.variants import chain_variant, is_batched, product_variants
 from aot.cpu.schedule.sorting import sort_variants
 from aot.cpu.schedule.variants import Variant, nest_of, reachable, variants_of
@@ -55,11 +56,15 @@ class _Chained:
 def scheduled_steps(
     plan: Plan, target: Target
 ) -> Iterator[ScheduledKernel | ExternalCall | Control]:
-    scheduler, chains = _Scheduler(plan, target), {x.start: x for x in plan.chains}
+    chains = {x.start: x for x in plan.chains}
     chained: dict[int, _Chained] = {}
     slid = {at: x for x in sliding_windows(plan) for at in x.positions}
     swept = {at: x for x in sweeps_of(plan) for at in x.positions}
     sources = term_kernels(plan)
+    if target.is_tuned:
+        in_chains = (at for x in plan.chains for at in x.positions)
+        plan = with_channels_last(plan, target, {*slid, *swept, *sources.values(), *in_chains})
+    scheduler = _Scheduler(plan, target)
     for at, given in enumerate(plan.steps):
         if at in sources.values():
             continue

@@ -8,7 +8,7 @@ from aot.fuse.products.codes import is_dequantized
 from aot.fuse.products.find import picks_from_product
 from aot.ir.control.recurrence import Recurred, Recurrence
 from aot.ir.dtypes import DType
-from aot.ir.expr import TRUE, Apply, Expr, Load, Round, Tensor, load
+from aot.ir.expr import TRUE, Apply, Const, Expr, Load, Round, Tensor, load
 from aot.ir.index import ONE, ZERO, Axis, Index, axes_of, is_short, written_length
 from aot.ir.node import Node, find, walk
 from aot.ir.ops import Op
@@ -178,6 +178,13 @@ def _adds_bias(tensor: Computed) -> bool:
     return is_product and whole[0].index == positions(tensor.axes)
 
 
+def _pads_computed(body: Expr) -> bool:
+    match body:
+        case Apply(_, Op.SELECT, (inside, Load(_, Computed(), _, mask), Const())):
+            return mask is inside and len(find(Load, body)) == 1
+    return False
+
+
 def _is_worth_storing(body: Expr, cost: int, accesses: Sequence[_Access]) -> bool:
     if isinstance(body, Component):
         return True
@@ -185,6 +192,8 @@ def _is_worth_storing(body: Expr, cost: int, accesses: Sequence[_Access]) -> boo
         return True
     if isinstance(body, Load) and len(find(Load, body)) == 1:
         return False
+    if _pads_computed(body):
+        return False  # its source is stored instead, by the kernel that computes that anyway
     if any(access.is_term for access in accesses) and picks_from_product(body):
         return True  # beside the row's folds, so that a mean loss does not keep the product whole
     operands = [access for access in accesses if access.is_operand]

@@ -16,16 +16,16 @@ from aot.cpu.products.packing import Packer
 from aot.cpu.products.panels import Block, Panel
 from aot.cpu.products.runs import Depth, held, held_block, runs
 from aot.cpu.products.units import Unit, unit_for
+from aot.cpu.products.windows import Window, find_window
 from aot.cpu.schedule.axes import Axes
 from aot.cpu.schedule.variants import nest_of
 from aot.cpu.schedule.vectors import Span
-from aot.ir.expr import Expr, all_of, at_least, load
+from aot.ir.expr import all_of, at_least, load
 from aot.ir.index import (
     ONE,
     ZERO,
     Axis,
     Index,
-    IndexLike,
     Size,
     as_index,
     ceil_divide,
@@ -36,60 +36,18 @@ from aot.ir.index import (
     ravel,
 )
 from aot.ir.kernel import Kernel, filling
-from aot.ir.node import find, substitute
+from aot.ir.node import substitute
 from aot.ir.printer import index_text
 from aot.loops.builder import Builder
 from aot.passes.inline import only_where
 
-# The places in a band, and how far past its outputs a window may reach along a row.
-_BAND, _MOST_HALO = 576, 64
-_MOST_STRIDE = 4
-# Each stride and dilation that a window may have.
-_SPACINGS = [(n, 1) for n in range(1, _MOST_STRIDE + 1)] + [(1, n) for n in range(2, _MOST_HALO)]
+# The places in a band.
+_BAND = 576
 # A band of an image has room for at least so many rows of outputs.
 _FEWEST_LINES = 4
 # The output channels in one task.
 _MOST_CHANNELS = 128
 _HEIGHT, _WIDTH, _BANDS = Size("band height"), Size("band width"), Size("band count")
-
-
-@dataclass(frozen=True)
-class Window:
-    """The operand depends on two axes only through `stride * output + dilation * tap`."""
-
-    output: Axis
-    tap: Axis
-    # One of these is 1.
-    stride: int
-    dilation: int
-
-    @property
-    def reach(self) -> int:
-        return self.dilation * ((self.tap.extent.constant or 1) - 1)
-
-    @property
-    def halo(self) -> int:
-        """The places of each phase, beyond one for each output."""
-        return self.reach // self.stride
-
-
-def _window(value: Expr, output: Axis, taps: Sequence[Axis]) -> Window | None:
-    """With the first tap on which every index depends as on the output, in one proportion."""
-    indices = find(Index, value)
-    for tap in (x for x in taps if x in value.free):
-        slopes = [(x.linear_in(output), x.linear_in(tap)) for x in indices]
-        pairs = [
-            (a[0], b[0])
-            for a, b in slopes
-            if a and b and not (a[0].free | b[0].free) & {output, tap}
-        ]
-        if len(pairs) < len(slopes):
-            continue
-        for stride, dilation in _SPACINGS:
-            if all(a * dilation is b * stride for a, b in pairs):
-                window = Window(output, tap, stride, dilation)
-                return window if 0 < window.halo <= _MOST_HALO else None
-    return None
 
 
 @dataclass(frozen=True)
@@ -114,7 +72,7 @@ class Banded(Packed):
         found: tuple[Window, ...] = ()
         for axis in reversed(self.product.columns[-2:]):
             taps = [x for x in reversed(self.depth.minor) if x not in (each.tap for each in found)]
-            if not (window := _window(self.product.column_operands[0], axis, taps)):
+            if not (window := find_window(self.product.column_operands[0], axis, taps)):
                 break
             found = (window, *found)
         return found
@@ -237,19 +195,14 @@ class Banded(Packed):
         places = [Axis(f"place{at}", length) for at, length in enumerate(lengths)]
         channel = Axis("channel", block.depth_span.length)
         area = held(out, "area", self.padded_area(band.spans))
-        values: dict[Axis, IndexLike] = {self.depth.major[0]: block.depth_span.begin + channel}
+        values = {self.depth.major[0]: block.depth_span.begin + channel}
         inside = []
         for window, span, phase, place in zip(windows, band.spans, phases, places, strict=True):
             at = place * window.stride + phase
-            if window.dilation == 1:
-                values |= {window.output: span.begin, window.tap: at}
-            else:
-                values |= {window.output: span.begin + at, window.tap: ZERO}
+            values |= window.at(span.begin, at)
             if (window.reach + 1) % window.stride:  # the last phases are one place shorter
                 inside.append(at_least((span.length - 1) * window.stride + window.reach, at))
-        value = only_where(
-            substitute(block.value, {x: as_index(at) for x, at in values.items()}), all_of(*inside)
-        )
+        value = only_where(substitute(block.value, values), all_of(*inside))
         most = self.most_terms // self.depth.unit * points_in(planes) * self.most_area
         memory = out.allocate("band", value.dtype, most + self.unit.lanes)
         offset = place_in((channel, *planes)) * area + place_in(places)

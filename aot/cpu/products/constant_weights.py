@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from aot.cpu.products.blocked import COLUMN_BLOCK, ROW_BLOCK, Blocked, Shape, Task, even_blocks
-from aot.cpu.products.panels import SKEW_BYTES, Block, Panel
+from aot.cpu.products.panels import SKEW_BYTES, Block, Panel, Strips
 from aot.cpu.products.runs import Depth, held, held_block
-from aot.cpu.products.units import Tiles, VectorUnit, lane_bytes, unit_for, used_by
+from aot.cpu.products.units import Tiles, Unit, VectorUnit, lane_bytes, unit_for, used_by
 from aot.cpu.schedule.vectors import Span
+from aot.fuse.products.sides import Product
 from aot.ir.derived import derive, is_constant
 from aot.ir.expr import TRUE, Expr, Load, at_least, load, within
 from aot.ir.index import (
@@ -41,8 +42,8 @@ from aot.ir.tensor import Buffer, compute, temporary
 from aot.loops.builder import Builder
 from aot.passes.reindex import merge_axes
 
-# The packed weights of one term of one tile of outputs. It is the same on every tier.
-TILE_BYTES = 256
+# The packed weights of one term of the widest tile of outputs.
+_TILE_BYTES = 256
 _MOST_TILES = 4
 # Up to so many rows, reading the weights takes about as long as the arithmetic.
 _FEW_ROWS = 48
@@ -70,11 +71,44 @@ def constant_table(axes: Sequence[Axis], value: Expr) -> Buffer:
     return derive(compute([axis.extent for axis in axes], at))
 
 
-def packed_weights(weights: Expr, output: Axis, summed: Sequence[Axis], tile: int) -> Buffer:
-    """Tile after tile of outputs, each with all its terms. The last output fills the last tile."""
-    number, lane = Axis("tile", ceil_divide(output.extent, tile)), Axis("lane", as_index(tile))
-    value = substitute(weights, {output: minimum(number * tile + lane, output.extent - 1)})
-    return constant_table((number, *summed, lane), value)
+def tile_of(product: Product, unit: Unit) -> Shape:
+    """As many outputs as waste little in the last tile, down to two vectors."""
+    outputs, width = points_in(product.columns).constant or 0, _TILE_BYTES // lane_bytes(product)
+    while width > 2 * unit.lanes and 8 * (-outputs % width) > outputs:
+        width //= 2
+    return Shape(unit.rows, width)
+
+
+def fills_tiles(product: Product, tile: Shape) -> bool:
+    outputs = points_in(product.columns).constant or 0
+    return 3 * (-outputs % tile.columns) <= outputs
+
+
+def packed_weights(
+    weights: Expr,
+    output: Axis,
+    tile: int,
+    unit: Unit,
+    blocks: Sequence[Axis],
+    terms: Sequence[Axis],
+) -> Buffer:
+    """By tiles of outputs, then blocks, and then strips as wide as a register tile.
+
+    The last output fills the last tile.
+    """
+    width = min(unit.columns, tile)
+    number = Axis("tile", ceil_divide(output.extent, tile))
+    strip, lane = Axis("strip", as_index(tile // width)), Axis("lane", as_index(width))
+    value = substitute(
+        weights, {output: minimum(place_in((number, strip, lane)), output.extent - 1)}
+    )
+    return constant_table((number, *blocks, strip, *terms, lane), value)
+
+
+def strips_of(packed: Buffer, start: Index, terms: Index) -> Strips:
+    """Of packed weights whose blocks have so many terms."""
+    width = packed.shape[-1]
+    return Strips(packed, start, ONE, width, strip_stride=terms * width)
 
 
 def stream_weights(out: Builder, unit: VectorUnit, products: Sequence[Tiles]) -> Iterator[Span]:
@@ -83,32 +117,44 @@ def stream_weights(out: Builder, unit: VectorUnit, products: Sequence[Tiles]) ->
     Meanwhile it fetches `upcoming`, which are the weights to come, at an even rate.
     """
     rows, tile = products[0].rows, products[0].columns
-    strips = ceil_divide(rows, unit.rows)
-    share = held(out, "share", ceil_divide(tile, strips))
+    count = ceil_divide(rows, unit.rows)
     # Two rows need a wider tile to keep the multipliers busy.
     sizes = [unit, replace(unit, rows=4), replace(unit, rows=2, columns=4 * unit.lanes)]
     last = None if rows.constant is None else (rows.constant - 1) % unit.rows + 1
-    with out.loop("strip", strips) as strip:
-        some = held_block(out, strip, unit.rows, rows)
+    width = minimum(unit.columns, tile)
+    step = held(out, "step", ceil_divide(width, count))
+    with out.loop("strip", count) as number:
+        some = held_block(out, number, unit.rows, rows)
+        fetched = held(out, "fetched", minimum(number * step, width))
         for size, fewest in zip(sizes, (5, 3, 1), strict=True):
             if last and size is not unit and not fewest <= last <= size.rows:
                 continue
+            columns = min(size.columns, tile.constant or 0)
+            lines = max(columns * unit.target.register_bytes // unit.lanes // SKEW_BYTES, 1)
+            # The processor fetches each line's neighbour, which is soon enough for many rows.
+            period = 2 if size is unit and lines == 1 else 1
+            lines = max(lines // 2, 1) if size is unit else lines
             with out.only_if(within(some.length, fewest, size.rows + 1)):
-                step = held(out, "step", ceil_divide(share * size.columns, tile))
-                lines = size.columns * unit.target.register_bytes // unit.lanes // SKEW_BYTES
-                lines = max(lines // 2, 1) if size is unit else lines
                 for tiles in products:
                     ahead = [
-                        Panel(x.buffer, first + step * n // lines, ZERO, step, step * tiles.words)
+                        Panel(
+                            x.buffer,
+                            x.offset(column - column % width, 0)
+                            + fetched * tiles.words
+                            + step * (column % width) // width,
+                            ZERO,
+                            step,
+                            x.offset(columns, 0) - x.start,
+                        )
                         for x in tiles.upcoming
-                        for first in [x.start + strip * share * tiles.words]
-                        for n in range(lines)
+                        for column in map(as_index, range(0, columns, columns // lines))
                     ]
                     panels = {
                         x: replace(at, tile_stride=as_index(size.columns))
                         for x, at in tiles.column_panels.items()
                     }
-                    own = replace(tiles, column_panels=panels, upcoming=(), streams=ahead)
+                    own = replace(tiles, column_panels=panels, upcoming=())
+                    own = replace(own, streams=ahead, stream_period=period)
                     size.row_of_tiles(out, own, some.begin, size.rows, fewest)
         yield some
 
@@ -150,7 +196,7 @@ class ConstantWeights(Blocked):
         """Whether the last tile wastes little, and a long sum has outputs for many threads."""
         outputs, tile = points_in(self.product.columns).constant or 0, self.tile.columns
         is_long = (points_in(self.product.summed).constant or 0) >= 2 * self.target.sum_part
-        return 4 * (-outputs % tile) <= outputs and outputs >= tile * (8 if is_long else 1)
+        return fills_tiles(self.product, self.tile) and outputs >= 8 * tile * is_long
 
     def with_rows_stored(self) -> tuple[list[Kernel], ConstantWeights]:
         """Kernels that evaluate its prologue, which every task would repeat, and what is left."""
@@ -175,7 +221,7 @@ class ConstantWeights(Blocked):
 
     @property
     def tile(self) -> Shape:
-        return Shape(self.unit.rows, TILE_BYTES // lane_bytes(self.product))
+        return tile_of(self.product, self.unit)
 
     @property
     def largest_block(self) -> Shape:
@@ -230,9 +276,10 @@ class ConstantWeights(Blocked):
     def sum_up(self, task: Task) -> Iterator[Task]:
         out, one, tile, depth = task.out, task.product, self.tile.columns, task.terms.length
         weights = {
-            x: packed_weights(x, one.columns[0], one.summed, tile) for x in one.column_operands
+            x: packed_weights(x, one.columns[0], tile, self.unit, (), one.summed)
+            for x in one.column_operands
         }
-        is_whole = points_in(one.columns) % tile is ZERO
+        is_whole, width = points_in(one.columns) % tile is ZERO, min(self.unit.columns, tile)
         with (
             out.loop("depth", ceil_divide(depth, _DEPTH_BLOCK)) as block,
             out.loop("tile", ceil_divide(task.columns.length, tile)) as number,
@@ -242,10 +289,10 @@ class ConstantWeights(Blocked):
             count = held(
                 out, "count", tile if is_whole else minimum(tile, task.columns.end - first)
             )
-            here, is_last = first * depth + terms.begin * tile, at_least(terms.end, depth)
+            here, is_last = first * depth + terms.begin * width, at_least(terms.end, depth)
             ahead = out.cursor("ahead", here + depth * tile)
             with out.only_if(at_least(first + tile, task.columns.end)):
-                out.move(ahead, task.columns.begin * depth + terms.end * tile)
+                out.move(ahead, task.columns.begin * depth + terms.end * width)
                 with out.only_if(is_last):
                     out.move(ahead, (first + tile) * depth)
             # The sums of a single block are soon used, and may all take the same place.
@@ -253,7 +300,7 @@ class ConstantWeights(Blocked):
             sums = {x: replace(at, start=corner) for x, at in task.sums.items()}
             blocks = {x: Block(x, one.rows, task.rows, self.depth, terms) for x in one.row_operands}
             left = {x: panel for x, each in blocks.items() if (panel := each.in_place())}
-            right = {x: Panel(at, here, ONE, as_index(tile)) for x, at in weights.items()}
+            right = {x: strips_of(at, here, depth) for x, at in weights.items()}
             products = []
             for reduce, panel in sums.items():
                 own = used_by(reduce, right)

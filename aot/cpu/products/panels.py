@@ -8,7 +8,18 @@ from dataclasses import dataclass, replace
 from aot.cpu.products.runs import Depth, held
 from aot.cpu.schedule.vectors import Span
 from aot.ir.expr import TRUE, Expr, Load, load
-from aot.ir.index import ZERO, Axis, Index, IndexLike, Indirect, place_in, total, unravel
+from aot.ir.index import (
+    ONE,
+    ZERO,
+    Axis,
+    Index,
+    IndexLike,
+    Indirect,
+    ceil_divide,
+    place_in,
+    total,
+    unravel,
+)
 from aot.ir.node import find, substitute
 from aot.ir.tensor import Buffer
 from aot.loops.builder import Builder
@@ -20,6 +31,8 @@ SKEW_BYTES = 64
 _SHORT_RUN = 4
 # Elements this far apart are loaded one by one.
 _FAR = 100
+MOST_IN_A_BOX = 576
+_RECIPROCAL_SCALE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -48,10 +61,25 @@ class Panel:
         """One row alone, as the panel's first."""
         return replace(self, start=held(out, "row", self.offset(number, 0)))
 
+    def row_starts(self, out: Builder, numbers: Sequence[Index]) -> list[Index]:
+        """Of a tile's rows. Those past the last keep their spacing, so there must be room."""
+        return [self.offset(numbers[0] + at, 0) for at in range(len(numbers))]
+
     def by_taps(self, depth: Depth) -> Panel:
         """The same, with steps along the major axis alone."""
         step = self.depth_stride
         return replace(self, depth_stride=step * depth.unit, taps=step * place_in(depth.minor))
+
+
+@dataclass(frozen=True)
+class Strips(Panel):
+    """Columns in strips, each `depth_stride` wide and contiguous. A tile may span several."""
+
+    strip_stride: Index = ZERO
+
+    def offset(self, own: IndexLike, depth: IndexLike, tile: IndexLike = 0) -> Index:
+        column, width = self.tile_stride * tile + own, self.depth_stride
+        return self.start + width * depth + column % width + column // width * self.strip_stride
 
 
 @dataclass(frozen=True)
@@ -65,6 +93,30 @@ class UnevenRows(Panel):
         position = unravel(held(out, "row", self.first + number), [x.extent for x in self.axes])
         start = substitute(self.start, dict(zip(self.axes, position, strict=True)))
         return Panel(self.buffer, held(out, "row", start), ZERO, self.depth_stride, ZERO, self.taps)
+
+
+@dataclass(frozen=True)
+class BoxRows(Panel):
+    """Rows that are the points of a small box, whose lengths only the call knows."""
+
+    # For each of its sides: the rows in one step, `reciprocal` of that, and what a step adds.
+    sides: tuple[tuple[Index, Index, Index], ...] = ()
+
+    def row(self, out: Builder, number: Index) -> Panel:
+        start, rest = self.start, held(out, "row", number)
+        for rows, inverse, step in self.sides:
+            at = rest if rows is ONE else held(out, "at", rest * inverse // _RECIPROCAL_SCALE)
+            start, rest = start + at * step, rest - at * rows
+        return Panel(self.buffer, held(out, "row", start), ZERO, self.depth_stride)
+
+    def row_starts(self, out: Builder, numbers: Sequence[Index]) -> list[Index]:
+        """Those past the last repeat it."""
+        return [self.row(out, number).start for number in numbers]
+
+
+def reciprocal(divisor: Index) -> Index:
+    """In fixed point. It gives exact quotients where both numbers are at most `MOST_IN_A_BOX`."""
+    return ceil_divide(_RECIPROCAL_SCALE, divisor)
 
 
 @dataclass(frozen=True)

@@ -53,8 +53,9 @@ class Tiles:
     is_first: Expr
     # Rows in memory that will be read next.
     upcoming: Sequence[Panel]
-    # More to fetch: one line of each, at every step of every tile of columns.
+    # More to fetch: one line of each, once in so many steps of every tile of columns.
     streams: Sequence[Panel] = ()
+    stream_period: int = 1
     # Where the epilogue will store the results, for each tile to fetch its own.
     results: Sequence[Panel] = ()
     # Sums whose column plus this is less than their row may be left out.
@@ -157,7 +158,7 @@ class VectorUnit(Unit):
         fewest = fewest if all(x.own_stride.constant for x in tiles.row_panels.values()) else 1
         numbers = [first + at if at < fewest else minimum(first + at, last) for at in range(count)]
         rows = [{x: at.row(out, n) for x, at in tiles.row_panels.items()} for n in numbers]
-        skipped = ZERO
+        sums, skipped = tiles.sums.row_starts(out, numbers), ZERO
         if tiles.diagonal:
             skipped = held(out, "skipped", maximum(first - tiles.diagonal, 0) // self.columns)
         with (
@@ -181,7 +182,7 @@ class VectorUnit(Unit):
                 with out.only_if(self._takes(tiles.columns, vectors, copies)):
                     part = replace(width, copies=copies)
                     totals = self._tile(out, tiles, part, rows, tile, ahead)
-                    self._keep(out, tiles, part, totals, first, tile)
+                    self._keep(out, tiles, part, totals, sums, tile)
 
     def _vectors_for(self, columns: Index) -> Index:
         return ceil_divide(columns, self.lanes * self.fewest_vectors) * self.fewest_vectors
@@ -203,14 +204,15 @@ class VectorUnit(Unit):
     ) -> list[tuple[Local, ...]]:
         totals = [out.declare("sum", tiles.reduce.combiner.identity, width.tile) for _ in rows]
         # Only the widest tile runs often enough to be worth unrolling.
-        last_trips = [x.extent.constant or 1 for x in tiles.taps] or [2]
+        last_trips = [x.extent.constant or 1 for x in tiles.taps] or [2 * tiles.stream_period]
         unroll = min(last_trips[-1], _MOST_UNROLLED) if width == self._width else 1
         with ExitStack() as stack:
             streams = [(out.cursor("ahead", x.offset(0, 0, tile)), x) for x in tiles.streams]
             k = stack.enter_context(out.loop("k", tiles.words, 1 if tiles.taps else unroll))
-            for at, stream in streams:
-                out.add(Prefetch(stream.buffer, at + 0, 1))
-                out.move(at, at + stream.depth_stride)
+            with out.only_if(same_index(k % tiles.stream_period, 0)):
+                for at, stream in streams:
+                    out.add(Prefetch(stream.buffer, at + 0, 1))
+                    out.move(at, at + stream.depth_stride * tiles.stream_period)
             out.add(*(Prefetch(x.buffer, x.offset(0, k * self.group), 1) for x in ahead))
             at_taps = {x: stack.enter_context(out.loop("tap", x.extent)) for x in tiles.taps[:-1]}
             columns = tiles.column_panels
@@ -234,12 +236,12 @@ class VectorUnit(Unit):
         tiles: Tiles,
         width: Width,
         totals: Sequence[tuple[Local, ...]],
-        first: Index,
+        starts: Sequence[Index],
         tile: Index,
     ) -> None:
         how, sums = legal_combiner(tiles.reduce.combiner, self.target), tiles.sums
-        corner = held(out, "corner", sums.offset(first, tile * self.columns))
-        offsets = [corner + sums.own_stride * at + width.slot for at in range(len(totals))]
+        corner = held(out, "corner", starts[0] + tile * self.columns)
+        offsets = [corner + start - starts[0] + width.slot for start in starts]
         with out.only_if(~tiles.is_first):
             for total, offset in zip(totals, offsets, strict=True):
                 out.assign(total, how([load(sums.buffer, (offset,))], total))

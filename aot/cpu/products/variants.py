@@ -6,12 +6,12 @@ from dataclasses import replace
 from aot.cpu.products.banded import Banded
 from aot.cpu.products.blocked import Blocked
 from aot.cpu.products.chain import ByRows
+from aot.cpu.products.constant_filters import ConstantFilters
 from aot.cpu.products.constant_weights import ConstantWeights, is_plain_weight
 from aot.cpu.products.dead_columns import skipping_dead_columns
 from aot.cpu.products.few_rows import MOST_ROWS, Dots, Streams
 from aot.cpu.products.packed import Packed
 from aot.cpu.products.panels import runs_along_depth
-from aot.cpu.products.small_images import SmallImages
 from aot.cpu.products.units import unit_for
 from aot.cpu.products.word_bands import WordBands
 from aot.cpu.schedule.base import Schedule
@@ -78,7 +78,7 @@ def product_variants(
         return []
     if _term_cost(product) > _CHEAP_TERM:
         return []
-    if may_pack and target.is_tuned and (layer := _on_constant_weights(product, target)):
+    if may_pack and target.is_tuned and (layer := on_constant_weights(product, target)):
         return [Variant("any size", TRUE, layer)]
     few_rows = _few_rows(product, target.without_amx)
     if not (product.rows and find(Contract, kernel)):  # dot products of one vector with many
@@ -117,11 +117,14 @@ def _convolutions(banded: Banded) -> Iterator[Variant]:
     if (words := WordBands(target, kernel, False)).is_legal():
         nests = (nest_of(x, target.without_amx, False) for x in words.preparations)
         yield Variant("in words", words.pays, (*nests, words))
-    small = SmallImages(target, kernel, False)
-    yield Variant("any size", TRUE, (small if small.is_legal() and small.pays else banded,))
+    yield Variant("any size", TRUE, (banded,))
 
 
-def _on_constant_weights(product: Product, target: Target) -> tuple[Schedule, ...]:
+def on_constant_weights(product: Product, target: Target) -> tuple[Schedule, ...]:
+    is_transposed = all(map(is_plain_weight, product.row_operands))
+    filters = ConstantFilters(target.without_amx, product.kernel, is_transposed)
+    if filters.is_legal() and filters.pays:
+        return (filters,)
     if not all(map(is_plain_weight, product.column_operands)):
         return ()
     target = _target_for([product], target)

@@ -33,7 +33,7 @@ struct Pool {
 uint32_t group_of(int thread) { return 1u << minimum(thread, 31); }
 
 bool spin_until_is(const uint32_t& word, uint32_t value) {
-  return spin_until([&] { return get(word) == value; });
+  return spin_until([&] { return get(word) == value; }, kSpinBetweenCalls);
 }
 
 void* serve(void* self) {

@@ -13,7 +13,9 @@ namespace aot {
 
 // In nanoseconds.
 inline constexpr int64_t kSpinBeforeYielding = 20'000;
-inline constexpr int64_t kSpinBeforeSleeping = 250'000;
+inline constexpr int64_t kSpinBetweenCalls = 250'000;
+// Longer than most tasks take, since a thread that sleeps starts the next kernel late.
+inline constexpr int64_t kSpinWithinCall = 3'000'000;
 
 inline uint32_t get(const uint32_t& word) { return __atomic_load_n(&word, __ATOMIC_SEQ_CST); }
 
@@ -42,7 +44,7 @@ inline int64_t now() {
 
 // Gives up after a while. It yields in case the thread that it waits for wants this processor.
 template <class Condition>
-bool spin_until(Condition holds) {
+bool spin_until(Condition holds, int64_t nanoseconds = kSpinWithinCall) {
   for (int64_t start = 0;;) {
     for (int spin = 0; spin < 32; ++spin) {
       if (holds()) return true;
@@ -54,7 +56,7 @@ bool spin_until(Condition holds) {
     }
     const int64_t time = now();
     if (!start) start = time;
-    if (time - start > kSpinBeforeSleeping) return false;
+    if (time - start > nanoseconds) return false;
     if (time - start > kSpinBeforeYielding) sched_yield();
   }
 }
