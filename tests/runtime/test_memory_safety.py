@@ -26,6 +26,7 @@ OPS = only("take", "same") | {
     "cumsum": op(lambda x: x.cumsum(-1), ROWS),
     "column_sum": op(lambda x: x.sum(0), ROWS),
     "smooth": op(lambda x: x[:-2] + x[1:-1] + x[2:], {"x": "float32[N+2]"}),
+    "corners": op(lambda u: u[2:, 2:] - u[:-2, :-2], {"u": "int32[M+2, N+2]"}),
 }
 needs_gcc = pytest.mark.skipif(not shutil.which("g++"), reason="needs GCC's sanitizers")
 
@@ -54,9 +55,13 @@ def run_program(name, package, **environment):
     return run_python(code, package, **environment)
 
 
-def run_sanitized(name, package):
+def with_sanitizers():
     runtime = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
-    return run_program(name, package, LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0")
+    return {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+
+
+def run_sanitized(name, package):
+    return run_program(name, package, **with_sanitizers())
 
 
 def test_tails_and_tiles_against_unreadable_pages(all_tiers):
@@ -71,6 +76,17 @@ def test_sixteen_lanes_against_unreadable_pages():
 @needs_gcc
 def test_tails_and_tiles_under_sanitizers(sanitized):
     assert run_sanitized("guard_pages.py", sanitized).startswith("baseline")
+
+
+@needs_gcc
+def test_a_last_block_has_room_for_padding_that_the_others_lack(sanitized):
+    code = f"""
+        import numpy as np, {sanitized.project.module} as pkg
+        for length in (1024, 2048, 4096):
+            u = np.random.randint(99, size=(length, 130), dtype="i4").T
+            print((pkg.corners(u) == u[2:, 2:] - u[:-2, :-2]).all())
+    """
+    assert run_python(code, sanitized, **with_sanitizers()).split() == ["True"] * 3
 
 
 @needs_gcc

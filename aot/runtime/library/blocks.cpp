@@ -102,14 +102,18 @@ int64_t span_if_halved(const Call& call, int size, int64_t discount) {
   return span;
 }
 
-int64_t block_bytes(const Call& call, bool only_repacked) {
+int64_t block_bytes(const Call& call, const int64_t* block, bool only_repacked) {
   int64_t bytes = 0;
   for (int at = 0; at < call.binding->arrays.count; ++at) {
     Slices slices(call, at);
     if (only_repacked && slices.array.packed_at < 0) continue;
-    bytes = minimum(bytes + aligned(slices.within(call, call.block).bytes()), kMaxBytes);
+    bytes = minimum(bytes + aligned(slices.within(call, block).bytes()), kMaxBytes);
   }
   return bytes;
+}
+
+int64_t block_bytes(const Call& call, bool only_repacked) {
+  return block_bytes(call, call.block, only_repacked);
 }
 
 int64_t blocks_along(const Call& call, int size) {
@@ -204,7 +208,8 @@ uint32_t run_block(const Call& call, Frame frame, int64_t number, Scratch* scrat
   for (int at = 0; at < binding.integers.count; ++at) integers[at] = block[binding.integers[at]];
   frame.integers = integers;
 
-  char* packed = scratch[0].reserve(block_bytes(call, true));
+  // A last block may take more than a whole one, if only its rows are padded.
+  char* packed = scratch[0].reserve(block_bytes(call, block, true));
   if (!packed) return kOutOfMemory;
   Array arrays[kMostArraysInBlocks];
   Copy outward[kMostArraysInBlocks];
