@@ -3,7 +3,10 @@
 import functools
 
 import pytest
+import torch
+import torch.nn.functional as F
 
+import aot
 from aot.cpu.tiers import TIERS
 from aot.cuda.dispatches import dispatches_of
 from aot.cuda.routes import ControlDispatch
@@ -80,6 +83,18 @@ def test_a_row_with_a_border_is_stored_by_its_recurrence():
 def test_the_steps_number_is_the_same_in_every_lane():
     loads = [x for step in body_of("elimination") for x in step.loads]
     assert all(x.mask is TRUE for x in loads)
+
+
+def test_a_step_reads_nothing_from_an_empty_array():
+    def function(x, n):
+        def step(i, u):
+            return (u.roll(1) + F.pad((x * i).repeat(3), (0, 5)),)
+
+        return aot.loop(n, step, (x.new_ones(3 * x.shape[0] + 5),))[0]
+
+    kernel = scheduled(trace(function, {"x": "int64[N]", "n": "int"}), TIERS["baseline"], set())
+    for x in (torch.arange(3), torch.arange(0)):
+        assert torch.equal(kernel(x=x, n=2), function(x, 2))
 
 
 def test_two_sweeps_share_a_task_and_its_memory(monkeypatch):

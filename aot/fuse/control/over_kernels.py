@@ -9,7 +9,7 @@ from aot.ir.control.loop import ENDLESS, Loop, LoopResult, broadcast_load
 from aot.ir.control.steps import Again, Assignments, Repeat, Repetition, Test, alternating
 from aot.ir.dtypes import DType
 from aot.ir.expr import TRUE, Cast, Load, Tensor, const, index_value, load, select
-from aot.ir.index import ONE, ZERO, Indirect, as_index, is_nonnegative
+from aot.ir.index import ONE, ZERO, Indirect, Quotient, as_index, is_nonnegative
 from aot.ir.kernel import ExternalCall, Kernel, Step, with_buffers
 from aot.ir.node import N, Node, find, postorder, rewrite
 from aot.ir.ops import Op
@@ -226,7 +226,7 @@ def without_needless_masks(step: Step) -> Step:
         if not isinstance(node, Load) or node.mask is TRUE:
             return node
         read = find(Load, *node.index, node.mask) if node.index else ()
-        is_known = all(x is load(_COUNTER, ()) for x in read)
+        is_known = all(x is load(_COUNTER, ()) for x in read) and not _needs_its_mask(node)
         margins = (
             x for at, n in zip(node.index, node.tensor.shape, strict=True) for x in (at, n - 1 - at)
         )
@@ -234,6 +234,14 @@ def without_needless_masks(step: Step) -> Step:
         return load(node.tensor, node.index) if is_safe else node
 
     return rewrite(step, rule) if isinstance(step, Kernel) else step
+
+
+def _needs_its_mask(access: Load) -> bool:
+    """Whether its index has a part whose range, which the prover trusts, holds only under it."""
+    values = (x.value for x in find(Indirect, *access.index))
+    divisors = (x.divisor for x in find(Quotient, *access.index))
+    is_from_data = any(x is not load(_COUNTER, ()) for x in values)
+    return is_from_data or not all(is_nonnegative(x - 1) for x in divisors)
 
 
 def flattened(
