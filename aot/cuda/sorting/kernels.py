@@ -27,6 +27,7 @@ RUN = Size("run length")
 HELD_BITS = 5
 TILE_BITS = 12
 TILE = 1 << TILE_BITS
+_THREADS = TILE >> HELD_BITS
 _WARP_BITS = 5
 _SEARCHES_IN_A_BLOCK = 128
 # For more steps between threads, two transposes are cheaper.
@@ -56,45 +57,20 @@ class Kernels:
 
     def sort_tiles(self) -> Lowered:
         """Sorts each short row, or each tile of a long one. Source and target may be the same."""
-        out, lane, held = BlockBuilder(), Lane("row", as_index(TILE)), HELD_BITS
-        group, chunk = out.grid(ceil_divide(ROWS, ROWS_IN_A_TILE), ceil_divide(LENGTH, TILE))
-        base, threads = group * ROWS_IN_A_TILE * LENGTH + chunk * TILE, TILE >> held
-        bits, position = index_value(WIDTH_BITS, DType.int32), index_value(lane, DType.int32)
-        # A network pairs the low bits of a rank most often, so those count a thread's registers.
-        rank = ((position & threads - 1) << held) | (position >> TILE_BITS - held)
-
-        def place(slot: Expr, column: Expr, limit: Size) -> tuple[Index, Expr]:
-            row, length = slot >> bits, index_value(LENGTH, DType.int32)
-            rows_left = minimum(ROWS - group * ROWS_IN_A_TILE, TILE)
-            is_inside = row < index_value(rows_left, DType.int32)
-            is_inside &= column < index_value(limit - chunk * TILE, DType.int32)
-            return base + Indirect(
-                cast(row * length + column, DType.int64), LENGTH * TILE
-            ), is_inside
-
-        # Any order of a row will do at first, and in this one neighbouring threads load neighbours.
-        in_row = (index_value(1, DType.int32) << bits) - 1
-        column = ((rank & (1 << held) - 1) << bits - held) | ((rank & in_row) >> held)
-
-        def flips(stage: Index | int) -> Expr:
-            """Every other run must descend, which it does if its keys' bits are flipped."""
-            descends = (position & threads - 1 & in_row >> held) >> index_value(stage, DType.int32)
-            return cast(-(descends & 1), self.dtype)
-
-        own = self._load(base, *place(rank, column, LENGTH)) ^ flips(0)
-        for merged in range(1, held + 1):
-            descends = (position & threads << merged).ne(0)
-            for bit in reversed(range(merged)):
-                own = _exchange(own, lane, threads << bit, descends)
-        (keys,) = out.declare("keys", [own], [lane])
+        out = BlockBuilder()
+        tile = _Tile(*out.grid(ceil_divide(ROWS, ROWS_IN_A_TILE), ceil_divide(LENGTH, TILE)))
+        lane, position = tile.lane, tile.position
+        own = self._load(tile.base, *tile.first_place()) ^ tile.flips(0, self.dtype)
+        (keys,) = out.declare("keys", [_sorted_in_threads(own, lane)], [lane])
         # Each stage merges the runs of twice as many threads.
-        with out.loop("stage", WIDTH_BITS - held) as stage:
-            out.assign([keys], [keys ^ (flips(stage) ^ flips(stage + 1))])
+        with out.loop("stage", WIDTH_BITS - HELD_BITS) as stage:
+            flips = tile.flips(stage, self.dtype) ^ tile.flips(stage + 1, self.dtype)
+            out.assign([keys], [keys ^ flips])
             self._merge_between_threads(out, keys, stage)
-            out.assign([keys], [_highest_bits_sorted(keys, lane, held)])
-        ordered = Transposed(self.dtype, keys, lane, 1 << held)
-        self._store(out, base, *place(position, position & in_row, KEPT), ordered)
-        return Lowered(out.routine([out.block]), threads // 32, 32)
+            out.assign([keys], [_highest_bits_sorted(keys, lane, HELD_BITS)])
+        ordered = Transposed(self.dtype, keys, lane, 1 << HELD_BITS)
+        self._store(out, tile.base, *tile.place(position, position & tile.in_row, KEPT), ordered)
+        return Lowered(out.routine([out.block]), _THREADS // 32, 32)
 
     def _merge_between_threads(self, out: BlockBuilder, keys: Local, stage: Index) -> None:
         """The steps for the bits of a thread's number, from bit `stage` down."""
@@ -105,7 +81,7 @@ class Kernels:
             for bit in reversed(lifted):
                 with out.only_if(at_least(stage, bit) if bit > _MOST_SHUFFLES else TRUE):
                     out.assign([keys], [_exchange(keys, lane, 1 << HELD_BITS + bit)])
-            out.assign([keys], [Transposed(self.dtype, keys, lane, TILE >> HELD_BITS)])
+            out.assign([keys], [Transposed(self.dtype, keys, lane, _THREADS)])
         for bit in reversed(range(_MOST_SHUFFLES)):
             is_left = at_least(_MOST_SHUFFLES - 1, stage) if bit in lifted else TRUE
             with out.only_if(at_least(stage, bit) & is_left):
@@ -182,6 +158,42 @@ class Kernels:
         out.store(GlobalWrite(self.target, offset, keys, mask, lanes_of(keys), None, how))
 
 
+class _Tile:
+    """The keys that one block sorts: a group of short rows, or a chunk of a long one."""
+
+    def __init__(self, group: Index, chunk: Index) -> None:
+        self._group, self._chunk = group, chunk
+        self._bits = index_value(WIDTH_BITS, DType.int32)
+        self.base = group * ROWS_IN_A_TILE * LENGTH + chunk * TILE
+        self.lane = Lane("row", as_index(TILE))
+        self.position = index_value(self.lane, DType.int32)
+        # The bits of a slot that count along its row.
+        self.in_row = (index_value(1, DType.int32) << self._bits) - 1
+
+    def place(self, slot: Expr, column: Expr, limit: Size) -> tuple[Index, Expr]:
+        """The offset of a column of the slot's row, and whether there is such a key."""
+        row, length = slot >> self._bits, index_value(LENGTH, DType.int32)
+        rows_left = minimum(ROWS - self._group * ROWS_IN_A_TILE, TILE)
+        is_inside = row < index_value(rows_left, DType.int32)
+        is_inside &= column < index_value(limit - self._chunk * TILE, DType.int32)
+        offset = Indirect(cast(row * length + column, DType.int64), LENGTH * TILE)
+        return self.base + offset, is_inside
+
+    def first_place(self) -> tuple[Index, Expr]:
+        """Where each position's key is loaded from."""
+        position, held = self.position, HELD_BITS
+        # A network pairs the low bits of a rank most often, so those count a thread's registers.
+        rank = ((position & _THREADS - 1) << held) | (position >> TILE_BITS - held)
+        # Any order of a row will do at first, and in this one neighbouring threads load neighbours.
+        column = ((rank & (1 << held) - 1) << self._bits - held) | ((rank & self.in_row) >> held)
+        return self.place(rank, column, LENGTH)
+
+    def flips(self, stage: Index | int, dtype: DType) -> Expr:
+        """Every other run must descend, which it does if its keys' bits are flipped."""
+        thread = self.position & _THREADS - 1 & self.in_row >> HELD_BITS
+        return cast(-(thread >> index_value(stage, DType.int32) & 1), dtype)
+
+
 class _Pair:
     """The two runs that a tile of a row is merged from. The second may be short, or empty."""
 
@@ -193,6 +205,15 @@ class _Pair:
         self.second_length = minimum(LENGTH - in_row - self.first_length, run)
         # The keys of both that come before the tile.
         self.before = tiles_before * tile_length
+
+
+def _sorted_in_threads(keys: Expr, lane: Lane) -> Expr:
+    """Each thread's own keys, by a bitonic sort."""
+    for merged in range(1, HELD_BITS + 1):
+        descends = (index_value(lane, DType.int32) & _THREADS << merged).ne(0)
+        for bit in reversed(range(merged)):
+            keys = _exchange(keys, lane, _THREADS << bit, descends)
+    return keys
 
 
 def _highest_bits_sorted(keys: Expr, lane: Lane, bits: int) -> Expr:
