@@ -5,8 +5,12 @@ python -m benchmarks.tiers PROJECT WHEEL
 
 import argparse
 import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -23,40 +27,58 @@ from aot.trace.samples import sample_arguments, variant_sizes
 TIERS = ("avx2", "avx512")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+@dataclass(frozen=True)
+class Case:
+    package: ModuleType
+    name: str
+    label: str
+    arguments: dict[str, Any]
+
+
+def built_cases(description: str | None, columns: tuple[str, str]) -> Iterator[Case]:
+    """Prints a heading, and gives each variant of the command line's wheel at its listed sizes."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("project", type=Path)
     parser.add_argument("wheel", type=Path)
     options = parser.parse_args()
     timing.keep_freed_memory()
-    ratios = []
     with open_built(options.wheel) as (folder, record):
         ops = pipeline.trace_built(load_project(options.project), record, Options(), Progress())
         package = import_package(folder)
-
-        def call(tier: str, name: str, arguments: dict[str, object]) -> None:
-            package.runtime.set_cpu(tier)
-            getattr(package, name)(**arguments)
-
-        print(
-            f"{f'microseconds, {torch.get_num_threads()} threads':36}{TIERS[0]:>10}{TIERS[1]:>10}"
-        )
+        unit = f"microseconds, {torch.get_num_threads()} threads"
+        print(f"{unit:36}{columns[0]:>10}{columns[1]:>10}")
         for name, op in ops.items():
             wanted = op.declaration.sizes[0]
             for variant in op.variants:
                 sizes = variant_sizes(op, variant, wanted)
-                if sizes is None or not wanted.items() <= sizes.items():
-                    continue
-                label, arguments = (
-                    variant_label(name, op, variant),
-                    sample_arguments(op, variant, sizes),
-                )
-                times = timing.time_on_cpu({x: partial(call, x, name, arguments) for x in TIERS})
-                narrow, wide = times.values()
-                ratios.append(wide / narrow)
-                print(f"{label:36}{narrow:10.0f}{wide:10.0f}{ratios[-1]:8.2f}", flush=True)
+                if sizes is not None and wanted.items() <= sizes.items():
+                    label = variant_label(name, op, variant)
+                    yield Case(package, name, label, sample_arguments(op, variant, sizes))
+
+
+def print_row(label: str, times: dict[str, float]) -> float:
+    """Returns the second time over the first."""
+    first, second = times.values()
+    print(f"{label:36}{first:10.0f}{second:10.0f}{second / first:8.2f}", flush=True)
+    return second / first
+
+
+def print_summary(subject: str, ratios: list[float]) -> None:
     mean = statistics.geometric_mean(ratios)
-    print(f"AVX-512 takes {mean:.2f}x the time, and at most {max(ratios):.2f}x")
+    print(f"{subject} takes {mean:.2f}x the time, and at most {max(ratios):.2f}x")
+
+
+def call_on(tier: str, case: Case) -> None:
+    case.package.runtime.set_cpu(tier)
+    getattr(case.package, case.name)(**case.arguments)
+
+
+def main() -> None:
+    ratios = []
+    for case in built_cases(__doc__, TIERS):
+        times = timing.time_on_cpu({x: partial(call_on, x, case) for x in TIERS})
+        ratios.append(print_row(case.label, times))
+    print_summary("AVX-512", ratios)
 
 
 if __name__ == "__main__":
