@@ -70,8 +70,8 @@ PRODUCTS = {
     "layers": (lambda x: F.linear(x + 1, GATE).relu() * F.linear(x + 1, UP), {"x": "T[M, 34]"}),
     "convolution": (lambda x, w: F.conv2d(x, w, padding=1), IMAGES),
     "strided": (lambda x, w: F.conv2d(x, w, stride=2, padding=2, dilation=2), IMAGES),
-    "small_images": (lambda x: F.conv2d(x, FILTERS, padding=1).relu(), {"x": "T[B, 45, 1, 7]"}),
-    "small_strided": (
+    "filters": (lambda x: F.conv2d(x, FILTERS, padding=1).relu(), {"x": "T[B, 45, 1, 7]"}),
+    "strided_filters": (
         lambda x: F.conv2d(x, FILTERS[:, :2], stride=2, padding=1),
         {"x": "T[B, 2, 4, 5]"},
     ),

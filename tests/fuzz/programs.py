@@ -16,6 +16,7 @@ _LEADING = ("..., N", "..., M, N", "..., N, M", "..., 1", "..., N, 3", "M, N", "
 _BROADCAST = ("M, N", "N, M", "K, M, N", "M, N", "M, N, K", "M|1, N", "M, N|1", "N|1", "M|1, N|1")
 _MATRICES = ("M, N, K", "K, M, N", "K, N, M", "K, M, N", "M, K, N", "M, N", "N, K", "K, N", "N")
 _IMAGES = ("K, 4, M, N", "K, M, N", "K, 4, M, N", "M, K, N", "K, 4, N, M", "M, N")
+_PICTURES = ("K, 4, M, N", "K, 4, N, M")
 _HEADS = ("K, 4, M, N", "K, M, N", "K, 4, N, M", "K, 4, M, N", "K, N, M", "K, 4, K, N", "K, K, N")
 _GATED = ("M, 2*N", "M, 3*N", "K, M, 2*N", "M, 2*N", "2*N, M", "M, N", "N", "M, 2*N", "2*N")
 # Only these, the first of each list, tell every size that the others may need.
@@ -23,6 +24,7 @@ _FIRST_SHAPES = 5
 _FLOATS = ("float32",) * 4 + ("bfloat16", "float16", "float64")
 _DTYPES = (*_FLOATS, "float32", "int64", "int32", "int32", "int16", "int8", "uint8", "bool")
 _HUGE = (2**31 - 1, 2**31, 2**32 + 1, 2**62, 2**63 - 1)
+_PRODUCT = r"@|conv|layer\(|linear|einsum|cdist|_mm|attention"
 _SCALARS = {"k": ("int", 2), "s": ("float", 0.75)}
 # No two are equal, so a step that runs at these does not rely on a coincidence.
 _GENERIC_SIZES = {"K": 5, "M": 11, "N": 7}
@@ -44,6 +46,8 @@ class _Kind:
     reaches_inside: bool = True
     # Whether it is of products: all arrays then have one dtype, and sizes lie round the tiles'.
     has_tiles: bool = False
+    # In the example of a value.
+    most_elements: int = 5000
 
 
 KINDS = {
@@ -70,6 +74,7 @@ KINDS = {
     "counts": _Kind(steps.COUNTS),
     "windows": _Kind(steps.WINDOWS, has_offsets=True),
     "gates": _Kind(steps.GATES, _GATED),
+    "layers": _Kind(steps.LAYERS, _PICTURES, _FLOATS, has_tiles=True, most_elements=40_000),
 }
 
 
@@ -113,7 +118,7 @@ class Program:
 
     @property
     def has_products(self):
-        return bool(re.search("@|conv|linear|einsum|cdist|_mm|attention", "\n".join(self.lines)))
+        return bool(re.search(_PRODUCT, "\n".join(self.lines)))
 
     def writing_into(self, name):
         return replace(self, args=self.args | {name: f"{self.args[name]}!"}, backward=False)
@@ -217,7 +222,10 @@ class _Author:
 
     def _values_of(self, line):
         shapes = [x.shape for x in self._scopes[0].values() if torch.is_tensor(x)]
-        most = max(5000, 2 * max(shape.numel() for shape in shapes[: len(self._arrays)]))
+        most = max(
+            self._kind.most_elements,
+            2 * max(shape.numel() for shape in shapes[: len(self._arrays)]),
+        )
         if self._kind.has_offsets and not _stays_small(line, self._scopes[0], most):
             return None
         try:

@@ -38,6 +38,18 @@ def int8(x):
 _DRAWN = torch.randn(4, 6, 8, generator=torch.Generator().manual_seed(0))
 # Captured tensors, of which the last is not contiguous.
 W = _DRAWN[0], _DRAWN[1].bfloat16(), int8(_DRAWN[2]), _DRAWN[3].view(8, 6).T
+_LEARNED = torch.randn(1 << 16, generator=torch.Generator().manual_seed(1)) / 8
+
+
+def learned(x, *shape):
+    """A captured weight for the layer that takes x."""
+    return _LEARNED[: math.prod(shape)].view(shape).to(x.dtype)
+
+
+def layer(x, outputs, size, stride=1, padding=0, dilation=1, groups=1):
+    weight = learned(x, outputs, x.shape[1] // groups, *[size] * (x.ndim - 2))
+    convolve = (F.conv1d, F.conv2d, F.conv3d)[x.ndim - 3]
+    return convolve(x, weight, learned(x, outputs), stride, padding, dilation, groups)
 
 
 def repeated(count, step, *state):
@@ -58,7 +70,7 @@ def running(step, x, dim, reverse):
 
 
 HELPERS = {"aot": aot, "torch": torch, "F": F, "math": math, "W": W}
-HELPERS |= {x.__name__: x for x in (repeated, running)}
+HELPERS |= {x.__name__: x for x in (repeated, running, learned, layer)}
 HELPERS |= {x.__name__: x for x in (whole, as_type, places, filters, int8)}
 
 
@@ -193,6 +205,15 @@ F.conv_transpose2d({a}, filters({b}, 4, 4, 3, 3), None, {n} + 1, 1, {n})
 F.conv_transpose2d({a}, filters({b}, 4, 2, 4, 2), None, 2, (1, 0), 0, 2, (1, {n} + 1))
 F.conv_transpose1d({a}, {a}.transpose(0, 1)[..., :3], None, 2, {n})
 F.conv2d(filters({a}, 2, 25, 21, 22), filters({b}, 41, 25, 3, 3), None, 1, {n})
+""")
+LAYERS = _steps("""
+layer({a}, 16, 3, 1, 1).relu() ; layer({a}, 32, 3, {n} + 1, {n}) ; layer({a}, 30, 3, 1, 2, {n} + 1)
+layer(layer({a}, 48, 2, 2, 1).tanh(), 16, 3, 1, {n}) ; layer(layer({a}, 32, 1), 32, 3, 2, 1)
+layer(F.pad({a}, (1, {n}), value=0.5), 16, 3) ; layer({a}.flatten(2), 16, 5, {n} + 1, 4)
+layer({a}[..., None, :], 16, 2, 2, 1) ; layer(F.pad({a}, (1, 1, 1, 1), "replicate"), 16, 3)
+layer({a}, {a}.shape[1], 3, 1, 1, 1, {a}.shape[1]) ; layer({a}, {a}.shape[1], 3, 1, 1) + {a}
+F.max_pool2d({a}, 3, 2, 1) ; F.avg_pool2d({a}, 2) ; {a} * {a}.mean((2, 3), True).sigmoid()
+{a} * learned({a}, {a}.shape[1], 1, 1) ; F.interpolate({a}, scale_factor=2) ; torch.cat(({a}, {b}), 1)
 """)
 ATTENTION = _steps("""
 F.scaled_dot_product_attention({a}, {b}, {b}) ; ({a} @ {b}.mT).softmax(-1) @ {b}

@@ -23,6 +23,7 @@ from aot.cpu.products.constant_weights import (
     strips_of,
     tile_of,
 )
+from aot.cpu.products.filter_runs import Run, fixed_points, run_of, windows_of
 from aot.cpu.products.panels import (
     MOST_IN_A_BOX,
     BoxRows,
@@ -32,7 +33,7 @@ from aot.cpu.products.panels import (
 )
 from aot.cpu.products.runs import Depth, held, held_block
 from aot.cpu.products.units import Tiles, VectorUnit, lane_bytes, unit_for
-from aot.cpu.products.windows import Padding, Window, find_window, padding_of
+from aot.cpu.products.windows import Padding, Window, padding_of
 from aot.cpu.schedule.base import THREADS
 from aot.cpu.schedule.variants import nest_of
 from aot.cpu.schedule.vectors import Span
@@ -62,47 +63,11 @@ from aot.ir.tensor import Buffer
 from aot.loops.builder import Builder
 from aot.passes.reindex import merge_axes
 
-# With so many terms a run repays keeping its sums, and with twice as many it is not worth joining.
-_LONG_RUN = 128
 _SHORTEST_RUN = 16
 # The fewest pixels that a box has room for, and the fewest lines, whose neighbours it copies too.
 _FEWEST_PIXELS, _FEWEST_LINES = 48, 4
 # So many tasks for each thread let a fast one take over from a slow one.
 _TASKS_FOR_A_THREAD = 4
-
-
-@dataclass(frozen=True)
-class Run:
-    """The terms that one product takes, and which lie side by side in the copy."""
-
-    # The window along the last axis, if the run takes all its taps.
-    joined: Window | None
-    # The windows that have a run for each tap.
-    apart: tuple[Window, ...]
-    # What the copy holds at each place: all of some summed axes, and a block of the channels.
-    whole: tuple[Axis, ...]
-    channel: Axis
-
-    @property
-    def windows(self) -> dict[Axis, Window]:
-        """By their outputs."""
-        return {x.output: x for x in (*self.apart, self.joined) if x}
-
-    @property
-    def taps(self) -> tuple[Axis, ...]:
-        return tuple(window.tap for window in self.apart)
-
-    @property
-    def axes(self) -> tuple[Axis, ...]:
-        return *([self.joined.tap] if self.joined else []), *self.whole, self.channel
-
-    @property
-    def terms(self) -> int:
-        return _count(self.axes)
-
-
-def _count(axes: Sequence[Axis]) -> int:
-    return points_in(axes).constant or 0
 
 
 @dataclass(frozen=True)
@@ -116,7 +81,7 @@ class ConstantFilters(Blocked):
         sides = (one.columns, one.row_operands, one.column_operands, one.reductions)
         if one.batch or any(len(x) != 1 for x in sides) or not is_plain_weight(self._weights):
             return False
-        if not (_count(one.columns) and _count(one.summed) and self._windows):
+        if not (fixed_points(one.columns) and fixed_points(one.summed) and self._windows):
             return False
         is_plain = unit_for(one, self.target).group == 1
         return is_plain and self._weights.dtype.itemsize == lane_bytes(one)
@@ -138,27 +103,11 @@ class ConstantFilters(Blocked):
 
     @cached_property
     def _windows(self) -> tuple[Window, ...]:
-        found: tuple[Window, ...] = ()
-        for axis in reversed(self.product.rows):
-            taps = [x for x in self.product.summed[:0:-1] if x not in (w.tap for w in found)]
-            if window := find_window(self.product.row_operands[0], axis, taps):
-                found = (window, *found)
-        return found
+        return windows_of(self.product)
 
     @cached_property
     def _run(self) -> Run:
-        channel, *others = self.product.summed
-        *apart, last = windows = self._windows
-        whole = tuple(x for x in others if x not in (window.tap for window in windows))
-        run = Run(None, windows, whole, channel)
-        is_contiguous = last.dilation == 1 and last.output is self.product.rows[-1]
-        if is_contiguous and run.terms < 2 * _LONG_RUN:
-            run = Run(last, tuple(apart), whole, channel)
-        while run.apart and run.terms < _LONG_RUN:  # the copy then repeats each element
-            run = replace(run, apart=run.apart[:-1], whole=(run.apart[-1].tap, *run.whole))
-        count, most = _count([channel]), self.target.depth_block // _count(run.axes[:-1])
-        block = max((n for n in range(1, most + 1) if count % n == 0), default=1)
-        return replace(run, channel=Axis("channel", as_index(block)))
+        return run_of(self.product, self._windows, self.target.depth_block)
 
     @cached_property
     def _padding(self) -> Padding | None:
@@ -176,7 +125,7 @@ class ConstantFilters(Blocked):
     def largest_block(self) -> Shape:
         run = self._run
         places = math.prod(window.stride for window in run.windows.values())
-        pixel_bytes = places * _count((*run.whole, run.channel)) * lane_bytes(self.product)
+        pixel_bytes = places * fixed_points((*run.whole, run.channel)) * lane_bytes(self.product)
         pixels = self.target.panel_bytes * 3 // 2 // pixel_bytes
         return Shape(min(max(pixels, _FEWEST_PIXELS), MOST_IN_A_BOX), self.tile.columns)
 
@@ -267,7 +216,7 @@ class ConstantFilters(Blocked):
             is_inside = all_of(*(at_least(x, 0) for x in padding.margins))
             each = load(table, (place_in(run.taps) * width + task.columns.begin + output,))
             each = substitute(select(is_inside, start, each), values)
-            for tap in range(_count(run.taps)):
+            for tap in range(fixed_points(run.taps)):
                 at = unravel(tap, [x.extent for x in run.taps])
                 (start,) = reduce.combiner(
                     [start], [substitute(each, dict(zip(run.taps, at, strict=True)))]

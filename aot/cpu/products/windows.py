@@ -88,14 +88,11 @@ def padding_of(image: Expr, windows: Sequence[Window]) -> Padding | None:
     margins: dict[Const, list[Index]] = {}
     for test in find(NonNegative, image):
         margin, value = test.index, replace(image, {test: FALSE})
-        for window in windows:
-            is_own = {*axes_of(margin)} == {window.output, window.tap} and not find(
-                Indirect, margin
-            )
-            if (
-                is_own
-                and isinstance(value, Const)
-                and (margin.stride(window.output) or ZERO).constant
-            ):
-                margins.setdefault(value, []).append(margin)
+        if isinstance(value, Const) and any(_slides_with(margin, x) for x in windows):
+            margins.setdefault(value, []).append(margin)
     return next((Padding(value, tuple(found)) for value, found in margins.items()), None)
+
+
+def _slides_with(margin: Index, window: Window) -> bool:
+    is_own = {*axes_of(margin)} == {window.output, window.tap} and not find(Indirect, margin)
+    return is_own and bool((margin.stride(window.output) or ZERO).constant)
