@@ -222,10 +222,8 @@ class _Author:
 
     def _values_of(self, line):
         shapes = [x.shape for x in self._scopes[0].values() if torch.is_tensor(x)]
-        most = max(
-            self._kind.most_elements,
-            2 * max(shape.numel() for shape in shapes[: len(self._arrays)]),
-        )
+        largest = max(shape.numel() for shape in shapes[: len(self._arrays)])
+        most = max(self._kind.most_elements, 2 * largest)
         if self._kind.has_offsets and not _stays_small(line, self._scopes[0], most):
             return None
         try:

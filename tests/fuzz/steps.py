@@ -213,7 +213,8 @@ layer(F.pad({a}, (1, {n}), value=0.5), 16, 3) ; layer({a}.flatten(2), 16, 5, {n}
 layer({a}[..., None, :], 16, 2, 2, 1) ; layer(F.pad({a}, (1, 1, 1, 1), "replicate"), 16, 3)
 layer({a}, {a}.shape[1], 3, 1, 1, 1, {a}.shape[1]) ; layer({a}, {a}.shape[1], 3, 1, 1) + {a}
 F.max_pool2d({a}, 3, 2, 1) ; F.avg_pool2d({a}, 2) ; {a} * {a}.mean((2, 3), True).sigmoid()
-{a} * learned({a}, {a}.shape[1], 1, 1) ; F.interpolate({a}, scale_factor=2) ; torch.cat(({a}, {b}), 1)
+{a} * learned({a}, {a}.shape[1], 1, 1) ; F.interpolate({a}, scale_factor=2)
+torch.cat(({a}, {b}), 1) ; layer(layer(layer({a}, 16, 3, 1, 1), 16, 3, 1, 1, 1, 16), 32, 1)
 """)
 ATTENTION = _steps("""
 F.scaled_dot_product_attention({a}, {b}, {b}) ; ({a} @ {b}.mT).softmax(-1) @ {b}

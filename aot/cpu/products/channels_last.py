@@ -54,7 +54,7 @@ def with_channels_last(plan: Plan, target: Target, fixed: Collection[int]) -> Pl
         images -= {x.tensor for x in accesses if _channel_at(x) not in channels}
     groups = _joined([{x.tensor for x in _over_pixels(kernel)} for kernel in others])
     images.difference_update(*(x for x in groups if not x <= images))
-    wanted = images.intersection(x for layer in layers for x in (*layer.reads, *layer.writes))
+    wanted: set[Tensor] = {*images.intersection(x for y in layers for x in (*y.reads, *y.writes))}
     wanted.update(*(x for x in groups if x & wanted))
     steps = (
         _moved(x, wanted, x in layers)
