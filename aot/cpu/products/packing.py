@@ -15,7 +15,7 @@ from aot.cpu.schedule.vectors import Width
 from aot.cpu.target import Target
 from aot.fuse.products.sides import narrowed
 from aot.ir.dtypes import DType, unsigned
-from aot.ir.expr import TRUE, Expr, at_least, bitcast, cast, const, joined
+from aot.ir.expr import TRUE, Expr, Load, at_least, bitcast, cast, const, joined
 from aot.ir.index import ONE, ZERO, Axis, Index, IndexLike, as_index, ceil_divide, place_in
 from aot.ir.kernel import Kernel, filling
 from aot.ir.node import substitute
@@ -130,11 +130,17 @@ class Packer:
             self.zero(one, 0, tile, ceil_divide(block.terms, group), self.words(block))
 
     def _prefetch(self, block: Block, tile: int) -> None:
-        source = replace(block, value=narrowed(block.value)).as_matrix()
-        if source and source.own_stride is ONE and not isinstance(source.buffer, Scratch):
+        value = narrowed(block.value)
+        source = replace(block, value=value).in_place()
+        if not (source and block.own and isinstance(value, Load)) or isinstance(
+            source.buffer, Scratch
+        ):
+            return
+        if value.index[0].stride(block.own[-1]) is ONE:
+            first = source.row(self.out, ZERO)
             with self.out.loop("term", block.terms) as term:
                 size = tile * source.buffer.dtype.itemsize
-                self.out.add(Prefetch(source.buffer, source.offset(0, term), size))
+                self.out.add(Prefetch(source.buffer, first.offset(0, term), size))
 
     def _interleave(self, words: Panel, plain: Panel, tile: int, terms: Index) -> None:
         out, group = self.out, self.group
