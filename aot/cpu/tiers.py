@@ -5,10 +5,12 @@ from dataclasses import replace
 from aot.cpu.target import Target
 
 # For Clang alone. Its scheduler would undo the interleaving to save registers, and its vectorizing
-# and unrolling of loops that have had both would only cost time.
+# and unrolling of loops that have had both would only cost time. The constants that it hoists out of
+# a whole task may take the registers of the innermost loop's sums.
 CLANG_FLAGS = (
     *("-mllvm", "-enable-misched=false", "-mllvm", "-pre-RA-sched=source"),
     *("-mllvm", "-unroll-runtime=false", "-fno-vectorize", "-fno-slp-vectorize"),
+    *("-mllvm", "-disable-machine-licm"),
 )
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = Target(

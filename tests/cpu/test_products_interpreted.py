@@ -42,9 +42,16 @@ def test_deep_linear_layers_read_their_weights_in_place():
     assert run_case("", function, declared(args, "float32"), target, sizes) == {"weights in place"}
 
 
+@pytest.mark.parametrize("name", ["matmul", "linear"])
+def test_few_columns_are_dot_products(name):
+    function, args = PRODUCTS[name]
+    sizes = [{"M": 10, "N": 3, "K": 35}]
+    assert run_case("", function, declared(args, "float32"), SMALL, sizes) == {"few columns"}
+
+
 def test_long_sums_go_block_by_block_and_are_split():
     function, args = PRODUCTS["gram"]
-    sizes = [{"M": 9, "N": 3, "K": k} for k in (0, 37, 70)]
+    sizes = [{"M": 9, "N": 5, "K": k} for k in (0, 37, 70)]
     assert run_case("", function, declared(args, "float32"), SMALL, sizes) >= {
         "any size",
         "any size, split",

@@ -77,6 +77,9 @@ class _Block:
 
 @dataclass(frozen=True)
 class FewRows(Blocked):
+    # Whether one or two rows have tiles of their own, or repeat in the usual one.
+    has_short_tiles: bool = True
+
     @cached_property
     def width(self) -> Width:
         size = lane_bytes(self.product)
@@ -160,8 +163,11 @@ class FewRows(Blocked):
 
     def _row_counts(self, out: Builder, rows: Index, all_rows: Index) -> Iterator[int]:
         """The rows in a tile, for each case that a call can reach."""
+        known = all_rows.constant
+        if known is None and not self.has_short_tiles:
+            yield _TILE_ROWS
+            return
         for fewest, count, most in ((1, 1, 1), (2, 2, 2), (3, _TILE_ROWS, MOST_ROWS)):
-            known = all_rows.constant
             if known is None or known > MOST_ROWS or fewest <= known <= most:
                 with out.only_if(within(rows, fewest, most + 1)):
                     yield count

@@ -92,6 +92,8 @@ def product_variants(
     if few_rows and target.is_tuned:
         is_few = TRUE if has_few_rows else at_least(MOST_ROWS, points_in(product.rows))
         ways += _by_parts("few rows", is_few, few_rows)
+    if target.is_tuned:
+        ways += _few_columns(packed)
     depth = points_in(product.summed)
     # A depth such as `128 * K` counts as deep, though it may be 0, which saves a variant.
     is_deep = TRUE if all(n >= _DEEP for _, n in depth.terms) else at_least(depth, _DEEP)
@@ -158,6 +160,16 @@ def _few_rows(product: Product, target: Target) -> Blocked | None:
     kind = Dots if _has_columns_along_depth(product) else Streams
     schedule = kind(target, product.kernel, False)
     return schedule if schedule.is_legal() else None
+
+
+def _few_columns(packed: Packed) -> Iterator[Variant]:
+    """They would leave most lanes idle, so the lanes run along the depth instead."""
+    product, target = packed.product, replace(packed.target.without_amx, few_tasks=0)
+    dots = Dots(target, packed.kernel, True, has_short_tiles=False)
+    if _has_columns_along_depth(product.transposed) and dots.is_legal():
+        is_few = at_least(dots.width.lanes // 2, points_in(product.columns))
+        is_long = at_least(points_in(product.summed), _SHORT_DOT)
+        yield Variant("few columns", is_few & is_long & at_least(1, packed.parts), (dots,))
 
 
 def _has_columns_along_depth(product: Product) -> bool:
