@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from aot.cpu.math.legalize import legalized
+from aot.cpu.nodes import Prefetch
 from aot.cpu.products.blocked import Blocked, Shape, Task
 from aot.cpu.products.packing import copy_block
 from aot.cpu.products.panels import SKEW_BYTES, Block, Panel
@@ -23,18 +24,19 @@ from aot.ir.index import (
     ZERO,
     Axis,
     Index,
+    Indirect,
     as_index,
     ceil_divide,
     minimum,
     place_in,
     points_in,
 )
-from aot.ir.node import substitute, walk
+from aot.ir.node import find, substitute, walk
 from aot.ir.reduce import Combiner, Reduce
 from aot.loops.builder import Builder
 from aot.loops.placement import Placement
 from aot.loops.statements import Write
-from aot.loops.tiles import Lane, shuffle
+from aot.loops.tiles import Lane, Scratch, memory_of, shuffle
 
 MOST_ROWS = 8
 _MOST_COLUMNS = 512
@@ -43,6 +45,8 @@ _MOST_TERMS = 4096
 # Written out, as the halves of a byte are.
 _SHORT_AXIS = 8
 _COLUMNS_AT_ONCE = 4
+# Their terms are fetched while so many earlier columns are summed.
+_COLUMNS_AHEAD = 8
 # A tile has 1, 2 or this many rows.
 _TILE_ROWS = 4
 
@@ -172,6 +176,18 @@ class FewRows(Blocked):
                 with out.only_if(within(rows, fewest, most + 1)):
                     yield count
 
+    def prefetch(
+        self, block: _Block, values: Mapping[Axis, Index], place: Placement, count: int
+    ) -> None:
+        """Some elements of each stream. The processor loses track of short rows side by side."""
+        along = {block.task.product.columns[-1], self.vector}
+        for access in find(Load, *block.streamed.values()):
+            (offset,), memory = access.index, memory_of(access.tensor)
+            is_stream = along <= offset.free and not find(Indirect, offset)
+            if is_stream and not isinstance(memory, Scratch):
+                at = place(substitute(offset, values))
+                block.task.out.add(Prefetch(memory, at, count * memory.dtype.itemsize))
+
     def row_tiles(self, block: _Block) -> Iterator[_Block]:
         count = block.row_count
         tiles = ceil_divide(block.task.rows.length, count) if count == _TILE_ROWS else 1
@@ -229,7 +245,7 @@ class Dots(FewRows):
         ]
         rows = [held(out, "row", row) for row in block.rows]
         totals = [[out.declare("sum", how.identity, [lane]) for _ in rows] for _ in columns]
-        for place, active, term, streamed in self._terms(block):
+        for place, active, term, streamed in self._terms(block, columns):
             for column, of_column in zip(columns, totals, strict=True):
                 vectors = {
                     x: place(substitute(value, {axis: column})) for x, value in streamed.items()
@@ -244,9 +260,11 @@ class Dots(FewRows):
             value = select(at_least(count - 1, lane), together, how.identity[0])
             out.store(block.add_to_sums(number, first + lane, value, how, [lane]))
 
-    def _terms(self, block: _Block) -> Iterator[tuple[Placement, Expr, Index, Mapping[Expr, Expr]]]:
+    def _terms(
+        self, block: _Block, columns: Sequence[Index]
+    ) -> Iterator[tuple[Placement, Expr, Index, Mapping[Expr, Expr]]]:
         """For each vector of terms: its place, its lanes, its offset in a row, and the operands."""
-        out, depth = block.task.out, self.depth
+        out, depth, (axis,) = block.task.out, self.depth, block.task.product.columns
         looped, written_out = self._split_minor
         with runs(out, depth.major, block.span) as run:
             (*major,), at_term, term = run.over("term")
@@ -256,6 +274,9 @@ class Dots(FewRows):
                 for trip in vector_loop(
                     out, outside, vector, Span(ZERO, vector.extent), self.width
                 ):
+                    for column in columns if trip.active is TRUE else ():
+                        later = outside.within({vector: trip.start, axis: column + _COLUMNS_AHEAD})
+                        self.prefetch(block, at_term | dict.fromkeys(written_out, ZERO), later, 1)
                     for at in range(points_in(written_out).constant or 1):
                         values = at_term | dict.fromkeys(written_out, as_index(at))
                         streamed = {
@@ -315,15 +336,19 @@ class Streams(FewRows):
                     totals = [out.declare("sum", how.identity, trip.width.tile) for _ in rows]
                     out.let(*trip.place.invariants([*block.streamed.values()]))
                     with out.loop("k", terms.length) as k:
-                        place = trip.place.within({summed: block.span.begin + terms.begin + k})
+                        term = block.span.begin + terms.begin + k
+                        place = trip.place.within({summed: term})
+                        if trip.active is TRUE:
+                            later = Placement({axis: trip.start, summed: term + step})
+                            self.prefetch(block, {}, later, width.span)
                         vectors = {x: place(value) for x, value in block.streamed.items()}
                         for row, total in zip(rows, totals, strict=True):
                             own = {
                                 x: at.at(row, terms.begin + k) for x, at in block.row_panels.items()
                             }
-                            term = term_of(block.reduce, own | vectors, self.target)
+                            new = term_of(block.reduce, own | vectors, self.target)
                             out.assign(
-                                total, folds.with_term(block.reduce, total, term, self.target)
+                                total, folds.with_term(block.reduce, total, new, self.target)
                             )
                     column = trip.start - task.columns.begin + trip.width.slot
                     for at, (value,) in enumerate(totals):
