@@ -5,8 +5,8 @@ from dataclasses import replace
 from aot.cpu.target import Target
 
 # For Clang alone. Its scheduler would undo the interleaving to save registers, and its vectorizing
-# and unrolling of loops that have had both would only cost time. The constants that it hoists out of
-# a whole task may take the registers of the innermost loop's sums.
+# and unrolling of loops that have had both would only cost time. The constants that it hoists out
+# of a whole task may take the registers of the innermost loop's sums.
 CLANG_FLAGS = (
     *("-mllvm", "-enable-misched=false", "-mllvm", "-pre-RA-sched=source"),
     *("-mllvm", "-unroll-runtime=false", "-fno-vectorize", "-fno-slp-vectorize"),
