@@ -1,7 +1,7 @@
 """A plan's steps with their schedules. Equal kernels are scheduled once."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from aot.cpu.emit.externs import with_scalars_computed
@@ -58,12 +58,19 @@ def scheduled_steps(
 ) -> Iterator[ScheduledKernel | ExternalCall | Control]:
     chains = {x.start: x for x in plan.chains}
     chained: dict[int, _Chained] = {}
-    slid = {at: x for x in sliding_windows(plan) for at in x.positions}
-    swept = {at: x for x in sweeps_of(plan) for at in x.positions}
-    sources = term_kernels(plan)
+    claimed = {at for x in plan.chains for at in x.positions}
+
+    def claim(positions: Collection[int]) -> bool:
+        """A step that one joint schedule has taken over is not there for another."""
+        if is_free := claimed.isdisjoint(positions):
+            claimed.update(positions)
+        return is_free
+
+    slid = {at: x for x in sliding_windows(plan) if claim(x.positions) for at in x.positions}
+    swept = {at: x for x in sweeps_of(plan) if claim(x.positions) for at in x.positions}
+    sources = {call: at for call, at in term_kernels(plan).items() if claim([at])}
     if target.is_tuned:
-        in_chains = (at for x in plan.chains for at in x.positions)
-        plan = with_channels_last(plan, target, {*slid, *swept, *sources.values(), *in_chains})
+        plan = with_channels_last(plan, target, claimed)
     scheduler = _Scheduler(plan, target)
     for at, given in enumerate(plan.steps):
         if at in sources.values():

@@ -129,7 +129,6 @@ def is_private(plan: Plan, writer: int, readers: Sequence[int]) -> bool:
         all(x.role is Role.TEMPORARY and x not in touched for x in step.writes)
         and _spoiled(plan, between).isdisjoint(step.reads)
         and not any(isinstance(x, Control) for x in between)
-        and not any(writer in chain.positions for chain in plan.chains)
     )
 
 

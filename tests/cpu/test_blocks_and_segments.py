@@ -42,6 +42,17 @@ def test_windows(function, goes_by_blocks):
     assert ("by blocks" in reached) == goes_by_blocks
 
 
+def test_windows_that_are_the_terms_of_segments():
+    def function(x):
+        peaks = x.unfold(-1, 40, 1).amax(-1)
+        return torch.segment_reduce(peaks, "sum", offsets=torch.arange(4) * peaks.numel() // 3)
+
+    traced, reached = trace(function, {"x": "float64[N]"}, sizes=[{"N": 90}]), set()
+    x = torch.randn(70).double()
+    torch.testing.assert_close(scheduled(traced, TIERS["avx2"], reached)(x=x), function(x))
+    assert "by blocks" in reached
+
+
 def _sparse_product(offsets, columns, values, x):
     return torch.segment_reduce(values * x[columns], "sum", offsets=offsets)
 
