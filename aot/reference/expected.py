@@ -12,7 +12,7 @@ from aot.ir.expr import Apply
 from aot.ir.node import find
 from aot.ir.ops import MATH_FUNCTIONS, Op
 from aot.ir.reduce import Fold
-from aot.ir.tensor import is_external, is_sorted
+from aot.ir.tensor import Returned, is_sorted
 from aot.manifest.model import ArrayType
 from aot.reference.compare import (
     InFloat64,
@@ -318,6 +318,6 @@ def _rounds(traced: TracedOp) -> bool:
     is_merged = any(getattr(x, "combine", None) in _INEXACT and x.dtype.is_float for x in tensors)
     return (
         is_merged
-        or any(map(is_external, tensors))
+        or any(isinstance(x, Returned) and not is_sorted(x) for x in tensors)
         or any(x.op in _INEXACT and x.dtype.is_float for x in find(Apply, *tensors, *combined))
     )

@@ -303,3 +303,13 @@ def test_eager_may_round_where_the_program_does_not():
     expected = Expected(trace(function, {"x": "float32[]"}), function, {"x": torch.tensor(0.3)})
     assert expected.mismatch(lambda x: x.nextafter(x + 1)) is None
     assert expected.mismatch(lambda x: x + 0.001) is not None
+
+
+def test_sums_of_segments_may_add_in_another_order():
+    def thirds(x):
+        return torch.segment_reduce(x, "sum", offsets=torch.arange(4) * x.numel() // 3)
+
+    x = torch.randn(900, generator=torch.Generator().manual_seed(0))
+    expected = Expected(trace(thirds, VECTOR), thirds, {"x": x})
+    assert expected.mismatch(lambda x: x.view(3, -1).sum(1)) is None
+    assert expected.mismatch(lambda x: x.view(3, -1)[:, 1:].sum(1)) is not None
