@@ -21,7 +21,7 @@ from aot.trace.sizes.conditions import Sizes, conjuncts, is_met
 _PLAIN_SIZES = (1, 3, 19, 37, 147)
 _CANDIDATES = 8
 # For a condition that needs many sizes to be moderately large.
-_MIDDLING_SIZES, _MOST_FREE = (3, 19, 43), 6
+_MIDDLING_SIZES, _MOST_FREE = (3, 19, 43, 147), 6
 
 
 @dataclass(frozen=True, eq=False)
