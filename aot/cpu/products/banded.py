@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 
 from aot.cpu.products.blocked import ROW_BLOCK, Shape, Task, even_blocks, rounded_up
 from aot.cpu.products.packed import Packed
@@ -16,7 +17,7 @@ from aot.cpu.products.packing import Packer
 from aot.cpu.products.panels import Block, Panel
 from aot.cpu.products.runs import Depth, held, held_block, runs
 from aot.cpu.products.units import Unit, unit_for
-from aot.cpu.products.windows import Window, find_window
+from aot.cpu.products.windows import Window, find_windows
 from aot.cpu.schedule.axes import Axes
 from aot.cpu.schedule.variants import nest_of
 from aot.cpu.schedule.vectors import Span
@@ -69,13 +70,9 @@ class Banded(Packed):
     @cached_property
     def windows(self) -> tuple[Window, ...]:
         """Along the last axis of the columns, and if possible the one before."""
-        found: tuple[Window, ...] = ()
-        for axis in reversed(self.product.columns[-2:]):
-            taps = [x for x in reversed(self.depth.minor) if x not in (each.tap for each in found)]
-            if not (window := find_window(self.product.column_operands[0], axis, taps)):
-                break
-            found = (window, *found)
-        return found
+        one = self.product
+        found = find_windows(one.column_operands[0], one.columns[-2:], self.depth.minor)
+        return tuple(filter(None, takewhile(bool, found)))[::-1]
 
     def is_legal(self) -> bool:
         if not super().is_legal() or len(self.product.column_operands) > 1:

@@ -68,7 +68,7 @@ def rounded_up(count: int, multiple: int) -> int:
 
 
 def even_blocks(
-    block: Size, extent: Index, largest: IndexLike, multiple: int, other_tasks: Index
+    block: Size, extent: Index, largest: int, multiple: int, other_tasks: Index
 ) -> dict[Size, Index]:
     """The sizes that lead to equal blocks, so many that each thread gets as many as the others."""
     names = ("others", "fewest", "count", "tiles")

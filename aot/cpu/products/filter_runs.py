@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from aot.cpu.products.windows import Window, find_window
+from aot.cpu.products.windows import Window, find_windows
 from aot.fuse.products.sides import Product
 from aot.ir.index import Axis, as_index, points_in
 
@@ -48,12 +48,8 @@ def fixed_points(axes: Sequence[Axis]) -> int:
 
 def windows_of(product: Product) -> tuple[Window, ...]:
     """In the order of the pixels' axes. The first summed axis is taken to be the channels'."""
-    found: tuple[Window, ...] = ()
-    for axis in reversed(product.rows):
-        taps = [x for x in product.summed[:0:-1] if x not in (window.tap for window in found)]
-        if window := find_window(product.row_operands[0], axis, taps):
-            found = (window, *found)
-    return found
+    found = find_windows(product.row_operands[0], product.rows, product.summed[1:])
+    return tuple(filter(None, found))[::-1]
 
 
 def run_of(product: Product, windows: tuple[Window, ...], most_terms: int) -> Run:

@@ -131,12 +131,11 @@ class Packer:
 
     def _prefetch(self, block: Block, tile: int) -> None:
         value = narrowed(block.value)
-        source = replace(block, value=value).in_place()
-        if not (source and block.own and isinstance(value, Load)) or isinstance(
-            source.buffer, Scratch
-        ):
+        if not (block.own and isinstance(value, Load)):
             return
-        if value.index[0].stride(block.own[-1]) is ONE:
+        source = replace(block, value=value).in_place()
+        is_contiguous = value.index[0].stride(block.own[-1]) is ONE
+        if source and is_contiguous and not isinstance(source.buffer, Scratch):
             first = source.row(self.out, ZERO)
             with self.out.loop("term", block.terms) as term:
                 size = tile * source.buffer.dtype.itemsize

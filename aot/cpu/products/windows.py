@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from aot.cpu.schedule.vectors import Span
@@ -43,7 +43,18 @@ class Window:
         return {self.output: first + place, self.tap: ZERO}
 
 
-def find_window(value: Expr, output: Axis, taps: Sequence[Axis]) -> Window | None:
+def find_windows(
+    value: Expr, outputs: Sequence[Axis], taps: Sequence[Axis]
+) -> Iterator[Window | None]:
+    """For each output, from the last. Each takes the last tap that suits it and is still free."""
+    free = [*reversed(taps)]
+    for output in reversed(outputs):
+        if window := _window(value, output, free):
+            free.remove(window.tap)
+        yield window
+
+
+def _window(value: Expr, output: Axis, taps: Sequence[Axis]) -> Window | None:
     """With the first tap on which every index depends as on the output, in one proportion."""
     indices = find(Index, value)
     for tap in (x for x in taps if x in value.free):
